@@ -1,0 +1,22 @@
+"""Failures that have a name, so that each can reach the user or the report with its cause."""
+
+
+class KernelwrightError(Exception):
+    """The work could not be done. The message names the cause."""
+
+
+class BadInput(KernelwrightError, ValueError):
+    """The user's file, model or argument cannot be used."""
+
+
+class Unsupported(KernelwrightError):
+    """The generator does not cover an operation, so it is left to PyTorch."""
+
+
+class IllegalSchedule(KernelwrightError):
+    """A schedule cannot be applied to a region."""
+
+
+def describe(error: BaseException, limit: int = 400) -> str:
+    """One line for a report: the error's type and the start of its message."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:limit]

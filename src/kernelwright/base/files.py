@@ -1,0 +1,59 @@
+"""Where Kernelwright keeps its files, and how it writes them."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+from types import ModuleType
+
+import platformdirs
+
+
+def home() -> Path:
+    folder = os.environ.get("KERNELWRIGHT_HOME") or platformdirs.user_cache_dir("kernelwright")
+    return Path(folder).expanduser().absolute()
+
+
+def digest(*parts: object) -> str:
+    """A short, stable key for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whatever happens to this process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def import_file(path: Path, name: str) -> ModuleType:
+    """Run a file as a new module. No bytecode is written beside it."""
+    spec = importlib.util.spec_from_loader(name, loader=None, origin=str(path))
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    module.__file__ = str(path)
+    sys.modules[name] = module  # Dynamo, pickle and dataclasses look modules up by name
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def import_source(source: str) -> ModuleType:
+    """Import generated text. It goes through a file because ``triton.jit`` reads its source."""
+    name = f"kernelwright_generated_{digest(source)}"
+    if name in sys.modules:
+        return sys.modules[name]
+    path = home() / "generated" / f"{name}.py"
+    if not path.exists():
+        write_atomically(path, source)
+    return import_file(path, name)

@@ -1,0 +1,59 @@
+"""Hardware as a value. Heuristics and generators take one and never query a device."""
+
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from kernelwright.base.errors import BadInput
+
+# Compute capability -> (shared bytes that one block may use, multiprocessors of a typical card).
+_ARCHITECTURES = {
+    80: (166_912, 108),
+    86: (101_376, 82),
+    89: (101_376, 128),
+    90: (232_448, 132),
+    100: (232_448, 148),
+    120: (101_376, 170),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int = 0  # 0 is the CPU
+    shared_bytes: int = 0
+    multiprocessors: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> "Target":
+        """A card that need not be in this machine, such as ``sm_90``."""
+        for capability, limits in _ARCHITECTURES.items():
+            if name == f"sm_{capability}":
+                return cls(name, capability, *limits)
+        known = ", ".join(f"sm_{capability}" for capability in _ARCHITECTURES)
+        raise BadInput(f"unknown target {name!r}; choose one of {known}")
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        if device.type != "cuda":
+            return cls(f"{platform.machine()} CPU, {torch.get_num_threads()} threads")
+        card = torch.cuda.get_device_properties(device)
+        capability = card.major * 10 + card.minor
+        shared = card.shared_memory_per_block_optin
+        return cls(card.name, capability, shared, card.multi_processor_count)
+
+
+def resolve_device(name: str | None) -> torch.device:
+    """The named device with its index, or the GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise BadInput(f"unknown device {name!r}; use cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise BadInput(f"device {name!r} is not supported; use cpu, cuda or cuda:N")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise BadInput(f"device {name!r} is not in this machine")
+    return torch.device("cuda", device.index or 0)

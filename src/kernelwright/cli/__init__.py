@@ -1,0 +1,1 @@
+"""The kernelwright command."""

@@ -1,0 +1,1 @@
+"""Turns a PyTorch graph into regions, and a region and a schedule into Triton."""

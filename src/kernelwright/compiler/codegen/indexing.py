@@ -1,0 +1,235 @@
+"""Positions, offsets and bounds for the elements of a tile."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from kernelwright.compiler.codegen.writer import Writer, all_of, digit_of, times, total
+from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Span, Term
+from kernelwright.compiler.schedule.tile import Digit, Dim, Tile
+
+
+class Locator(Protocol):
+    """Says where the elements of a value lie."""
+
+    def offset(self, terms: Iterable[Term]) -> str: ...
+
+    def bounds(self, spans: Sequence[Span]) -> str: ...
+
+    def dims_of(self, spans: Sequence[Span]) -> list[Dim]: ...
+
+    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int: ...
+
+
+def dim_name(dim: Dim, tile: Tile, axes: Sequence[str]) -> str:
+    letters = "".join(axes[axis] for axis in dict.fromkeys(digit.axis for digit in dim.digits))
+    last = dim.digits[-1]
+    digits = tile.digits(last.axis)
+    return letters + ("" if len(digits) == 1 else "_outer" if last == digits[0] else "_inner")
+
+
+def tile_numbers(
+    writer: Writer, tile: Tile, axes: Sequence[str], number: str, dims: Sequence[Dim]
+) -> dict[Dim, str]:
+    """Split a number into a tile number per dimension. The last varies fastest."""
+    spanning = [dim for dim in dims if dim.tiles > 1]
+    numbers = dict.fromkeys(dims, "0")
+    for index, dim in enumerate(spanning):
+        below = math.prod(inner.tiles for inner in spanning[index + 1 :])
+        name = dim_name(dim, tile, axes) + "_tile" * (dim.block > 1)
+        numbers[dim] = writer.let(name, digit_of(number, below, dim.tiles if index else None))
+    return numbers
+
+
+class Indexer:
+    """``lanes`` gives each dimension's place within the tile, and ``numbers`` which tile it is.
+
+    With ``clamp``, lanes past the end repeat the last position, so loads need no mask.
+    """
+
+    def __init__(
+        self,
+        writer: Writer,
+        tile: Tile,
+        axes: Sequence[str],
+        numbers: dict[Dim, str],
+        lanes: dict[Dim, str],
+        prefix: str = "",
+        clamp: bool = False,
+    ) -> None:
+        self.writer, self.tile, self.axes = writer, tile, axes
+        self.numbers, self.lanes, self.prefix, self.clamp = numbers, lanes, prefix, clamp
+
+    def flat(self, dim: Dim) -> str:
+        index = total([times(self.numbers[dim], dim.block), self.lanes.get(dim, 0)])
+        if self.clamp and dim.size % dim.block:
+            index = f"tl.minimum({index}, {dim.size - 1})"
+        return self.writer.let(self.prefix + dim_name(dim, self.tile, self.axes), index)
+
+    def _linear(self, weights: dict[Digit, int]) -> list[str]:
+        """Summands of a weighted sum of digits. Digits that nest are never taken apart."""
+        summands = []
+        for dim in self.tile.dims:
+            runs: list[list[Digit]] = []
+            for previous, digit in zip((None, *dim.digits), dim.digits, strict=False):
+                if weight := weights.get(digit):
+                    if previous and weights.get(previous) == weight * digit.count:
+                        runs[-1].append(digit)
+                    else:
+                        runs.append([digit])
+            for run in runs:
+                below = math.prod(d.count for d in dim.digits[dim.digits.index(run[-1]) + 1 :])
+                count = None if run[0] == dim.digits[0] else math.prod(d.count for d in run)
+                name = self.prefix + dim_name(Dim(tuple(run), 1), self.tile, self.axes)
+                number = self.writer.let(name, digit_of(self.flat(dim), below, count))
+                summands.append(times(number, weights[run[-1]]))
+        return summands
+
+    def _covered(self, axis: int) -> int:
+        digits = self.tile.digits(axis)
+        return digits[0].grain * digits[0].count if digits else 0
+
+    def _is_cut(self, axis: int, grain: int) -> bool:
+        digits = self.tile.digits(axis)
+        return grain >= self._covered(axis) or any(digit.grain == grain for digit in digits)
+
+    def _shift(self, axis: int) -> int:
+        # Operands of the product are indexed by cell, which the shift does not move.
+        return 0 if self.clamp else self.tile.shifts.get(axis, 0)
+
+    def position(self, axis: int, grain: int) -> str:
+        """The position along an axis, in steps of ``grain``."""
+        digits = self.tile.digits(axis)
+        name = self.prefix + self.axes[axis]
+        if not self._is_cut(axis, grain) or (self._shift(axis) and grain > 1):
+            finest = self.position(axis, digits[-1].grain)
+            return self.writer.let(
+                f"{name}_group", digit_of(finest, grain // digits[-1].grain, None)
+            )
+        weights = {digit: digit.grain // grain for digit in digits if digit.grain >= grain}
+        return self.writer.let(name, total([*self._linear(weights), -self._shift(axis)]))
+
+    def _weights(self, terms: Iterable[Term]) -> tuple[dict[Digit, int], int, list[Term]]:
+        """An offset as a weight per digit and a constant, and the terms that have no such form."""
+        weights: dict[Digit, int] = {}
+        constant, irregular = 0, []
+        for term in terms:
+            axis, top, shift = term.axis, term.grain * term.count, self._shift(term.axis)
+            aligned = self._is_cut(axis, term.grain) and (not term.wraps or self._is_cut(axis, top))
+            if not aligned or self._overhangs(term) or (shift and (term.wraps or term.grain > 1)):
+                irregular.append(term)
+                continue
+            constant -= shift * term.stride
+            for digit in self.tile.digits(axis):
+                if digit.grain >= term.grain and not (term.wraps and digit.grain >= top):
+                    weights[digit] = weights.get(digit, 0) + term.stride * digit.grain // term.grain
+        return weights, constant, irregular
+
+    def _overhangs(self, term: Term) -> bool:
+        return self.clamp and not term.wraps and self._covered(term.axis) > term.grain * term.count
+
+    def offset(self, terms: Iterable[Term]) -> str:
+        weights, constant, irregular = self._weights(terms)
+        summands = self._linear(weights)
+        for term in irregular:
+            position = self.position(term.axis, term.grain)
+            if self._overhangs(term):
+                position = f"tl.minimum({position}, {term.count - 1})"
+            summands.append(
+                times(digit_of(position, 1, term.count if term.wraps else None), term.stride)
+            )
+        return total([*summands, constant])
+
+    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int:
+        """How many lanes in a row are always adjacent in memory, aligned, and masked alike."""
+        weights, constant, irregular = self._weights(terms)
+        run, width = 1, 1
+        for dim in reversed([dim for dim in self.dims_of(spans) if dim.block > 1]):
+            before = run
+            for digit in reversed(dim.digits):
+                ragged = self._covered(digit.axis) > spans[digit.axis].extent
+                uneven = self._shift(digit.axis) or any(t.axis == digit.axis for t in irregular)
+                if weights.get(digit) != run or ragged or uneven:
+                    break
+                run *= digit.count
+                del weights[digit]
+            width *= math.gcd(run // before, dim.block)
+            if not run // before == dim.size == dim.block:
+                break
+        return math.gcd(widest, width, constant, *weights.values(), *(t.stride for t in irregular))
+
+    def _in_dims(self, dims: Iterable[Dim]) -> list[str]:
+        return [f"{self.flat(dim)} < {dim.size}" for dim in dims if dim.size % dim.block]
+
+    def _in_axis(self, axis: int, grain: int, extent: int) -> list[str]:
+        shift = self._shift(axis)
+        if not shift and self._covered(axis) <= extent:
+            return []
+        if shift or not self._is_cut(axis, grain):
+            grain = self.tile.digits(axis)[-1].grain
+        position = self.position(axis, grain)
+        return [f"{position} < {extent // grain}", *[f"{position} >= 0"] * bool(shift)]
+
+    def dims_of(self, spans: Sequence[Span]) -> list[Dim]:
+        """The dimensions along which a value varies."""
+
+        def varies(digit: Digit) -> bool:
+            span = spans[digit.axis]
+            cut = self._is_cut(digit.axis, span.grain) and not self._shift(digit.axis)
+            return span != UNIFORM and (digit.grain >= span.grain or not cut)
+
+        return [dim for dim in self.tile.dims if any(map(varies, dim.digits))]
+
+    def bounds(self, spans: Sequence[Span]) -> str:
+        """Which lanes hold an element of a value, or "" if all do."""
+        conditions = self._in_dims(self.dims_of(spans))
+        for axis, span in enumerate(spans):
+            if span != UNIFORM:
+                conditions += self._in_axis(axis, span.grain, span.extent)
+        return self.writer.let("inside", all_of(conditions)) if conditions else ""
+
+    def members(self, reduction: Reduce) -> str:
+        """Which lanes take part in a reduction, or "" if all do."""
+        conditions = self._in_dims(dim for dim in self.tile.dims if dim.reduced_by(reduction))
+        for axis, limit in reduction.limits.items():
+            if reduction.spans[axis] == UNIFORM:
+                conditions += self._in_axis(axis, reduction.args[0].spans[axis].grain, limit)
+        return self.writer.let("member", all_of(conditions)) if conditions else ""
+
+
+class WindowTap:
+    """Locates one tap of a sliding window. ``moved`` maps an axis to its position and grain."""
+
+    def __init__(
+        self,
+        outer: Indexer,
+        spans: Sequence[Span],
+        moved: dict[int, tuple[str, int]],
+        inside: dict[int, str],
+    ) -> None:
+        self.outer, self.spans, self.moved, self.inside = outer, spans, moved, inside
+
+    def offset(self, terms: Iterable[Term]) -> str:
+        terms = list(terms)
+        summands = [self.outer.offset(term for term in terms if term.axis not in self.moved)]
+        for term in terms:
+            if term.axis in self.moved:
+                position, grain = self.moved[term.axis]
+                index = digit_of(position, term.grain // grain, term.count if term.wraps else None)
+                summands.append(times(index, term.stride))
+        return total(summands)
+
+    def bounds(self, spans: Sequence[Span]) -> str:
+        still = [UNIFORM if axis in self.moved else span for axis, span in enumerate(spans)]
+        moves = [axis for axis in self.moved if spans[axis] != UNIFORM]
+        return all_of([self.outer.bounds(still), *(self.inside[axis] for axis in moves)])
+
+    def dims_of(self, spans: Sequence[Span]) -> list[Dim]:
+        moving = [
+            self.spans[axis] if axis in self.moved and span != UNIFORM else span
+            for axis, span in enumerate(spans)
+        ]
+        return self.outer.dims_of(moving)
+
+    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int:
+        return 1

@@ -1,0 +1,269 @@
+"""Writes a kernel that computes the anchor as an implicit matrix product, then its tail."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.factors import Factor, Factors, by_phase
+from kernelwright.compiler.codegen.indexing import Indexer, tile_numbers
+from kernelwright.compiler.codegen.tail import Memory, Tail, reduce_call
+from kernelwright.compiler.codegen.writer import Launch, Writer, digit_of, masked, times, total
+from kernelwright.compiler.graph.ir import Computation, Term
+from kernelwright.compiler.graph.printer import as_tuple
+from kernelwright.compiler.schedule.cells import Cells
+from kernelwright.compiler.schedule.passes import Pass
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.tile import SMALLEST_PRODUCT_SIDE, Dim, Side, power_of_two
+
+MOST_RESIDENT_STEPS = 16
+EXACT_PROGRAMS = 512  # few, so that the launch costs little when it has nothing to do
+
+
+def tile_lanes(writer: Writer, dims: Sequence[Dim]) -> dict[Dim, str]:
+    """An arange per vector dimension, each along its own axis of the tensor."""
+    vectors = [dim for dim in dims if dim.block > 1]
+    slices = [", ".join(":" if other is dim else "None" for other in vectors) for dim in vectors]
+    return {
+        dim: writer.arange(dim.block) + f"[{where}]" * (len(vectors) > 1)
+        for dim, where in zip(vectors, slices, strict=True)
+    }
+
+
+class ProductKernel:
+    def __init__(
+        self,
+        writer: Writer,
+        computation: Computation,
+        schedule: Schedule,
+        cells: dict[int, Cells],
+        factors: Factors,
+        step: Pass,
+    ) -> None:
+        self.writer, self.computation, self.schedule = writer, computation, schedule
+        self.cells, self.factors, self.step, self.tile = cells, factors, step, step.tile
+        self.axes = computation.anchor.axes
+        self.sides = (Side.COLUMN, Side.ROW) if schedule.swap else (Side.ROW, Side.COLUMN)
+        self.factor = {Side.ROW: factors.rows, Side.COLUMN: factors.columns}
+        # A thread holds neighbours along the right factor's outer bits, and a warp along the left
+        # factor's inner bits. Whole dimensions go there, so that reducing them stays in a warp.
+        self.lane_order = {
+            side: sorted(
+                (dim for dim in self.tile.dims if dim.side == side and dim.block > 1),
+                key=lambda dim: (dim.whole == (side == self.sides[0]), dim.block * dim.whole),
+            )
+            for side in self.sides
+        }
+        self.numbers: dict[Dim, str] = {}
+        self.taps: dict[int, str] = {}
+        self.depth = ""
+
+    def write(self, memory: Memory, summary: str, exact: bool = False) -> Launch:
+        """The ``exact`` form skips gaps, and does nothing unless the image holds NaN or infinity."""
+        writer, schedule = self.writer, self.schedule
+        rows = [dim for dim in self.tile.dims if dim.side == Side.ROW]
+        row_tiles = math.prod(dim.tiles for dim in rows)
+        repeats = min(
+            -(-self.tile.programs // EXACT_PROGRAMS) if exact else schedule.resident, row_tiles
+        )
+        if exact:
+            assert self.factors.non_finite
+            with writer.block(f"if tl.load({writer.pointer(self.factors.non_finite)}) == 0:"):
+                writer.line("return")
+        row_program, programs = self._split_program(-(-row_tiles // repeats))
+        origin = self._write_depth()
+        columns = self._starts(Side.COLUMN)
+
+        with ExitStack() as loop:
+            weights = self._load_resident(columns) if schedule.resident > 1 and not exact else []
+            if repeats > 1:
+                loop.enter_context(writer.block(f"for repeat in range({repeats}):"))
+                row_program = f"{row_program} * {repeats} + repeat"
+                if row_tiles % repeats:  # the last program does its last tile again
+                    row_program = f"tl.minimum({row_program}, {row_tiles - 1})"
+            row_program = writer.let("row_tile", row_program)
+            self.numbers |= tile_numbers(writer, self.tile, self.axes, row_program, rows)
+            starts = {Side.ROW: self._starts(Side.ROW, origin), Side.COLUMN: columns}
+            shape = as_tuple(self.tile.block(side) for side in self.sides)
+            acc = writer.variable("acc", f"tl.zeros({shape}, tl.float32)")
+            if exact:
+                self._write_exact_product(acc, starts)
+            else:
+                self._write_product(acc, starts, weights)
+
+            writer.section("The tail, on the tile in registers.")
+            lanes = tile_lanes(writer, self.tile.dims)
+            indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes)
+            order = [*self.lane_order[self.sides[1]], *self.lane_order[self.sides[0]]]
+            Tail(self.step, memory, indexer, order).write(
+                {self.computation.anchor: self._as_tile(acc)}
+            )
+        return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
+
+    def _split_program(self, row_programs: int) -> tuple[str, int]:
+        """Neighbouring programs share the larger factor, so that it leaves memory only once."""
+        writer, program = self.writer, self.writer.program_id()
+        others = [d for side in (Side.BOTH, Side.COLUMN) for d in self.tile.dims if d.side == side]
+        # Phases share their input. Batches of weights share nothing, and so vary slowest.
+        batches = [dim for dim in others if dim.side == Side.BOTH and not self.cells]
+        others = [dim for dim in others if dim not in batches]
+        column_programs = math.prod(dim.tiles for dim in others)
+        each = row_programs * column_programs
+        batch = digit_of(program, each, None)
+        self.numbers |= tile_numbers(writer, self.tile, self.axes, batch, batches)
+        within = digit_of(program, 1, each) if batches else program
+        if self.factors.rows.buffer.spec.nbytes >= self.factors.columns.buffer.spec.nbytes:
+            row, column = (
+                digit_of(within, column_programs, None),
+                digit_of(within, 1, column_programs),
+            )
+        else:
+            row, column = digit_of(within, 1, row_programs), digit_of(within, row_programs, None)
+        self.numbers |= tile_numbers(writer, self.tile, self.axes, column, others)
+        return row, each * math.prod(dim.tiles for dim in batches)
+
+    def _write_depth(self) -> str:
+        """Work out the taps of this program's phase. Returns the offset of the first."""
+        writer = self.writer
+        indexer = Indexer(writer, self.tile, self.axes, self.numbers, {}, clamp=True)
+        origin = []
+        for axis, cell in self.cells.items():
+            name, phase = self.axes[axis], "0"
+            if not cell.merged and cell.size > 1:
+                inner = Term(axis, 1, cell.size, 1, wraps=True)
+                phase = writer.let(f"{name}_phase", indexer.offset([inner]))
+            known = slice(1 if phase == "0" else None)
+            self.taps[axis] = writer.let(f"{name}_taps", by_phase(phase, cell.taps[known]))
+            stride = self.factors.tap_strides[axis]
+            pairs = zip(cell.starts, cell.taps, strict=True)
+            starts = [(start - cell.lowest) * stride if taps else 0 for start, taps in pairs]
+            origin.append(by_phase(phase, starts[known]))
+        fixed = math.prod(int(taps) for taps in self.taps.values() if taps.isdigit())
+        varying = [taps for taps in self.taps.values() if not taps.isdigit()]
+        self.depth = writer.let("depth", " * ".join([*varying, str(fixed * self.factors.run)]))
+        return total(origin)
+
+    def _starts(self, side: Side, origin: str = "0") -> str:
+        """A pointer per row or column of the tile, to the start of its run along the depth."""
+        writer, factor, block = self.writer, self.factor[side], self.tile.block(side)
+        lane = writer.let(side.value, writer.arange(block))
+        lanes, below = {}, block
+        for dim in self.lane_order[side]:
+            count = dim.block if below < block else None
+            below //= dim.block
+            lanes[dim] = digit_of(lane, below, count)
+        indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes, f"{side.value}_", True)
+        offset = total([indexer.offset(factor.terms), origin])
+        moving = {digit.axis for dim in lanes for digit in dim.digits}
+        if not any(term.axis in moving for term in factor.terms):
+            offset = total([offset, f"{lane} * 0"])
+        return writer.let(f"{side.value}_ptrs", f"{writer.pointer(factor.buffer)} + ({offset})")
+
+    def _image_digits(self) -> list[tuple[str, int]]:
+        """The depth's digits in the packed image as (count, stride), fastest first."""
+        digits = [(str(self.factors.run), self.factors.rows.stride)]
+        for axis, cell in reversed(self.cells.items()):
+            taps, stride = self.taps[axis], cell.step * self.factors.tap_strides[axis]
+            count, inner = digits[-1]
+            if taps.isdigit() and count.isdigit() and int(count) * inner == stride:
+                digits[-1] = (str(int(count) * int(taps)), inner)
+            elif taps != "1":
+                digits.append((taps, stride))
+        return digits
+
+    def _image_offset(self, k: str) -> str:
+        summands, digits = [], self._image_digits()
+        for count, stride in digits[:-1]:
+            summands.append(times(f"{k} % {count}", stride))
+            k = f"{k} // {count}"
+        return total([*summands, times(k, digits[-1][1])])
+
+    def _load(self, side: Side, starts: str, first: str, size: int) -> str:
+        """``size`` steps of the depth from ``first``, oriented for the factor's place."""
+        writer, factor, digits = self.writer, self.factor[side], self._image_digits()
+        k = writer.let("k", total([first, writer.arange(size)]))
+        if side == Side.COLUMN or len(digits) == 1:
+            steps = times(k, factor.stride) if factor.stride else f"({k} * 0)"
+        else:
+            if int(digits[0][0]) % size == 0 and not (first.isdigit() and int(first) % size):
+                steps = f"{self._image_offset(first)} + {writer.arange(size)}"
+            else:
+                steps = self._image_offset(k)
+            vector = factor.buffer.widest_vector
+            steps = f"tl.max_contiguous(tl.multiple_of({steps}, {vector}), {vector})"
+        steps = writer.let("steps", steps)
+        along, across = ("[None, :]", "[:, None]")[:: 1 if side == self.sides[0] else -1]
+        if first.isdigit():
+            ragged = int(first) + size > int(self.depth)
+        else:
+            ragged = (int(self.depth) if self.depth.isdigit() else self.factors.run) % size != 0
+        mask = masked(f"{k}{along} < {self.depth}" * ragged, "0.0")
+        load = f"tl.load({starts}{across} + {steps}{along}{mask})"
+        return writer.let(f"{side.value}s", self._rounded(factor, load))
+
+    def _rounded(self, factor: Factor, load: str) -> str:
+        return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
+
+    def _step_size(self, remaining: int) -> int:
+        return max(min(self.schedule.tile[2], power_of_two(remaining)), SMALLEST_PRODUCT_SIDE)
+
+    def _load_resident(self, columns: str) -> list[tuple[int, int, str]]:
+        """All of the program's weights, as (first step, steps, variable)."""
+        if not self.depth.isdigit():
+            raise IllegalSchedule("weights cannot stay resident when phases differ in depth")
+        self.writer.section("The weights stay on chip for all of this program's tiles.")
+        chunks: list[tuple[int, int, str]] = []
+        first = 0
+        while (remaining := int(self.depth) - first) > 0:
+            size = self._step_size(remaining)
+            if size - remaining >= SMALLEST_PRODUCT_SIDE:
+                size //= 2
+            chunks.append((first, size, self._load(Side.COLUMN, columns, str(first), size)))
+            first += size
+            if len(chunks) > MOST_RESIDENT_STEPS:
+                raise IllegalSchedule("the weights are too deep to stay resident")
+        return chunks
+
+    def _write_product(
+        self, acc: str, starts: dict[Side, str], weights: list[tuple[int, int, str]]
+    ) -> None:
+        def multiply(operands: dict[Side, str]) -> None:
+            left, right = (operands[side] for side in self.sides)
+            precision = "tf32" if self.computation.tf32 else "ieee"
+            stated = f', input_precision="{precision}"' * (
+                self.factors.rows.buffer.spec.dtype == "float32"
+            )
+            self.writer.line(f"{acc} = tl.dot({left}, {right}, {acc}{stated})")
+
+        for first, size, columns in weights:
+            rows = self._load(Side.ROW, starts[Side.ROW], str(first), size)
+            multiply({Side.ROW: rows, Side.COLUMN: columns})
+        if not weights:
+            deepest = self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
+            size = self._step_size(deepest)
+            with self.writer.block(f"for k0 in range(0, {self.depth}, {size}):"):
+                multiply({side: self._load(side, starts[side], "k0", size) for side in self.sides})
+
+    def _write_exact_product(self, acc: str, starts: dict[Side, str]) -> None:
+        writer = self.writer
+        with writer.block(f"for k in range({self.depth}):"):
+            offsets = {Side.ROW: self._image_offset("k"), Side.COLUMN: "k"}
+            loaded = {}
+            for side, across in zip(self.sides, ("[:, None]", "[None, :]"), strict=True):
+                load = f"tl.load({starts[side]} + ({offsets[side]})).to(tl.float32){across}"
+                loaded[side] = writer.let(f"{side.value}s", load)
+            gap = f"{loaded[Side.COLUMN]}.to(tl.int32, bitcast=True) == -(2**31)"
+            writer.line(f"{acc} += tl.where({gap}, 0.0, {' * '.join(loaded.values())})")
+
+    def _as_tile(self, acc: str) -> str:
+        """Reshape the product's matrix to the tile's dimensions. No data moves."""
+        dims = [dim for side in self.sides for dim in self.lane_order[side]]
+        wanted = [dim for dim in self.tile.dims if dim.block > 1]
+        if len(dims) > 2:
+            acc = f"tl.reshape({acc}, {as_tuple(dim.block for dim in dims)})"
+        if dims != wanted:
+            acc = f"tl.permute({acc}, {as_tuple(dims.index(dim) for dim in wanted)})"
+        for axis, dim in enumerate(wanted):
+            if not dim.digits:  # copies that only filled the smallest product
+                acc = reduce_call("max", acc, axis)
+        return self.writer.let("product", acc)

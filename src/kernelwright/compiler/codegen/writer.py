@@ -1,0 +1,136 @@
+"""Collects the lines of one kernel."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.printer import Names
+from kernelwright.runtime.program import Kernel, device_function_names
+
+# Masked lanes run a little past a tensor's end, so 64-bit offsets start short of 2**31.
+LARGEST_32_BIT_REACH = 2**31 - 2**24
+VECTOR_BYTES = 16  # the widest load or store
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    spec: TensorSpec
+
+    @property
+    def widest_vector(self) -> int:
+        return VECTOR_BYTES // self.spec.torch_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    programs: int
+    buffers: tuple[Buffer, ...]
+
+
+class Writer:
+    def __init__(self, name: str, wide: bool) -> None:
+        self.name = name
+        self.wide = wide  # all index arithmetic is 64-bit
+        self.names = Names(["tl", "triton", "float", "range", *device_function_names()])
+        self._lines: list[str] = []
+        self._depth = 1
+        self._known: dict[str, str] = {}
+        self._pointers: dict[Buffer, str] = {}
+
+    def line(self, text: str = "") -> None:
+        self._lines.append("    " * self._depth + text if text else "")
+
+    def section(self, comment: str) -> None:
+        if self._lines and not self._lines[-1].endswith(":"):
+            self.line()
+        self.line(f"# {comment}")
+
+    def let(self, name: str, expression: str) -> str:
+        """A variable that holds the expression. One that is in scope already is used again."""
+        if re.fullmatch(r"-?\w+", expression):
+            return expression
+        if expression not in self._known:
+            self._known[expression] = self.variable(name, expression)
+        return self._known[expression]
+
+    def variable(self, name: str, initial: str) -> str:
+        """A new variable, which the caller may assign to."""
+        name = self.names.fresh(name)
+        self.line(f"{name} = {initial}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        outside = dict(self._known)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._known = outside
+
+    def pointer(self, buffer: Buffer) -> str:
+        if buffer not in self._pointers:
+            self._pointers[buffer] = self.names.fresh(f"{buffer.name}_ptr")
+        return self._pointers[buffer]
+
+    def program_id(self) -> str:
+        return self.let("program", "tl.program_id(0)" + ".to(tl.int64)" * self.wide)
+
+    def arange(self, size: int) -> str:
+        return f"tl.arange(0, {size})" + ".to(tl.int64)" * self.wide
+
+    def finish(self, summary: str, programs: int, warps: int = 4, stages: int = 1) -> Launch:
+        docstring = "\n    ".join(textwrap.wrap(f'"""{summary}"""', 92))
+        header = f"@triton.jit\ndef {self.name}({', '.join(self._pointers.values())}):"
+        source = "\n".join([header, f"    {docstring}", *self._lines]) + "\n"
+        dtypes = tuple(buffer.spec.dtype for buffer in self._pointers)
+        return Launch(
+            Kernel(self.name, source, dtypes, warps, stages), programs, (*self._pointers,)
+        )
+
+
+def grouped(expression: str) -> str:
+    """The expression in parentheses, if it needs them to be a factor."""
+    flat = expression
+    while (shorter := re.sub(r"\([^()]*\)|\[[^][]*\]", "", flat)) != flat:
+        flat = shorter
+    return f"({expression})" if re.search(r" (\+|-|<|>|>=|<=|==|!=|&|\|) ", flat) else expression
+
+
+def times(expression: str, factor: int) -> str:
+    if factor == 0 or expression == "0":
+        return "0"
+    return expression if factor == 1 else f"{grouped(expression)} * {factor}"
+
+
+def total(summands: Iterable[str | int]) -> str:
+    given = list(summands)
+    numbers = [int(s) for s in given if re.fullmatch(r"-?\d+", str(s))]
+    texts = [str(s) for s in given if not re.fullmatch(r"-?\d+", str(s))]
+    if sum(numbers) or not texts:
+        texts.append(str(sum(numbers)))
+    return " + ".join(texts).replace("+ -", "- ")
+
+
+def digit_of(number: str, below: int, count: int | None) -> str:
+    """``number // below % count``. The leading digit has no count."""
+    if count == 1 or number == "0":
+        return "0"
+    quotient = number if below == 1 else f"{grouped(number)} // {below}"
+    return quotient if count is None else f"{grouped(quotient)} % {count}"
+
+
+def all_of(conditions: Iterable[str]) -> str:
+    """Their conjunction, or "" if there is nothing to test."""
+    distinct = list(dict.fromkeys(filter(None, conditions)))
+    return distinct[0] if len(distinct) == 1 else " & ".join(map(grouped, distinct))
+
+
+def masked(mask: str, other: str = "") -> str:
+    """The trailing arguments of a load or a store."""
+    return f", mask={mask}" + (f", other={other}" if other else "") if mask else ""

@@ -1,0 +1,1 @@
+"""Capture, regions and the small IR that a region is lowered to."""

@@ -1,0 +1,105 @@
+"""Turns a graph from Dynamo into functional ATen that keeps convolutions and norms whole."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+
+from kernelwright.base.errors import Unsupported, describe
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.builder import operation
+
+aten = torch.ops.aten
+LARGEST_CONSTANT = 4096  # elements; constants are written into the source as literals
+
+
+@dataclass(frozen=True)
+class AtenGraph:
+    """Takes and returns what Dynamo's graph does. Updates of inputs come last, as ``copy_``."""
+
+    graph: Graph
+    device: torch.device
+
+
+def to_aten(module: GraphModule, inputs: Sequence[torch.Tensor]) -> AtenGraph:
+    if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in inputs):
+        raise Unsupported("the graph takes no tensors, or values that are not tensors")
+    with FakeTensorMode():
+        fakes = tuple(TensorSpec.of(tensor).empty(tensor.device) for tensor in inputs)
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its pytrees
+            program = torch.export.export(module, fakes, strict=False).run_decompositions({})
+    except Exception as error:
+        raise Unsupported(f"the graph has no functional form ({describe(error)})") from error
+
+    graph = program.graph
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    first_operation = next(node for node in graph.nodes if node.op != "placeholder")
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.CONSTANT_TENSOR:
+            with graph.inserting_before(first_operation):
+                _inline(placeholders[spec.arg.name], program.constants[str(spec.target)])
+        elif spec.kind != InputKind.USER_INPUT:
+            raise Unsupported("the graph holds state or has side effects")
+
+    output = graph.output_node()
+    returned, updated = [], {}
+    specs = program.graph_signature.output_specs
+    for spec, value in zip(specs, output.args[0], strict=True):  # type: ignore[arg-type]
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            updated[value] = placeholders[str(spec.target)]
+            with graph.inserting_before(output):
+                graph.call_function(aten.copy_.default, (updated[value], value))
+        else:
+            returned.append(value)
+    output.args = (tuple(updated.get(value, value) for value in returned),)
+
+    for node in list(graph.nodes):
+        if operation(node) == "_assert_tensor_metadata":  # guards already cover these
+            graph.erase_node(node)
+        elif node.op == "call_function":
+            _mark_scalar(node)
+    remove_dead_nodes(graph)
+    devices = [tensor.device for tensor in inputs]
+    return AtenGraph(graph, next((d for d in devices if d.type != "cpu"), devices[0]))
+
+
+def remove_dead_nodes(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_pure = node.target in (operator.getitem, torch.tensor) or not node.is_impure()
+        if node.op == "call_function" and not node.users and is_pure:
+            graph.erase_node(node)
+
+
+def _inline(placeholder: Node, constant: object) -> None:
+    if not isinstance(constant, torch.Tensor) or isinstance(constant, FakeTensor):
+        raise Unsupported("the graph holds a constant without values")
+    if not 0 < constant.numel() <= LARGEST_CONSTANT:
+        raise Unsupported(f"the graph holds a constant of {constant.numel()} elements")
+    maker = aten.scalar_tensor.default if constant.dim() == 0 else torch.tensor
+    options = {"dtype": constant.dtype, "device": constant.device}
+    node = placeholder.graph.call_function(maker, (constant.tolist(),), options)
+    node.meta["val"] = placeholder.meta["val"]
+    placeholder.replace_all_uses_with(node)
+    placeholder.graph.erase_node(placeholder)
+
+
+def _mark_scalar(node: Node) -> None:
+    """Note the number in a constant 0-d tensor, so that kernels can take it as a literal."""
+    name, source = operation(node), node.args[0] if node.args else None
+    if name == "scalar_tensor" and isinstance(source, (int, float)):
+        number = source
+    elif name in ("clone", "lift_fresh_copy", "detach", "_to_copy") and isinstance(source, Node):
+        if "scalar" not in source.meta:
+            return
+        number = source.meta["scalar"]
+    else:
+        return
+    exact = torch.tensor(number, dtype=torch.float64, device="cpu")
+    node.meta["scalar"] = exact.to(node.meta["val"].dtype).item()

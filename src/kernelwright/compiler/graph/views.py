@@ -1,0 +1,116 @@
+"""How a PyTorch tensor's dimensions map onto the anchor's axes, through any reshape or permute."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from kernelwright.base.errors import Unsupported
+from kernelwright.compiler.graph.ir import UNIFORM, Span, Term, Value
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One digit of a position along an axis: ``position // grain % count``."""
+
+    axis: int
+    grain: int
+    count: int
+
+
+Dims = tuple[tuple[Piece, ...], ...]  # per tensor dimension, its pieces from major to minor
+
+
+@dataclass(frozen=True)
+class View:
+    value: Value
+    dims: Dims
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size_of(dim) for dim in self.dims)
+
+
+def size_of(pieces: Iterable[Piece]) -> int:
+    return math.prod(piece.count for piece in pieces)
+
+
+def plain_dim(axis: int, span: Span) -> tuple[Piece, ...]:
+    return (Piece(axis, *span),) if span.count > 1 else ()
+
+
+def _joined(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
+    joined: list[Piece] = []
+    for piece in pieces:
+        if joined and (joined[-1].axis, joined[-1].grain) == (piece.axis, _top(piece)):
+            piece = replace(piece, count=piece.count * joined.pop().count)
+        joined.append(piece)
+    return tuple(joined)
+
+
+def _top(piece: Piece) -> int:
+    return piece.grain * piece.count
+
+
+def reshaped(dims: Dims, shape: Sequence[int]) -> Dims:
+    pieces = list(_joined(piece for dim in dims for piece in dim))
+    result = []
+    for size in shape:
+        taken = []
+        while size > 1:
+            piece = pieces.pop(0)
+            if size % piece.count and piece.count % size:
+                raise Unsupported("a reshape that cuts across axes")
+            if piece.count > size:
+                minor = piece.count // size
+                pieces.insert(0, replace(piece, count=minor))
+                piece = Piece(piece.axis, piece.grain * minor, size)
+            taken.append(piece)
+            size //= piece.count
+        result.append(tuple(taken))
+    return tuple(result)
+
+
+def chain(dims: Dims, axis: int) -> list[Piece]:
+    """The pieces of one axis, finest first."""
+    return sorted((p for dim in dims for p in dim if p.axis == axis), key=lambda p: p.grain)
+
+
+def spans_of(dims: Dims, rank: int) -> tuple[Span, ...]:
+    spans = []
+    for axis in range(rank):
+        pieces = chain(dims, axis)
+        if any(_top(fine) != coarse.grain for fine, coarse in zip(pieces, pieces[1:])):
+            raise Unsupported("an operation that pairs different positions of one axis")
+        spans.append(Span(pieces[0].grain, size_of(pieces)) if pieces else UNIFORM)
+    return tuple(spans)
+
+
+def broadcast(views: Sequence[View], shape: Sequence[int]) -> Dims:
+    """The dimensions of a pointwise result of this shape."""
+    result = []
+    for position in range(-len(shape), 0):
+        options = {view.dims[position] for view in views if len(view.dims) >= -position} - {()}
+        if len(options) > 1:
+            raise Unsupported("an operation that pairs different axes")
+        result.append(options.pop() if options else ())
+        if size_of(result[-1]) != shape[position]:
+            raise Unsupported("a broadcast that adds an axis")
+    return tuple(result)
+
+
+def terms_of(dims: Dims, shape: Sequence[int], strides: Sequence[int]) -> tuple[Term, ...]:
+    """Offsets into a tensor that broadcasts against ``dims``."""
+    terms = []
+    for dim, size, stride in zip(dims[::-1], shape[::-1], strides[::-1], strict=False):
+        for piece in reversed(dim if size > 1 and stride else ()):
+            wraps = piece != chain(dims, piece.axis)[-1]
+            terms.append(Term(piece.axis, piece.grain, piece.count, stride, wraps))
+            stride *= piece.count
+    joined: list[Term] = []
+    for term in sorted(terms, key=lambda term: (term.axis, -term.grain)):
+        above = (term.axis, term.grain * term.count, term.stride * term.count)
+        if joined and (joined[-1].axis, joined[-1].grain, joined[-1].stride) == above:
+            major = joined.pop()
+            term = replace(term, count=term.count * major.count, wraps=major.wraps)
+        joined.append(term)
+    return tuple(sorted(joined, key=lambda term: -term.stride))

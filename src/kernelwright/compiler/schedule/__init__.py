@@ -1,0 +1,1 @@
+"""Schedules, and what follows from one: tiles and passes."""

@@ -1,0 +1,180 @@
+"""Splits a region into passes. A pass ends only where a value needs results from other tiles."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.graph.ir import (
+    UNIFORM,
+    Anchor,
+    Computation,
+    Map,
+    Operand,
+    Reduce,
+    Span,
+    Value,
+    Window,
+    ancestry,
+)
+from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.tile import Side, Tile, product_tile, sweep_tile
+
+MOST_PADDING = 1.5  # what holding a reduction whole may add to the product's work
+LEAST_PARTIAL_GAIN = 4  # below this, partial results are hardly smaller than their source
+
+
+@dataclass(frozen=True)
+class Pass:
+    tile: Tile
+    has_anchor: bool
+    stored_before: frozenset[Value]  # what it may read from memory
+    stores: tuple[Value, ...]
+    partials: tuple[tuple[Reduce, ...], ...]  # a reduction, then any centred on it
+
+    @property
+    def values(self) -> list[Value]:
+        """All that it reads or computes."""
+        sinks = [*self.stores, *(reduction for group in self.partials for reduction in group)]
+        return ancestry(sinks, self.stored_before.__contains__)
+
+
+def plan_passes(computation: Computation, schedule: Schedule) -> list[Pass]:
+    stored: set[Value] = set()
+    passes = []
+    while pending := [r.value for r in computation.results if r.value not in stored]:
+        live = [v for v in ancestry(pending, stored.__contains__) if v not in stored]
+        for space in dict.fromkeys(v.space for v in live if v.space is not None):
+            planner = _Planner(computation, schedule, frozenset(stored), live, space)
+            if step := planner.plan(pending):
+                break
+        else:
+            raise IllegalSchedule("no pass makes progress")
+        passes.append(step)
+        stored.update(step.stores, *step.partials)
+    return passes
+
+
+class _Planner:
+    """Plans one pass, taking in every value that can be had without leaving the tile."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        schedule: Schedule,
+        stored: frozenset[Value],
+        live: list[Value],
+        space: int,
+    ) -> None:
+        self.anchor, self.schedule = computation.anchor, schedule
+        self.stored, self.live, self.space = stored, live, space
+        self.has_anchor = self.anchor in live and space == self.anchor.space
+        self.cells = cells_of(computation, schedule)
+        self.local: list[Reduce] = []
+        self.partial: list[Reduce] = []
+
+    def plan(self, pending: list[Value]) -> Pass | None:
+        ready = set(self.stored)
+        from_memory = self._pointwise_from(self.stored)
+        for value in self.live:
+            if isinstance(value, Window):
+                possible = value.space == self.space and value.args[0] in from_memory
+            else:
+                possible = value.space in (self.space, None) and ready.issuperset(value.args)
+            if possible and isinstance(value, Reduce) and len(value.args) == 1:
+                possible = self._place(value)
+            if possible:
+                ready.add(value)
+
+        groups = tuple(
+            (first, *(v for v in self.live if isinstance(v, Reduce) and v.args[1:] == (first,)))
+            for first in self.partial
+        )
+        finished = [value for value in dict.fromkeys(pending) if value in ready]
+        stores = finished + self._handed_on(ready.union(*groups), ready, finished)
+        sinks = [*stores, *self.partial]
+        if not sinks:
+            return None
+        used = ancestry(sinks, self.stored.__contains__)
+        tile = self._tile([r for r in self.local if r in used], self.partial, sinks)
+        return Pass(
+            tile, self.anchor in used and self.has_anchor, self.stored, tuple(stores), groups
+        )
+
+    def _pointwise_from(self, sources: Iterable[Value]) -> set[Value]:
+        """Values that a later pass can rebuild for less than a store and a load would cost."""
+        known = set(sources)
+        for value in self.live:
+            if isinstance(value, (Operand, Map)) and known.issuperset(value.args):
+                known.add(value)
+        return known
+
+    def _handed_on(self, done: set[Value], ready: set[Value], finished: list[Value]) -> list[Value]:
+        """The ready values that later passes need from memory."""
+        wanted = {arg for value in self.live if value not in done for arg in value.args} & ready
+        recompute = self.has_anchor and self.schedule.recompute and self.partial
+        stores: list[Value] = []
+        for value in self.live:
+            if value not in wanted or (recompute and value.numel * 2 > self.anchor.numel):
+                continue
+            if value not in self._pointwise_from([*self.stored, *finished, *stores]):
+                stores.append(value)
+        return stores
+
+    def _place(self, reduction: Reduce) -> bool:
+        """Make the reduction local and say so, or else make it partial or leave it for later."""
+        try:
+            tile = self._tile([*self.local, reduction], self.partial)
+            if self._worth_holding(tile, reduction):
+                self.local.append(reduction)
+                return True
+        except IllegalSchedule:
+            pass
+        try:
+            tile = self._tile(self.local, [*self.partial, reduction])
+        except IllegalSchedule:
+            return False
+        gain = reduction.length / tile.parts(reduction)
+        if gain >= LEAST_PARTIAL_GAIN or not (self.has_anchor or self.local or self.partial):
+            self.partial.append(reduction)
+        return False
+
+    def _worth_holding(self, tile: Tile, reduction: Reduce) -> bool:
+        held = [dim for dim in tile.dims if dim.reduced_by(reduction)]
+        if self.schedule.split and any(reduction.spans[a] == UNIFORM for a in reduction.limits):
+            return False
+        rows = [dim for dim in held if dim.side == Side.ROW]
+        padding = math.prod(dim.block / dim.size for dim in rows)
+        return not self.has_anchor or padding <= MOST_PADDING
+
+    def _tile(
+        self, local: list[Reduce], partial: list[Reduce], sinks: list[Value] | None = None
+    ) -> Tile:
+        domain, loads = self._domain([*local, *partial] if sinks is None else sinks)
+        if self.has_anchor and self.anchor in loads:
+            return product_tile(self.anchor, self.cells, domain, local, partial, self.schedule)
+        order = self.anchor.memory_order
+        return sweep_tile(order, domain, local, partial, loads, self.schedule.sweep)
+
+    def _domain(self, sinks: list[Value]) -> tuple[list[Span], list[Value]]:
+        """The positions that the sinks depend on, and the values that the pass starts from."""
+
+        def is_leaf(value: Value) -> bool:
+            return value in self.stored or isinstance(value, (Anchor, Operand, Window))
+
+        values = ancestry(sinks, is_leaf)
+        domain = []
+        for axis in range(len(self.anchor.axes)):
+            # A pool drops the elements past its last window, and nothing need compute those.
+            needed = {value: value.spans[axis].extent for value in sinks}
+            for value in reversed(values):
+                extent = needed[value]
+                if isinstance(value, Reduce) and value.spans[axis] == UNIFORM:
+                    extent = value.limits.get(axis, 0)
+                for arg in () if is_leaf(value) else value.args:
+                    needed[arg] = max(needed.get(arg, 0), min(extent, arg.spans[axis].extent))
+            grain = math.gcd(*(value.spans[axis].grain for value in values))
+            extent = max(needed.values())
+            domain.append(Span(grain, -(-extent // grain)) if extent else UNIFORM)
+        return domain, [value for value in values if is_leaf(value)]

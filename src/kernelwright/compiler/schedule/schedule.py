@@ -1,0 +1,84 @@
+"""A schedule: the choices that turn a region into kernels, as a list of small named steps."""
+
+import re
+from dataclasses import dataclass, fields, replace
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.graph.ir import Computation, Convolution
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Each field is a step. docs/generator.md says what each does and when it pays."""
+
+    tile: tuple[int, ...] = (64, 64, 32)  # positions, channels and depth per product
+    warps: int = 4
+    pipeline: int = 3  # stages of loads in flight
+    swap: bool = False  # the weights are the left factor, so positions lie along a thread
+    merge: tuple[int, ...] = ()  # per spatial axis, neighbouring outputs computed as more channels
+    resident: int = 1  # tiles that a program computes with one copy of the weights
+    pack_input: bool = False  # matmul only: convolutions always pack both factors
+    pack_weight: bool = False
+    split: bool = False  # reduce long axes through partial results, even if a tile could hold one
+    recompute: bool = False  # run the anchor again rather than store it for a later pass
+    sweep: int = 2048  # elements per program in the passes after the anchor's
+
+    def steps(self) -> list[str]:
+        steps = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is True:
+                steps.append(field.name)
+            elif value != field.default or field.name in ("tile", "warps", "pipeline"):
+                numbers = value if isinstance(value, tuple) else (value,)
+                steps.append(f"{field.name}({','.join(map(str, numbers))})")
+        return steps
+
+    def __str__(self) -> str:
+        return " ".join(self.steps())
+
+    @classmethod
+    def parse(cls, text: str) -> "Schedule":
+        schedule = cls()
+        defaults = {field.name: field.default for field in fields(cls)}
+        for step in text.split():
+            match = re.fullmatch(r"(\w+)(?:\((\d{1,6}(?:,\d{1,6})*)\))?", step)
+            if not match or match[1] not in defaults:
+                raise IllegalSchedule(f"unknown step {step!r}")
+            numbers = tuple(map(int, match[2].split(","))) if match[2] else ()
+            kind = type(defaults[match[1]])
+            if len(numbers) not in {bool: (0,), int: (1,), tuple: (1, 2, 3)}[kind]:
+                raise IllegalSchedule(f"wrong number of arguments in {step!r}")
+            value = True if kind is bool else numbers[0] if kind is int else numbers
+            schedule = replace(schedule, **{match[1]: value})  # type: ignore[arg-type]
+        return schedule
+
+
+def _is_power_of_two(number: int, low: int, high: int) -> bool:
+    return low <= number <= high and number & (number - 1) == 0
+
+
+def validate(schedule: Schedule, computation: Computation) -> None:
+    """Raise IllegalSchedule, with the reason, unless the generator can apply every step."""
+    anchor = computation.anchor
+    if len(schedule.tile) != 3 or not all(_is_power_of_two(n, 16, 512) for n in schedule.tile):
+        raise IllegalSchedule("a tile has three sides, each a power of two from 16 to 512")
+    if not _is_power_of_two(schedule.warps, 1, 16):
+        raise IllegalSchedule("warps must be a power of two up to 16")
+    if not (1 <= schedule.pipeline <= 8 and 1 <= schedule.resident <= 64):
+        raise IllegalSchedule("pipeline must be from 1 to 8, and resident from 1 to 64")
+    if not _is_power_of_two(schedule.sweep, 16, 16384):
+        raise IllegalSchedule("sweep must be a power of two from 16 to 16384")
+    if not isinstance(anchor, Convolution):
+        if schedule.merge:
+            raise IllegalSchedule("only a convolution has outputs to merge")
+        return
+    if schedule.pack_input or schedule.pack_weight:
+        raise IllegalSchedule("a convolution packs both factors anyway")
+    if len(schedule.merge) not in (0, len(anchor.slides)):
+        raise IllegalSchedule("merge takes one factor per spatial axis")
+    for factor, (axis, slide) in zip(schedule.merge, anchor.slides.items(), strict=False):
+        if not 1 <= factor <= anchor.spans[axis].count:
+            raise IllegalSchedule("a merge factor must lie between 1 and the axis's size")
+        if anchor.transposed and factor > 1 and factor % slide.stride:
+            raise IllegalSchedule("a transposed convolution merges whole multiples of its stride")

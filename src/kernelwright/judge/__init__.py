@@ -1,0 +1,1 @@
+"""Problem files, verification and worker processes."""

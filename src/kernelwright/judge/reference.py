@@ -1,0 +1,87 @@
+"""Runs PyTorch twice to judge a result: in float64, and with all the error that settings allow."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from kernelwright.base.settings import Settings
+
+aten = torch.ops.aten
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Positions of the two factors among each operation's arguments.
+_PRODUCTS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.baddbmm: (1, 2)}
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
+_DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
+
+
+def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return torch.where(tensor.isnan(), tensor, rounded)
+
+
+class WithAllowedError(TorchDispatchMode):
+    """Rounds factors to TF32 wherever the settings allow it.
+
+    A library may run plain float32 although TF32 is allowed, so its error alone is no guide.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.factors = dict(_PRODUCTS) if settings.matmul_tf32 else {}
+        if settings.conv_tf32:
+            self.factors[aten.convolution] = (0, 1)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        positions = self.factors.get(func.overloadpacket, ())
+        given = [
+            round_to_tf32(arg) if index in positions and arg.dtype == torch.float32 else arg
+            for index, arg in enumerate(args)
+        ]
+        return func(*given, **(kwargs or {}))
+
+
+def widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
+        return value.double()
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+class InFloat64(TorchFunctionMode):
+    """Keeps a model in float64 although it casts, or makes tensors of its own.
+
+    Random numbers are drawn in ``dtype``, because a generator's stream depends on the type.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        keywords = dict(kwargs or {})
+        if func in _DROPOUTS and args:
+            ones = torch.ones_like(args[0], dtype=self.dtype)
+            return args[0] * func(ones, *args[1:], **keywords)
+        if func in _DRAWS:
+            like = args and isinstance(args[0], torch.Tensor)
+            if keywords.get("dtype") == torch.float64 or (like and keywords.get("dtype") is None):
+                keywords["dtype"] = self.dtype
+            return widened(func(*args, **keywords))
+        if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
+            return args[0].double()
+        if func is torch.Tensor.view:  # a dtype here reinterprets bits
+            return func(*args, **keywords)
+        result = func(*tree_map(widened, args), **tree_map(widened, keywords))
+        return widened(result)

@@ -1,0 +1,1 @@
+"""The one timer, the one comparison and the hardware floor."""

@@ -1,0 +1,86 @@
+"""The one timer. Contenders take turns in random order, so drift reaches all of them alike.
+
+A sample is the time per call in a short run of back-to-back calls, after one untimed call. Caches
+are therefore warm, and host time counts wherever the device has to wait for it.
+"""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Call = Callable[[], object]
+MOST_CALLS_PER_SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median with its 95% interval. Under six samples, the interval is their whole range."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Estimate":
+        ordered, count = sorted(samples), len(samples)
+        # The rank of the median among the samples is binomial, whatever their distribution.
+        outside = 0
+        while sum(math.comb(count, rank) for rank in range(outside + 2)) <= 0.025 * 2**count:
+            outside += 1
+        return cls(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
+
+
+def speedup(baseline: Sequence[float], contender: Sequence[float]) -> Estimate:
+    """From samples of the same rounds, which makes it tighter than a ratio of medians."""
+    return Estimate.of([slow / fast for slow, fast in zip(baseline, contender, strict=True)])
+
+
+def _sample(call: Call, calls: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        call()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - began) * 1e3 / calls
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        call()
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        torch.cuda.synchronize()
+        return float(start.elapsed_time(end)) / calls
+
+
+def time_calls(
+    contenders: Mapping[str, Call], device: torch.device, rounds: int, sample_ms: float = 3.0
+) -> dict[str, list[float]]:
+    """Milliseconds per call: one sample per round for each contender."""
+    calls = {
+        name: min(math.ceil(sample_ms / max(_sample(call, 1, device), 1e-6)), MOST_CALLS_PER_SAMPLE)
+        for name, call in contenders.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order, shuffler = list(contenders), random.Random(0)
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(_sample(contenders[name], calls[name], device))
+    return samples
+
+
+def peak_memory(call: Call, device: torch.device) -> int | None:
+    """Bytes that a call allocates at its peak, outputs included. Only CUDA keeps count."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+    call()
+    return int(torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before)

@@ -1,0 +1,1 @@
+"""Loads, compiles and interprets generated Triton."""

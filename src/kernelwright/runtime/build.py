@@ -1,0 +1,63 @@
+"""Compiles a kernel for a card that need not be present, and reads what it would use."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright.runtime.program import Kernel
+
+
+@dataclass(frozen=True)
+class Resources:
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+
+
+class _AbsentCard:
+    """Stands in for the CUDA driver, so that compiling needs neither a GPU nor a context."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+
+    def get_current_device(self) -> str:
+        return f"absent sm_{self.capability}"  # Triton keys its in-memory cache on this
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def compile_kernel(kernel: Kernel, capability: int) -> Any:
+    """Fill Triton's disk cache with the very entry that a launch on aligned tensors looks up."""
+    from triton.runtime import driver
+
+    before = driver._active
+    driver.set_active(_AbsentCard(capability))
+    try:
+        pointers = [getattr(torch, dtype) for dtype in kernel.dtypes]
+        options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+        return kernel.load().warmup(*pointers, grid=(1,), **options)
+    finally:
+        driver.set_active(before)
+
+
+def resources(compiled: Any) -> Resources:
+    from triton import knobs
+
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(compiled.asm["cubin"])
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", str(binary)]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    return Resources(compiled.metadata.shared, int(registers), int(stack))

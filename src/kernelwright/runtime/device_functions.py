@@ -1,0 +1,126 @@
+"""Triton functions that generated kernels call. Those in use are copied into each export.
+
+The arithmetic works on float32 and keeps float32 accuracy.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def max_nan(a, b):
+    # tl.maximum drops NaN by default, where PyTorch keeps it.
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def min_nan(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def round_tf32(x):
+    # Tensor cores truncate to TF32, while cuBLAS and cuDNN round. NaN must not carry into the sign.
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, float("nan"))
+
+
+@triton.jit
+def finite_or_zero(x):
+    return tl.where(tl.abs(x) == float("inf"), 0.0, x)
+
+
+@triton.jit
+def exp(x):
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def expm1(x):
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
+    return tl.where(tl.abs(x) < 0.25, series, exp(x) - 1.0)
+
+
+@triton.jit
+def log1p(x):
+    # The quotient cancels the error made in rounding 1 + x.
+    rounded = 1.0 + x
+    exact = (rounded == 1.0) | (x == float("inf"))
+    return tl.where(exact, x, tl.log(rounded) * (x / (rounded - 1.0)))
+
+
+@triton.jit
+def sigmoid(x):
+    return 1.0 / (1.0 + exp(-x))
+
+
+@triton.jit
+def tanh(x):
+    # Near zero the exponential form cancels, so a fitted odd polynomial takes over.
+    s = x * x
+    near_zero = -0.33333183 + s * (0.13327005 + s * (-0.05313374 + s * 0.017446044))
+    return tl.where(s < 0.25, x + x * s * near_zero, 1.0 - 2.0 / (1.0 + exp(2.0 * x)))
+
+
+@triton.jit
+def gelu(x):
+    # A fit of log2 of the normal tail beyond |x|: within 3e-8, at half the cost of erf.
+    a = tl.abs(x)
+    p = -2.7556680e-4 + a * (-1.2369743e-4 + a * (2.5291698e-5 - a * 1.5898688e-6))
+    p = -1.1511074 + a * (-0.45918187 + a * (-0.052593604 + a * (0.0072259158 + a * p)))
+    tail = tl.exp2(a * p - 1.0)
+    return x * tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def gelu_tanh(x):
+    return x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
+def mish(x):
+    # tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2), and rounds to 1 beyond x = 20.
+    e = exp(tl.minimum(x, 20.0))
+    n = e * (e + 2.0)
+    return x * (n / (n + 2.0))
+
+
+@triton.jit
+def hardsigmoid(x):
+    return min_nan(max_nan(x + 3.0, 0.0), 6.0) * (1 / 6)
+
+
+# Where Triton cannot prove a tile contiguous it may run threads along any dimension. In a flat
+# tile they run along the last. VECTOR is how many neighbours are known to be aligned and adjacent.
+
+
+@triton.jit
+def flat_offsets(offsets, VECTOR: tl.constexpr):
+    return tl.max_contiguous(tl.multiple_of(tl.reshape(offsets, [offsets.numel]), VECTOR), VECTOR)
+
+
+@triton.jit
+def flat_mask(mask, offsets, VECTOR: tl.constexpr):
+    return tl.max_constancy(
+        tl.reshape(tl.broadcast_to(mask, offsets.shape), [offsets.numel]), VECTOR
+    )
+
+
+@triton.jit
+def load_flat(pointer, offsets, VECTOR: tl.constexpr, mask=None):
+    if mask is None:
+        values = tl.load(pointer + flat_offsets(offsets, VECTOR))
+    else:
+        values = tl.load(
+            pointer + flat_offsets(offsets, VECTOR), flat_mask(mask, offsets, VECTOR), 0
+        )
+    return values
+
+
+@triton.jit
+def store_flat(pointer, offsets, values, VECTOR: tl.constexpr, mask=None):
+    values = tl.reshape(tl.broadcast_to(values, offsets.shape), [offsets.numel])
+    if mask is None:
+        tl.store(pointer + flat_offsets(offsets, VECTOR), values)
+    else:
+        tl.store(pointer + flat_offsets(offsets, VECTOR), values, flat_mask(mask, offsets, VECTOR))

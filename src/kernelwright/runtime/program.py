@@ -1,0 +1,75 @@
+"""Generated kernels with their launcher: plain text that can be stored, sent and exported."""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelwright.base.files import digest, import_source
+
+TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    dtypes: tuple[str, ...]  # of its arguments, which are all pointers
+    warps: int
+    stages: int
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Kernel":
+        return cls(**{**fields, "dtypes": tuple(fields["dtypes"])})
+
+    def load(self) -> Any:
+        """The ``triton.jit`` function. A file to itself lets schedules share its compiled code."""
+        parts = [TRITON_IMPORTS, *device_functions([self.source]), self.source]
+        return getattr(import_source("\n\n".join(parts)), self.name)
+
+
+@dataclass(frozen=True)
+class Program:
+    """One way to run a region: the source of the function ``name``, and the kernels it launches."""
+
+    name: str
+    launcher: str
+    kernels: tuple[Kernel, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Program":
+        kernels = tuple(Kernel.from_json(kernel) for kernel in fields["kernels"])
+        return cls(fields["name"], fields["launcher"], kernels)
+
+    def load(self) -> Callable[..., Any]:
+        # The digests keep launchers apart that read alike but launch other kernels.
+        keys = "".join(f"# {digest(kernel.source)}\n" for kernel in self.kernels)
+        module = import_source(f"{keys}import torch\n\naten = torch.ops.aten\n\n\n{self.launcher}")
+        vars(module).update({kernel.name: kernel.load() for kernel in self.kernels})
+        function: Callable[..., Any] = getattr(module, self.name)
+        return function
+
+
+@functools.cache
+def _device_function_sources() -> dict[str, str]:
+    text = Path(__file__).with_name("device_functions.py").read_text(encoding="utf-8")
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    return {f.name: f"@triton.jit\n{ast.get_source_segment(text, f)}\n" for f in functions}
+
+
+def device_function_names() -> list[str]:
+    return list(_device_function_sources())
+
+
+def device_functions(kernel_sources: Iterable[str]) -> list[str]:
+    """The source of each device function that the kernels need, callees first."""
+    users = re.sub(r'""".*?"""', "", "\n".join(kernel_sources), flags=re.DOTALL)
+    needed: list[str] = []
+    for name, source in reversed(_device_function_sources().items()):
+        if re.search(rf"(?<![\w.]){name}\b", users):
+            needed.insert(0, source)
+            users += source
+    return needed

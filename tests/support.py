@@ -1,0 +1,72 @@
+"""Builds regions from plain functions, and checks generated kernels against them."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch import fx
+
+from kernelwright.base.settings import Settings
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.graph.capture import to_aten
+from kernelwright.compiler.graph.regions import find_regions
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.judge.verify import AS_GIVEN, verify
+from kernelwright.runtime.interpreter import interpreting
+from kernelwright.runtime.program import Program
+
+STRICT, TF32 = Settings(), Settings(matmul_tf32=True, conv_tf32=True)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def sites_of(function, inputs, settings=STRICT):
+    aten = to_aten(Function(function), inputs)
+    return aten, *find_regions(aten, settings)
+
+
+def region_of(function, inputs, settings=STRICT):
+    """The function's one region, which must reach to its end, and the region's inputs."""
+    aten, sites, skipped = sites_of(function, inputs, settings)
+    assert (len(sites), skipped, sites[0].stopped_by) == (1, [], None)
+    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
+    runner.run(*(tensor.clone() if tensor.is_contiguous() else tensor for tensor in inputs))
+    return sites[0].region, tuple(runner.env[node] for node in sites[0].inputs)
+
+
+def run(program, inputs):
+    """Fresh buffers hold NaN, so that an element that is never written shows."""
+    allocate = torch.empty_strided
+
+    def poisoned(*args, **keywords):
+        tensor = allocate(*args, **keywords)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+
+    on_cpu = inputs[0].device.type == "cpu"
+    with mock.patch("torch.empty_strided", poisoned):
+        with interpreting() if on_cpu else contextlib.nullcontext():
+            return program.load()(*inputs)
+
+
+def check(region, inputs, schedule, settings=STRICT):
+    """Generate, run and verify. Returns the program."""
+    program = generate(region, Schedule.parse(schedule) if isinstance(schedule, str) else schedule)
+    reference = Program("reference", region.source("reference")).load()
+    verdict = verify(
+        lambda _, given: run(program, given),
+        lambda _, given: reference(*given),
+        {},
+        inputs,
+        inputs[0].device,
+        settings,
+        [AS_GIVEN],
+    )
+    assert verdict.failure is None, f"{region.operations}, {schedule}: {verdict.failure}"
+    return program
