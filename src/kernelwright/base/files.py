@@ -9,11 +9,10 @@ import uuid
 from pathlib import Path
 from types import ModuleType
 
-import platformdirs
-
 
 def home() -> Path:
-    folder = os.environ.get("KERNELWRIGHT_HOME") or platformdirs.user_cache_dir("kernelwright")
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = os.environ.get("KERNELWRIGHT_HOME") or caches / "kernelwright"
     return Path(folder).expanduser().absolute()
 
 

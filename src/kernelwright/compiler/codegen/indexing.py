@@ -188,6 +188,14 @@ class Indexer:
                 conditions += self._in_axis(axis, span.grain, span.extent)
         return self.writer.let("inside", all_of(conditions)) if conditions else ""
 
+    def is_ragged(self, reduction: Reduce) -> bool:
+        """Whether cells or windows hang over the end of an axis that is reduced whole."""
+        return any(
+            self._shift(axis) or self._covered(axis) > limit
+            for axis, limit in reduction.limits.items()
+            if reduction.spans[axis] == UNIFORM
+        )
+
     def members(self, reduction: Reduce) -> str:
         """Which lanes take part in a reduction, or "" if all do."""
         conditions = self._in_dims(dim for dim in self.tile.dims if dim.reduced_by(reduction))

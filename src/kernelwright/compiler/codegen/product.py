@@ -86,10 +86,9 @@ class ProductKernel:
             starts = {Side.ROW: self._starts(Side.ROW, origin), Side.COLUMN: columns}
             shape = as_tuple(self.tile.block(side) for side in self.sides)
             acc = writer.variable("acc", f"tl.zeros({shape}, tl.float32)")
+            self._write_product(acc, starts, weights, exact)
             if exact:
-                self._write_exact_product(acc, starts)
-            else:
-                self._write_product(acc, starts, weights)
+                self._add_non_finite(acc, starts)
 
             writer.section("The tail, on the tile in registers.")
             lanes = tile_lanes(writer, self.tile.dims)
@@ -225,9 +224,17 @@ class ProductKernel:
         return chunks
 
     def _write_product(
-        self, acc: str, starts: dict[Side, str], weights: list[tuple[int, int, str]]
+        self,
+        acc: str,
+        starts: dict[Side, str],
+        weights: list[tuple[int, int, str]],
+        finite_only: bool,
     ) -> None:
         def multiply(operands: dict[Side, str]) -> None:
+            if finite_only:
+                rows = operands[Side.ROW]
+                finite = f'tl.abs({rows}.to(tl.float32)) < float("inf")'
+                operands[Side.ROW] = self.writer.let("finite", f"tl.where({finite}, {rows}, 0.0)")
             left, right = (operands[side] for side in self.sides)
             precision = "tf32" if self.computation.tf32 else "ieee"
             stated = f', input_precision="{precision}"' * (
@@ -244,16 +251,18 @@ class ProductKernel:
             with self.writer.block(f"for k0 in range(0, {self.depth}, {size}):"):
                 multiply({side: self._load(side, starts[side], "k0", size) for side in self.sides})
 
-    def _write_exact_product(self, acc: str, starts: dict[Side, str]) -> None:
+    def _add_non_finite(self, acc: str, starts: dict[Side, str]) -> None:
+        """Add the products of NaN and infinity one by one, where they meet a real weight."""
         writer = self.writer
-        with writer.block(f"for k in range({self.depth}):"):
-            offsets = {Side.ROW: self._image_offset("k"), Side.COLUMN: "k"}
+        with writer.block(f"for k1 in range({self.depth}):"):
+            offsets = {Side.ROW: self._image_offset("k1"), Side.COLUMN: "k1"}
             loaded = {}
             for side, across in zip(self.sides, ("[:, None]", "[None, :]"), strict=True):
                 load = f"tl.load({starts[side]} + ({offsets[side]})).to(tl.float32){across}"
                 loaded[side] = writer.let(f"{side.value}s", load)
             gap = f"{loaded[Side.COLUMN]}.to(tl.int32, bitcast=True) == -(2**31)"
-            writer.line(f"{acc} += tl.where({gap}, 0.0, {' * '.join(loaded.values())})")
+            skipped = f'({gap}) | (tl.abs({loaded[Side.ROW]}) < float("inf"))'
+            writer.line(f"{acc} += tl.where({skipped}, 0.0, {' * '.join(loaded.values())})")
 
     def _as_tile(self, acc: str) -> str:
         """Reshape the product's matrix to the tile's dimensions. No data moves."""

@@ -133,7 +133,7 @@ class Tail:
             offset = total([offset, f"tl.zeros({self._shape([])}, tl.int32)"])
         offset = self.writer.let(f"{place.buffer.name}_at", offset)
         pointer = self.writer.pointer(place.buffer)
-        if sum(dim.block > 1 for dim in dims) > 1:
+        if len(self.vector_dims) > 1:
             width = self.indexer.vector_width(place.terms, spans, place.buffer.widest_vector)
             self.writer.line(f"store_flat({pointer}, {offset}, {result}, {width}{masked(mask)})")
         else:
@@ -158,12 +158,19 @@ class Tail:
         return self.writer.let(name, operand)
 
     def _count(self, reduction: Reduce) -> str:
-        """How many of the tile's elements stand behind each of its results."""
-        blocks = [dim.block if dim.reduced_by(reduction) else 1 for dim in self.vector_dims]
-        if not (mask := self.indexer.members(reduction)):
-            return f"{math.prod(blocks)}.0"
-        ones = f"tl.full({as_tuple(blocks)}, 1.0, tl.float32)"
-        return self._fold("count", "sum", f"tl.where({mask}, {ones}, 0.0)", reduction)
+        """How many of the tile's elements stand behind each of its results, as a scalar."""
+        dims = [dim for dim in self.step.tile.dims if dim.reduced_by(reduction)]
+        lanes = math.prod(dim.block for dim in dims)
+        if self.indexer.is_ragged(reduction):
+            ones = f"tl.full({self._shape(dims)}, 1.0, tl.float32)"
+            members = f"tl.where({self.indexer.members(reduction)}, {ones}, 0.0)"
+            return self.writer.let("count", f"tl.sum({members})" if self.vector_dims else members)
+        factors = []
+        for dim in (dim for dim in dims if dim.size % dim.block):
+            left = total([dim.size, times(self.indexer.numbers[dim], -dim.block)])
+            factors.append(left if dim.tiles == 1 else f"tl.minimum({left}, {dim.block})")
+            lanes //= dim.block
+        return self.writer.let("count", " * ".join([*factors, f"{lanes}.0"]))
 
     def _reduce(self, reduction: Reduce, source: str, centre: str = "") -> str:
         kind: str = reduction.kind

@@ -55,7 +55,7 @@ class Dim:
 
 @dataclass(frozen=True)
 class Tile:
-    dims: tuple[Dim, ...]  # in memory order, so that the last is the one that threads run along
+    dims: tuple[Dim, ...]  # threads run along the last, which is the fastest in memory
     shifts: dict[int, int]  # per axis, by how much the digits run ahead of the position
 
     def digits(self, axis: int) -> list[Digit]:
@@ -214,4 +214,6 @@ def sweep_tile(
         needed *= min(COALESCED_RUN, power_of_two(dims[-1].size))
     if needed > LARGEST_SWEEP:
         raise IllegalSchedule("the reduction does not fit in a program's registers")
-    return Tile(tuple(_fill(dims, Side.ROW, max(budget, needed))), {})
+    dims = _fill(dims, Side.ROW, max(budget, needed))
+    # The slowest dimensions end up within a thread, where reducing them is free.
+    return Tile((*sorted(dims[:-1], key=lambda dim: not dim.whole), *dims[-1:]), {})
