@@ -1,1 +1,20 @@
+"""Makes PyTorch models faster with generated, verified Triton kernels."""
 
+from typing import TYPE_CHECKING, Any
+
+from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from kernelwright.optimizer.api import export, optimize, report
+
+__all__ = ["BadInput", "KernelwrightError", "__version__", "export", "optimize", "report"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `kernelwright --help` should not.
+    if name in ("export", "optimize", "report"):
+        from kernelwright.optimizer import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,3 +20,9 @@ class IllegalSchedule(KernelwrightError):
 def describe(error: BaseException, limit: int = 400) -> str:
     """One line for a report: the error's type and the start of its message."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:limit]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_type or "DefaultCPUAllocator" in str(error)

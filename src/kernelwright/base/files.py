@@ -1,11 +1,13 @@
 """Where Kernelwright keeps its files, and how it writes them."""
 
+import functools
 import hashlib
 import importlib.util
 import json
 import os
 import sys
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -21,15 +23,26 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whatever happens to this process."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+@functools.cache
+def package_digest(*patterns: str) -> str:
+    """Changes whenever one of these files of Kernelwright's own does."""
+    package = Path(__file__).parents[1]
+    files = sorted(path for pattern in patterns for path in package.glob(pattern))
+    return digest([path.read_text(encoding="utf-8") for path in files])
+
+
+def write_atomically(files: Mapping[Path, str]) -> None:
+    """A reader sees an old file or the new one. None is replaced until all are written."""
+    drafts = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}") for path in files}
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(files[path], encoding="utf-8")
+        for path, draft in drafts.items():
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
 
 
 def import_file(path: Path, name: str) -> ModuleType:
@@ -47,12 +60,12 @@ def import_file(path: Path, name: str) -> ModuleType:
     return module
 
 
-def import_source(source: str) -> ModuleType:
+def import_source(source: str, anew: bool = False) -> ModuleType:
     """Import generated text. It goes through a file because ``triton.jit`` reads its source."""
     name = f"kernelwright_generated_{digest(source)}"
-    if name in sys.modules:
+    if name in sys.modules and not anew:
         return sys.modules[name]
     path = home() / "generated" / f"{name}.py"
     if not path.exists():
-        write_atomically(path, source)
-    return import_file(path, name)
+        write_atomically({path: source})
+    return import_file(path, f"{name}_{uuid.uuid4().hex}" if anew else name)

@@ -1,6 +1,8 @@
 """Verification: nothing counts as a winner until it has passed these probes."""
 
+import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
-from kernelwright.base.errors import describe
+from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
 from kernelwright.measure.compare import Comparison, compare
@@ -64,13 +65,22 @@ def _storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((reach if tensor.numel() else 0,), (1,))
 
 
-def copied(value: Any) -> Any:
-    """A copy with the same strides, gaps and overlaps included."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided:
-        return value.detach().clone()
-    return _storage(value.detach()).clone().as_strided(value.shape, value.stride())
+def _copied_tensor(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    tensor, device = tensor.detach(), device or tensor.device
+    if tensor.layout != torch.strided:
+        return tensor.to(device, copy=True)
+    return _storage(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A deep copy in which ``change`` replaces each tensor, once however often it occurs."""
+    tensors = {id(leaf): leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)}
+    return copy.deepcopy(value, {key: change(tensor) for key, tensor in tensors.items()})
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    """A deep copy. Its tensors have the same strides, gaps and overlaps included."""
+    return with_tensors(value, lambda tensor: _copied_tensor(tensor, device))
 
 
 def _rms(tensor: torch.Tensor) -> float:
@@ -81,7 +91,7 @@ def _rms(tensor: torch.Tensor) -> float:
     return norm / math.sqrt(tensor.numel())
 
 
-def _varied_input(value: Any, probe: Probe) -> Any:
+def _varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
     value = copied(value)
     if probe.scale is not None and _is_float(value):
         size = _rms(value)
@@ -132,7 +142,7 @@ def _observe(
 ) -> dict[str, Any]:
     """The outputs of a run on private copies, and whatever it changed in those copies."""
     given = {"weights": weights, "inputs": inputs}
-    private = tree_map(lambda value: convert(copied(value)), given)
+    private = with_tensors(given, lambda tensor: convert(copied(tensor)))
     seen = dict(leaves(subject(private["weights"], private["inputs"]), "output"))
     for kind in given:
         pairs = zip(leaves(given[kind], kind), leaves(private[kind], kind), strict=False)
@@ -195,7 +205,7 @@ def verify(
     for seed, probe in enumerate(probes):
         with private_rng(device, seed), torch.no_grad():
             varied = {name: _varied_weight(name, w, probe) for name, w in weights.items()}
-            drawn = tree_map(lambda value, probe=probe: _varied_input(value, probe), inputs)
+            drawn = with_tensors(inputs, functools.partial(_varied_input, probe))
             if probe.plants_nan:
                 _plant_nan(drawn)
             try:
@@ -203,17 +213,17 @@ def verify(
                     exact = _observe(in_float64, varied, drawn, widened)
                 with private_rng(device, seed):
                     allowed = _observe(with_allowed_error, varied, drawn, lambda value: value)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # the probe lies outside the model's domain
+                if is_out_of_memory(error):
+                    raise
                 skipped = describe(error)
                 continue
             try:
                 with private_rng(device, seed):
                     got = _observe(candidate, varied, drawn, lambda value: value)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 return Verdict(f"{probe.name}: raised {describe(error)}", errors)
             comparisons = _compare_all(got, allowed, exact, scales)
             del got, allowed, exact, varied, drawn

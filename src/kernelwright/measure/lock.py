@@ -1,9 +1,11 @@
 """One process at a time uses a device, so that nobody's work shows up in another's timings."""
 
 import fcntl
+import functools
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import IO, Any
 from unittest import mock
 
@@ -12,24 +14,42 @@ import torch
 from kernelwright.base.files import home
 
 
-class DeviceLock:
-    """Re-entrant. The system releases it if its holder dies."""
+@functools.cache
+def _load_libraries(device: torch.device) -> None:
+    """Loading cuDNN and cuBLAS takes seconds, for which nobody else should have to wait."""
+    ones = torch.ones(1, 1, 2, 2).to(device)
+    torch.conv2d(ones, ones)
+    torch.addmm(ones[0, 0, 0], ones[0, 0], ones[0, 0])
+    torch.cuda.synchronize(device)
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.waited = 0.0  # seconds, in all
-        self.used = 0.0
+
+class DeviceLock:
+    """Re-entrant. The system releases it if its holder dies.
+
+    ``on_wait`` hears True when a wait begins, and False when it ends.
+    """
+
+    def __init__(
+        self, device: torch.device, on_wait: Callable[[bool], None] = lambda _: None
+    ) -> None:
+        self.device, self.on_wait = device, on_wait
+        self.used = 0.0  # seconds, in all
         self._file: IO[bytes] | None = None
         self._taken_at = 0.0
 
     def _take(self) -> None:
+        if self._file is not None:
+            return
         card = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
+        if card:
+            _load_libraries(self.device)
         path = home() / "locks" / f"{card or 'cpu'}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
-        file, began = path.open("ab"), time.monotonic()
+        file = path.open("ab")
+        self.on_wait(True)
         fcntl.flock(file, fcntl.LOCK_EX)
         self._file, self._taken_at = file, time.monotonic()
-        self.waited += self._taken_at - began
+        self.on_wait(False)
 
     def _give(self) -> None:
         if self._file is None:
@@ -56,6 +76,17 @@ class DeviceLock:
             self._give()
 
     @contextmanager
+    def _released(self) -> Iterator[None]:
+        if self._file is None:
+            yield
+            return
+        self._give()
+        try:
+            yield
+        finally:
+            self._take()
+
+    @contextmanager
     def held_except_while_compiling(self) -> Iterator[None]:
         """For the first call of a ``torch.compile`` function, which mostly needs the CPU.
 
@@ -63,11 +94,16 @@ class DeviceLock:
         """
         from torch._dynamo import callback_handler
         from torch._inductor.runtime.benchmarking import benchmarker
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
         from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-        def locked(function: Any) -> Any:
+        this_thread = threading.current_thread()
+
+        def within(context: Callable[[], AbstractContextManager[None]], function: Any) -> Any:
             def wrapper(*args: Any, **keywords: Any) -> Any:
-                with self.held():
+                if threading.current_thread() is not this_thread:
+                    return function(*args, **keywords)
+                with context():
                     return function(*args, **keywords)
 
             return wrapper
@@ -76,17 +112,21 @@ class DeviceLock:
             self._give()
 
         def take(_: object) -> None:
-            if self._file is None:
-                self._take()
+            self._take()
 
-        selector = AlgorithmSelectorCache
+        choices = within(self.held, AlgorithmSelectorCache.benchmark_in_current_process)
+        # Coordinate descent compiles while the function runs, long after Dynamo has finished.
+        descent = within(self._released, CachingAutotuner._precompile_config)
+        patches = [
+            (AlgorithmSelectorCache, "benchmark_in_current_process", staticmethod(choices)),
+            (benchmarker, "benchmark_gpu", within(self.held, benchmarker.benchmark_gpu)),
+            (CachingAutotuner, "_precompile_config", descent),
+        ]
         with self.held(), ExitStack() as undo:
-            undo.callback(callback_handler.remove_start_callback, give)
             callback_handler.register_start_callback(give)
-            undo.callback(callback_handler.remove_end_callback, take)
+            undo.callback(callback_handler.remove_start_callback, give)
             callback_handler.register_end_callback(take)
-            choices = staticmethod(locked(selector.benchmark_in_current_process))
-            undo.enter_context(mock.patch.object(selector, "benchmark_in_current_process", choices))
-            single = locked(benchmarker.benchmark_gpu)
-            undo.enter_context(mock.patch.object(benchmarker, "benchmark_gpu", single))
+            undo.callback(callback_handler.remove_end_callback, take)
+            for owner, name, replacement in patches:
+                undo.enter_context(mock.patch.object(owner, name, replacement))
             yield

@@ -44,11 +44,19 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
     before = driver._active
     driver.set_active(_AbsentCard(capability))
     try:
-        pointers = [getattr(torch, dtype) for dtype in kernel.dtypes]
-        options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-        return kernel.load().warmup(*pointers, grid=(1,), **options)
+        return _warm_up(kernel.load(), kernel)
     finally:
         driver.set_active(before)
+
+
+def _warm_up(function: Any, kernel: Kernel) -> Any:
+    pointers = [getattr(torch, dtype) for dtype in kernel.dtypes]
+    return function.warmup(*pointers, grid=(1,), num_warps=kernel.warps, num_stages=kernel.stages)
+
+
+def preload(function: Any, kernel: Kernel) -> None:
+    """Compile and load for the current card, so that the first launch has nothing left to do."""
+    _warm_up(function, kernel)._init_handles()
 
 
 def resources(compiled: Any) -> Resources:

@@ -4,8 +4,9 @@ This file needs only torch and Triton: exports of interpreted plans include it.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,3 +73,12 @@ def interpreting() -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
         yield
+
+
+def interpreted(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(launcher)
+    def launch(*tensors: torch.Tensor) -> Any:
+        with interpreting():
+            return launcher(*tensors)
+
+    return launch

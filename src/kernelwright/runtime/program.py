@@ -20,6 +20,7 @@ class Kernel:
     dtypes: tuple[str, ...]  # of its arguments, which are all pointers
     warps: int
     stages: int
+    seldom_runs: bool = False  # it mostly returns at once, so its speed does not matter
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Kernel":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen import writer as writing
@@ -126,7 +127,8 @@ def _write_kernels(
             launches.append(kernel.write(memory, f"{region.operations[0]}, then: {summary}."))
             if factors.non_finite:
                 kernel = ProductKernel(new("exact"), computation, schedule, cells, factors, step)
-                launches.append(kernel.write(memory, EXACT_SUMMARY, exact=True))
+                exact = kernel.write(memory, EXACT_SUMMARY, exact=True)
+                launches.append(replace(exact, kernel=replace(exact.kernel, seldom_runs=True)))
         else:
             launches.append(_write_sweep(new("sweep"), computation, step, memory, summary))
         for group in step.partials:

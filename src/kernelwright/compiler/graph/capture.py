@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from kernelwright.base.errors import Unsupported, describe
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import operation
+from kernelwright.runtime.dispatch import main_device
 
 aten = torch.ops.aten
 LARGEST_CONSTANT = 4096  # elements; constants are written into the source as literals
@@ -26,7 +27,7 @@ class AtenGraph:
     device: torch.device
 
 
-def to_aten(module: GraphModule, inputs: Sequence[torch.Tensor]) -> AtenGraph:
+def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGraph:
     if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in inputs):
         raise Unsupported("the graph takes no tensors, or values that are not tensors")
     with FakeTensorMode():
@@ -66,8 +67,7 @@ def to_aten(module: GraphModule, inputs: Sequence[torch.Tensor]) -> AtenGraph:
         elif node.op == "call_function":
             _mark_scalar(node)
     remove_dead_nodes(graph)
-    devices = [tensor.device for tensor in inputs]
-    return AtenGraph(graph, next((d for d in devices if d.type != "cpu"), devices[0]))
+    return AtenGraph(graph, main_device(inputs) or inputs[0].device)
 
 
 def remove_dead_nodes(graph: Graph) -> None:

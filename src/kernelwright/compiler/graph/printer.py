@@ -65,10 +65,11 @@ class Printer:
             call = f"{given[0]}[{given[1]}]"
         elif node.target is torch.tensor:
             call = f"torch.tensor({', '.join(given)})"
-        elif operation(node):
-            call = f"{node.target}({', '.join(given)})"
+        elif isinstance(node.target, torch._ops.OpOverload):
+            prefix = "" if operation(node) else "torch.ops."
+            call = f"{prefix}{node.target}({', '.join(given)})"
         else:
-            raise Unsupported(f"{node.target} is not an ATen operation")
+            raise Unsupported(f"{node.target} is not an operator")
         return f"{self.name(node)} = {call}" if node.users else call
 
     def function(self, name: str, inputs: Sequence[Node], body: list[str], result: str) -> str:

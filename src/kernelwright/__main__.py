@@ -1,0 +1,3 @@
+from kernelwright.cli.main import main
+
+main()

@@ -1,0 +1,83 @@
+"""The one store: every measurement, in SQLite. Each write is a transaction of its own."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import astuple, dataclass
+from typing import Any, Literal
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import home
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS trials (
+    region TEXT, machine TEXT, candidate TEXT, outcome TEXT, ms REAL, peak_bytes INTEGER,
+    detail TEXT, PRIMARY KEY (region, machine, candidate));
+CREATE TABLE IF NOT EXISTS searches (
+    region TEXT, machine TEXT, seconds REAL, finished INTEGER, PRIMARY KEY (region, machine));
+CREATE TABLE IF NOT EXISTS ceilings (
+    machine TEXT, name TEXT, value REAL, PRIMARY KEY (machine, name));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+Outcome = Literal["timed", "verified", "wrong", "pruned", "failed", "timeout", "crashed"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: str
+    outcome: Outcome
+    ms: float | None = None
+    peak_bytes: int | None = None
+    detail: str = ""
+
+
+class Store:
+    """What is known about one ``machine``: a key for the device and the software on it."""
+
+    def __init__(self, machine: str) -> None:
+        self.machine = machine
+        self.path = home() / "store.sqlite"
+        [(found,)] = self._run("PRAGMA user_version")
+        if found > FORMAT:
+            raise BadInput(f"the store {self.path} is from a newer Kernelwright (format {found})")
+        if found == 0:
+            self._run(_SCHEMA)
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=60)) as connection, connection:
+                if statement is _SCHEMA:
+                    return connection.executescript(statement).fetchall()
+                return connection.execute(statement, values).fetchall()
+        except (sqlite3.Error, OSError) as error:
+            advice = "move it away, or set KERNELWRIGHT_HOME to another folder"
+            raise BadInput(f"cannot use the store {self.path} ({error}); {advice}") from error
+
+    def trials(self, region: str) -> dict[str, Trial]:
+        columns = "candidate, outcome, ms, peak_bytes, detail"
+        query = f"SELECT {columns} FROM trials WHERE region = ? AND machine = ?"
+        return {row[0]: Trial(*row) for row in self._run(query, region, self.machine)}
+
+    def add_trial(self, region: str, trial: Trial) -> None:
+        statement = "REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self._run(statement, region, self.machine, *astuple(trial))
+
+    def search(self, region: str) -> tuple[float, bool]:
+        """The seconds spent on a region in all runs, and whether nothing is left to try."""
+        query = "SELECT seconds, finished FROM searches WHERE region = ? AND machine = ?"
+        [(seconds, finished)] = self._run(query, region, self.machine) or [(0.0, False)]
+        return seconds, bool(finished)
+
+    def set_search(self, region: str, seconds: float, finished: bool) -> None:
+        statement = "REPLACE INTO searches VALUES (?, ?, ?, ?)"
+        self._run(statement, region, self.machine, seconds, finished)
+
+    def ceilings(self) -> dict[str, float]:
+        return dict(self._run("SELECT name, value FROM ceilings WHERE machine = ?", self.machine))
+
+    def set_ceiling(self, name: str, value: float) -> None:
+        self._run("REPLACE INTO ceilings VALUES (?, ?, ?)", self.machine, name, value)

@@ -1,0 +1,208 @@
+"""Optimizes a folder of problems in worker processes. A run can be cut short and resumed."""
+
+import gc
+import json
+import math
+import queue
+import re
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import digest, package_digest, write_atomically
+from kernelwright.base.progress import progress
+from kernelwright.base.target import Target
+from kernelwright.judge.problem import read_source
+from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.export import MODEL_FILE, check_destination
+from kernelwright.optimizer.job import Options
+from kernelwright.optimizer.problems import optimize_problem
+from kernelwright.optimizer.report import table
+from kernelwright.search.tuner import software
+from kernelwright.search.workshop import Lane, Workshop, usable_cores
+
+FORMAT = 1
+ROW_FILE = "row.json"
+FAST_P = (0.0, 1.0, 1.5, 2.0)
+HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bench:
+    out: Path
+    device: torch.device
+    options: Options
+    tf32: bool | None = None
+    jobs: int | None = None
+
+    def run(self, paths: Sequence[Path], timeout: float | None = None) -> list[Row]:
+        """A row for each problem. Those that were done alike before are only read back.
+
+        After ``timeout`` seconds, or Ctrl-C, the rest stay pending.
+        """
+        check_destination(self.out)
+        rows = {path: self._earlier_row(path) for path in paths}
+        waiting: queue.SimpleQueue[Path] = queue.SimpleQueue()
+        for path in (path for path in paths if rows[path]["status"] == "pending"):
+            waiting.put(path)
+        # On the CPU one job's compiler would disturb another's timings.
+        jobs = self.jobs or (max(usable_cores() // 4, 1) if self.device.type == "cuda" else 1)
+        jobs = min(jobs, waiting.qsize())
+        cores = max(usable_cores() // max(jobs, 1), 1)
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
+        lanes = [Lane(environment, __name__) for _ in range(jobs)]
+
+        def work(worker: Worker) -> None:
+            while not waiting.empty():
+                try:
+                    path = waiting.get_nowait()
+                    rows[path] = self._new_row(path, worker, cores)
+                except (queue.Empty, WorkerStopped):
+                    return
+                done = sum(row["status"] != "pending" for row in rows.values())
+                progress(f"[{done}/{len(rows)}] {path.stem}: {rows[path]['summary']}")
+
+        try:
+            for task in wait([lane.submit(work) for lane in lanes], timeout).done:
+                task.result()
+        except KeyboardInterrupt:
+            progress("interrupted: the same command goes on from here")
+        finally:
+            for lane in lanes:
+                lane.abandon()
+        return list(rows.values())
+
+    def _key(self, path: Path) -> str:
+        settings = asdict(self.options), self.tf32, Target.of(self.device).name
+        return digest(read_source(path), settings, software(), package_digest("**/*.py"))
+
+    def _earlier_row(self, path: Path) -> Row:
+        folder = self.out / path.stem
+        try:
+            key = self._key(path)
+        except BadInput as error:
+            return {"problem": path.stem, "status": "failed", "summary": str(error)}
+        try:
+            row: Row = json.loads((folder / ROW_FILE).read_bytes())
+            if (row["format"], row["key"]) == (FORMAT, key) and (folder / MODEL_FILE).exists():
+                return row
+        except (OSError, ValueError, LookupError, TypeError):
+            pass  # it is simply done again
+        return {"problem": path.stem, "status": "pending", "summary": "not reached"}
+
+    def _new_row(self, path: Path, worker: Worker, cores: int) -> Row:
+        folder, began = self.out / path.stem, time.monotonic()
+        try:
+            key = self._key(path)
+            report = worker.call(
+                "optimize_in_worker",
+                self.options.budget + HUNG_AFTER,
+                path=str(path.absolute()),
+                folder=str(folder.absolute()),
+                device=str(self.device),
+                options=asdict(self.options),
+                tf32=self.tf32,
+                cores=cores,
+            )
+        except WorkerStopped:
+            raise
+        except (WorkerError, BadInput) as error:
+            reason = str(error).removeprefix("BadInput: ")
+            return {"problem": path.stem, "status": "failed", "summary": reason}
+        kept = ("summary", "plan", "evidence", "verified", "speedup", "speedup_interval")
+        row = {
+            "format": FORMAT,
+            "key": key,
+            "problem": path.stem,
+            "status": "done",
+            **{name: report[name] for name in (*kept, "best_peer", "peak_bytes")},
+            "ms": {name: estimate["median"] for name, estimate in report["times_ms"].items()},
+            "floor_ms": report["floor"] and report["floor"]["ms"],
+            "seconds": time.monotonic() - began,
+        }
+        write_atomically({folder / ROW_FILE: json.dumps(row, indent=2) + "\n"})
+        return row
+
+
+@cache
+def _workshop(cores: int) -> Workshop:
+    return Workshop(cores)  # its processes end with this one
+
+
+def optimize_in_worker(
+    path: str, folder: str, device: str, options: Row, tf32: bool | None, cores: int
+) -> Row:
+    try:
+        given = torch.device(device), Options(**options), tf32, _workshop(cores)
+        return optimize_problem(Path(path), Path(folder), *given)
+    finally:
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def problems_in(folder: Path) -> list[Path]:
+    """Its Python files, with numbers in their natural order."""
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder")
+    paths = [path for path in folder.glob("*.py") if not path.name.startswith(("_", "."))]
+    if not paths:
+        raise BadInput(f"{folder} holds no .py files")
+    padded = partial(re.sub, r"\d+", lambda number: number[0].zfill(12))
+    return sorted(paths, key=lambda path: padded(path.name))
+
+
+def geometric_mean(values: Sequence[float]) -> float | None:
+    return statistics.geometric_mean(values) if values else None
+
+
+def summarize(rows: Sequence[Row]) -> Row:
+    """fast_p is the share of the attempted problems that are right and over p times as fast."""
+    attempted = [row for row in rows if row["status"] != "pending"]
+    correct = [row for row in attempted if row.get("verified")]
+    timed = [row for row in attempted if row.get("speedup")]
+    peers = dict.fromkeys(peer for row in timed for peer in row["ms"] if peer != OURS)
+    means = {"best_peer": geometric_mean([row["speedup"] for row in timed])}
+    for peer in peers:
+        ratios = [row["ms"][peer] / row["ms"][OURS] for row in timed if peer in row["ms"]]
+        means[peer] = geometric_mean(ratios)
+    gains = [row["speedup"] or math.ulp(0) for row in correct]  # untimed, yet counted in fast_0
+    return {
+        "format": FORMAT,
+        "problems": len(rows),
+        "correct": len(correct),
+        "failed": sum(row["status"] == "failed" for row in rows),
+        "pending": len(rows) - len(attempted),
+        "geomean_speedup": means,
+        "fast_p": {f"{p:g}": sum(g > p for g in gains) / max(len(attempted), 1) for p in FAST_P},
+        "rows": list(rows),
+    }
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    cells = [
+        (
+            row["problem"],
+            f"{row['speedup']:.2f}x" if row.get("speedup") else "-",
+            row.get("plan") or row["status"],
+        )
+        for row in summary["rows"]
+    ]
+    lines = table([("problem", "speedup", "runs"), *cells])
+    lines += [f"{r['problem']}: {r['summary']}" for r in summary["rows"] if r["status"] == "failed"]
+    counts = ", ".join(f"{summary[name]} {name}" for name in ("correct", "failed", "pending"))
+    lines += ["", f"{summary['problems']} problem(s): {counts}"]
+    for peer, mean in summary["geomean_speedup"].items():
+        lines += [f"geometric mean over {peer.replace('_', ' ')}: {mean:.2f}x"] if mean else []
+    lines.append("  ".join(f"fast_{p} {share:.2f}" for p, share in summary["fast_p"].items()))
+    return "\n".join(lines)

@@ -1,0 +1,117 @@
+"""The export: the user's source, the plans and ``ModelNew`` in one file, beside the report."""
+
+import ast
+import builtins
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import import_source, write_atomically
+from kernelwright.base.version import VERSION
+from kernelwright.compiler.graph.printer import Names
+from kernelwright.optimizer.dropin import Built
+from kernelwright.optimizer.job import duplicate
+from kernelwright.optimizer.origin import Origin, names_bound
+from kernelwright.optimizer.plan import Plan
+from kernelwright.optimizer.render import heading, render
+
+FORMAT = 1
+MODEL_FILE, REPORT_FILE = "model_new.py", "report.json"
+_HEADER = f"""\
+# Written by Kernelwright {VERSION} (export format {FORMAT}).
+# The original source comes first, then the kernels, and ModelNew at the end.
+"""
+_ORIGINAL = "ORIGINAL_CLASS"
+_MODEL_NEW = f'''\
+class ModelNew({_ORIGINAL}):
+    """Takes the original's arguments and ``state_dict``.
+
+    A call that the plan does not cover runs the original code, and is counted with its reason in
+    ``ModelNew.dispatchers[0].fallbacks``.
+    """
+
+    dispatchers = make_dispatchers()
+
+    def forward(self, /, *args, **kwargs):
+        return dispatch(ModelNew.dispatchers, ModelNew.__base__.forward, self, args, kwargs)
+'''
+
+
+def export_text(origin: Origin, plans: list[Plan]) -> str:
+    ours = f"{render(plans)}\n\n{_MODEL_NEW}"
+    ours = _apart_from(origin.names, ours).replace(f"({_ORIGINAL}):", f"({origin.class_name}):")
+    return f"{_HEADER}\n{origin.source.strip()}\n\n\n{heading('Added by Kernelwright')}\n{ours}"
+
+
+def _apart_from(taken: Mapping[str, Any], source: str) -> str:
+    """Renames whatever in ``source`` would clash with the user's globals, such as their ``gelu``."""
+    tree = ast.parse(source)
+    imports = [node for node in tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
+    imported: dict[str, Any] = {}
+    exec(compile(ast.Module(list(imports), []), "<imports>", "exec"), imported)
+    bound = {name for statement in tree.body for name in names_bound(statement)} - {"ModelNew"}
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    borrowed = {name for name in used - bound if hasattr(builtins, name) and name[0] != "_"}
+    meanings = vars(builtins) | imported
+    fresh = Names([*taken, *used, *bound]).fresh
+    renamed = {
+        name: fresh(name)
+        for name in sorted(bound | borrowed)
+        if name in taken and (name not in meanings or taken[name] is not meanings[name])
+    }
+    edits = []  # line, first column, last column, text
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Name, ast.arg)):
+            name, start = node.id if isinstance(node, ast.Name) else node.arg, node.col_offset
+        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node in tree.body:
+            name, start = node.name, len("def " if isinstance(node, ast.FunctionDef) else "class ")
+        elif isinstance(node, ast.alias):
+            if (name := node.asname or node.name) in renamed:
+                text = f"{node.name} as {renamed[name]}"
+                edits.append((node.lineno, node.col_offset, node.end_col_offset, text))
+            continue
+        else:
+            continue
+        if name in renamed:
+            edits.append((node.lineno, start, start + len(name), renamed[name]))
+    lines = source.encode().splitlines(keepends=True)  # columns count bytes
+    for line, first, last, text in sorted(edits, reverse=True):
+        lines[line - 1] = lines[line - 1][:first] + text.encode() + lines[line - 1][last:]
+    restored = [f"from builtins import {n} as {renamed[n]}\n" for n in renamed if n in borrowed]
+    return "".join(restored) + b"".join(lines).decode()
+
+
+def build_export(model: torch.nn.Module, origin: Origin, plans: list[Plan]) -> Built:
+    """The model's weights and attributes, under the classes that the exported text defines."""
+    code = import_source(export_text(origin, plans), anew=True)
+    classes = {id(kind): vars(code).get(name) for name, kind in origin.names.items()}
+    module = duplicate(model, share_tensors=True)
+    for child in module.modules():
+        child.__class__ = classes.get(id(type(child))) or type(child)
+    module.__class__ = code.ModelNew
+    return Built(module, code.ModelNew.dispatchers, vars(code))
+
+
+def check_destination(folder: Path) -> None:
+    """Before the work, so that none of it is lost to a folder that cannot be written."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise BadInput(f"cannot write to {folder}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(f"cannot write to {folder}: permission denied")
+    for name in (MODEL_FILE, REPORT_FILE):
+        if (folder / name).is_dir():
+            raise BadInput(f"cannot write {folder / name}: it is a folder")
+
+
+def write_export(folder: Path, text: str, report: Mapping[str, Any]) -> None:
+    files = {folder / MODEL_FILE: text, folder / REPORT_FILE: json.dumps(report, indent=2) + "\n"}
+    try:
+        write_atomically(files)
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}") from error

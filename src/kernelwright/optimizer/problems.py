@@ -1,0 +1,52 @@
+"""Optimizes a problem file into a folder, in a process of our own."""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.memory import host_memory_capped
+from kernelwright.base.settings import Settings
+from kernelwright.judge.problem import Problem
+from kernelwright.optimizer.export import (
+    MODEL_FILE,
+    REPORT_FILE,
+    build_export,
+    check_destination,
+    export_text,
+    write_export,
+)
+from kernelwright.optimizer.job import Job, Options, as_arguments, check_model
+from kernelwright.optimizer.origin import Origin
+from kernelwright.optimizer.pipeline import run_pipeline
+from kernelwright.optimizer.report import Report
+from kernelwright.search.workshop import Workshop
+
+
+def optimize_problem(
+    path: Path,
+    folder: Path,
+    device: torch.device,
+    options: Options,
+    tf32: bool | None,
+    workshop: Workshop,
+) -> Report:
+    """``tf32`` of None keeps PyTorch's defaults, or whatever the file itself sets."""
+    check_destination(folder)
+    if path.resolve() in ((folder / name).resolve() for name in (MODEL_FILE, REPORT_FILE)):
+        raise BadInput(f"the output would overwrite {path}; choose another folder")
+    Settings(conv_tf32=True, cudnn_benchmark=True).apply()
+    with host_memory_capped() if device.type == "cpu" else contextlib.nullcontext():
+        problem = Problem.load(path)
+        if tf32 is not None:
+            Settings(tf32, tf32, cudnn_benchmark=True).apply()
+        model, inputs = problem.build(device)
+        check_model(model)
+        origin = Origin(problem.source, "Model", dict(vars(problem.module)))
+        job, build = Job(model, as_arguments(inputs)), partial(build_export, model, origin)
+        outcome = run_pipeline(job, options, build, workshop, path)
+    outcome.report["model"] = path.stem
+    write_export(folder, export_text(origin, outcome.plans), outcome.report)
+    return outcome.report

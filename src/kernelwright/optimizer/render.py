@@ -1,0 +1,78 @@
+"""Turns plans into the text of one module. The drop-in and the export both run this text."""
+
+import ast
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from kernelwright import runtime
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.optimizer.plan import Operator, Plan, graph_function, operator_name
+from kernelwright.runtime.program import TRITON_IMPORTS, device_functions
+
+
+def heading(title: str) -> str:
+    return f"# {'-' * 98}\n# {title}\n# {'-' * 98}\n"
+
+
+@functools.cache
+def _included(name: str) -> tuple[list[str], str]:
+    """A runtime file's import statements, and what follows them."""
+    text = Path(runtime.__file__).with_name(name).read_text(encoding="utf-8")
+    imports = [n for n in ast.parse(text).body if isinstance(n, (ast.Import, ast.ImportFrom))]
+    rest = text.splitlines(keepends=True)[imports[-1].end_lineno :]
+    return [ast.unparse(statement) for statement in imports], "".join(rest).lstrip("\n")
+
+
+def _specs(keyword: str, specs: Iterable[TensorSpec]) -> list[str]:
+    rows = [f"    ({spec.shape}, {spec.strides}, torch.{spec.dtype})," for spec in specs]
+    return [f"{keyword}=[", *rows, "],"]
+
+
+def _operator(operator: Operator, plan: Plan) -> str:
+    name = operator.program.name
+    launcher = f"interpreted({name})" if plan.evidence == "interpreted" else name
+    lines = [
+        f"{operator_name(operator.program, operator.registered)} = FusedOperator(",
+        f"{launcher},",
+        *_specs("inputs", operator.inputs),
+        *_specs("outputs", operator.outputs),
+    ]
+    return "\n    ".join(lines) + f"\n){'.registered()' if operator.registered else ''}\n"
+
+
+def _dispatcher(plan: Plan) -> list[str]:
+    graphs = [
+        f"        {key!r}: {graph_function(key, plan.evidence) if isinstance(how, str) else how},"
+        for key, how in plan.graphs.items()
+    ]
+    guards = [f"    {name}={value!r}," for name, value in asdict(plan.guards).items()]
+    table = ["    {", *graphs, "    },"] if graphs else ["    {},"]
+    return [f"Dispatcher(  # {plan.name}; evidence: {plan.evidence}", *table, *guards, "),"]
+
+
+def render(plans: Sequence[Plan]) -> str:
+    """Defines ``make_dispatchers()``, which gives one for each plan, and ``dispatch``."""
+    operators = [(operator, plan) for plan in plans for operator in plan.operators]
+    programs = dict.fromkeys(operator.program for operator, _ in operators)
+    kernels = [kernel.source for program in programs for kernel in program.kernels]
+    files = ["dispatch.py"]
+    files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
+    imports = {statement for name in files for statement in _included(name)[0]}
+    imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())
+    ordered = sorted(imports, key=lambda statement: (statement.startswith("from"), statement))
+    parts = ["\n".join([*ordered, "", "aten = torch.ops.aten\n"])]
+    if programs:
+        parts += [
+            heading("Kernels, written by Kernelwright's generator"),
+            *device_functions(kernels),
+        ]
+    for program in programs:
+        parts += [*(kernel.source for kernel in program.kernels), program.launcher]
+    parts += [heading("Guards and dispatch"), *(_included(name)[1] for name in files)]
+    parts += [heading("The plan"), *(_operator(*pair) for pair in operators)]
+    parts += [how for plan in plans for how in plan.graphs.values() if isinstance(how, str)]
+    entries = [f"        {line}" for plan in plans for line in _dispatcher(plan)]
+    parts.append("\n".join(["def make_dispatchers():", "    return [", *entries, "    ]\n"]))
+    return "\n\n".join(parts)

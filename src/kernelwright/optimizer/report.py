@@ -1,0 +1,163 @@
+"""The report: what runs where, what was checked, and what it gained."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from kernelwright.base.target import Target
+from kernelwright.compiler.codegen.generate import program_name
+from kernelwright.compiler.graph.regions import Region
+from kernelwright.measure.floor import Floor
+from kernelwright.measure.timer import Estimate, speedup
+from kernelwright.optimizer.accept import OURS, Accepted, best_peer
+from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.plan import EAGER
+from kernelwright.optimizer.planner import Planner
+from kernelwright.search.candidates import is_library
+from kernelwright.search.tuner import Tuner, software
+
+FORMAT = 1
+MOST_REGIONS_SHOWN = 8
+
+
+class Report(dict[str, Any]):
+    """The fields of ``report.json``. Printing it gives a short table."""
+
+    def __str__(self) -> str:
+        lines = [f"{self['model']} on {self['device']}: {self['summary']}", ""]
+        rows = [
+            (
+                name,
+                f"{ms['median']:.4g}",
+                f"{ms['low']:.4g} to {ms['high']:.4g}",
+                "-" if (peak := self["peak_bytes"][name]) is None else f"{peak / 2**20:.1f}",
+            )
+            for name, ms in self["times_ms"].items()
+        ]
+        if floor := self["floor"]:
+            rows.append((f"floor ({floor['bound']})", f"{floor['ms']:.4g}", "", ""))
+        if rows:
+            lines += [*table([("", "ms", "95% interval", "peak MiB"), *rows]), ""]
+        lines += _region_lines(self["regions"])
+        if target := self["target"]:
+            lines.append(f"For {target['name']}, compiled and interpreted but never run on a card:")
+            lines += _region_lines(target["regions"]) or ["nothing"]
+            lines += [f"Left to PyTorch there: {reason}" for reason in target["left_to_pytorch"]]
+        lines += [f"Left to PyTorch: {reason}" for reason in self["left_to_pytorch"]]
+        if self["verified"]:
+            worst = max(errors["rms_error"] for errors in self["errors"].values())
+            lines.append(
+                f"Verified against float64 on {len(self['errors'])} probes: RMS error {worst:.2g}"
+            )
+        fallbacks = self.get("calls", {}).get("fallbacks", {})
+        lines += [
+            f"{count} call(s) ran the original code: {why}" for why, count in fallbacks.items()
+        ]
+        return "\n".join(lines)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column is flush left, and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    ]
+
+
+def _region_lines(regions: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = [
+        f"{' -> '.join(region['operations'])}: {region['schedule'] or region['runs_on']}"
+        for region in regions[:MOST_REGIONS_SHOWN]
+    ]
+    hidden = len(regions) - len(lines)
+    return [*lines, f"and {hidden} more regions"] if hidden else lines
+
+
+def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, Any]:
+    generated = choice is not None and not is_library(choice)
+    return {
+        "name": program_name(region),
+        "operations": region.operations,
+        "inputs": {name: str(spec) for name, spec in region.inputs.items()},
+        "uses": uses,
+        "tf32": region.tf32,
+        "runs_on": "generated kernels" if generated else choice or "PyTorch",
+        "schedule": choice if generated else None,
+    }
+
+
+def _searched(region: Region, tuner: Tuner) -> dict[str, Any]:
+    trials = tuner.store.trials(region.key).values()
+    fastest = {
+        source: next((trial.ms for trial in tuner.ranked(region, library)), None)
+        for source, library in (("generated", False), ("library", True))
+    }
+    faults = ("wrong", "failed", "timeout", "crashed")
+    return {
+        "fastest_ms": fastest,
+        "trials": dict(Counter(trial.outcome for trial in trials)),
+        "failures": {
+            t.candidate: f"{t.outcome}: {t.detail}" for t in trials if t.outcome in faults
+        },
+    }
+
+
+def _why_no_gain(job: Job, planner: Planner, tuner: Tuner, rejections: Mapping[str, str]) -> str:
+    if rejections:
+        return "; ".join(f"{name}: {reason}" for name, reason in rejections.items())
+    if not planner.uses:
+        return next(iter(planner.omissions), "the model has no convolution or matrix product")
+    if job.device.type != "cuda":
+        return "generated kernels need a GPU, and no other layout was found for the CPU"
+    if any(tuner.ranked(region) for region in planner.uses):
+        return "no generated kernel beat the vendor's library"
+    return "no candidate was timed within the budget"
+
+
+def describe_outcome(
+    job: Job,
+    accepted: Accepted,
+    planner: Planner,
+    tuner: Tuner,
+    rejections: Mapping[str, str],
+    least: Floor | None,
+) -> Report:
+    plan, samples = accepted.plan, accepted.samples
+    peer = best_peer(samples) if samples else None
+    gain = speedup(samples[peer], samples[OURS]) if peer else None
+    if gain is None:
+        summary = "generated kernels in Triton's interpreter, with no claim on speed"
+    elif plan.operators:
+        summary = f"{gain.median:.2f}x the speed of {peer}, with {plan.name}"
+    else:
+        runs = "the original code" if plan.name == EAGER else plan.name
+        summary = f"no gain, so it runs {runs} ({_why_no_gain(job, planner, tuner, rejections)})"
+    regions = [
+        describe_region(region, uses, plan.choices.get(region.key)) | _searched(region, tuner)
+        for region, uses in planner.uses.items()
+    ]
+    return Report(
+        format=FORMAT,
+        model=type(job.model).__name__,
+        training=job.model.training,
+        device=Target.of(job.device).name,
+        software=software(),
+        settings=asdict(job.settings),
+        plan=plan.name,
+        evidence=plan.evidence,
+        summary=summary,
+        speedup=gain and gain.median,
+        speedup_interval=gain and [gain.low, gain.high],
+        best_peer=peer,
+        times_ms={name: asdict(Estimate.of(each)) for name, each in samples.items()},
+        peak_bytes=accepted.peak_bytes,
+        floor=least and asdict(least),
+        verified=accepted.verdict.failure is None,
+        verification_failure=accepted.verdict.failure,
+        errors=accepted.verdict.errors,
+        regions=regions,
+        left_to_pytorch=list(dict.fromkeys(planner.omissions)),
+        rejected=dict(rejections),
+    )

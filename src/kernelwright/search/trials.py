@@ -1,0 +1,139 @@
+"""What workers do with a candidate: compile it, time it and verify it. Arguments are JSON."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from kernelwright.base.settings import Settings
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.regions import Region
+from kernelwright.judge.verify import AS_GIVEN, RESCALED, private_rng, verify
+from kernelwright.judge.workers import report_wait
+from kernelwright.measure.floor import measure_ceiling
+from kernelwright.measure.lock import DeviceLock
+from kernelwright.measure.timer import peak_memory, time_calls
+from kernelwright.runtime.build import compile_kernel, preload, resources
+from kernelwright.runtime.dispatch import FusedOperator
+from kernelwright.runtime.interpreter import interpreted
+from kernelwright.runtime.program import Program
+
+MOST_SPILLED_BYTES = 400  # per thread; a few spills in a long tail cost little
+Json = dict[str, Any]
+
+
+def describe_region(region: Region, device: torch.device, settings: Settings) -> Json:
+    """All that a worker needs to run candidates for the region."""
+    return {
+        "reference": region.source("reference"),
+        "inputs": {name: asdict(spec) for name, spec in region.inputs.items()},
+        "outputs": [asdict(spec) for spec in region.outputs],
+        "depth": region.computation.anchor.depth,
+        "device": str(device),
+        "settings": asdict(settings),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def compile_program(program: Json, capability: int, shared_bytes: int) -> str | None:
+    """Why the program is not worth running on such a card, if it is not."""
+    kernels = Program.from_json(program).kernels
+    # The deepest pipeline is the likeliest to be too large, which spares compiling the rest.
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.stages):
+        used = resources(compile_kernel(kernel, capability))
+        if used.shared_bytes > shared_bytes:
+            return f"{kernel.name} needs {used.shared_bytes} bytes of shared memory"
+        if used.spilled_bytes > MOST_SPILLED_BYTES and not kernel.seldom_runs:
+            return f"{kernel.name} spills {used.spilled_bytes} bytes"
+    return None
+
+
+def _enter(device_name: str, threads: int) -> torch.device:
+    device = torch.device(device_name)
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
+    Settings(**region["settings"]).apply()
+    launcher = program.load()
+    if program.kernels and device.type != "cuda":
+        launcher = interpreted(launcher)
+    else:
+        for kernel in program.kernels:
+            preload(kernel.load(), kernel)
+    inputs, outputs = (
+        [(spec.shape, spec.strides, spec.torch_dtype) for spec in map(TensorSpec.from_json, specs)]
+        for specs in (region["inputs"].values(), region["outputs"])
+    )
+    return FusedOperator(launcher, inputs, outputs)
+
+
+def _random_inputs(region: Json, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Signed, with the weight scaled so that the anchor's result has a variance near one."""
+    tensors = []
+    with private_rng(device):
+        for name, fields in region["inputs"].items():
+            spec = TensorSpec.from_json(fields)
+            values = torch.randn(spec.reach, device=device)
+            if name == "weight":
+                values *= region["depth"] ** -0.5
+            elif name.startswith("running_var"):
+                values = values.abs() + 0.5
+            values = values > 0 if spec.dtype == "bool" else values.to(spec.torch_dtype)
+            tensors.append(values.as_strided(spec.shape, spec.strides))
+    return tuple(tensors)
+
+
+def time_program(program: Json, region: Json) -> tuple[float, int | None]:
+    """Milliseconds per call, and peak bytes."""
+    device, loaded = _enter(region["device"], region["threads"]), Program.from_json(program)
+    function = _load(loaded, region, device)
+
+    def measure() -> tuple[float, int | None]:
+        inputs = _random_inputs(region, device)
+        if not loaded.kernels:
+            torch.compiler.reset()  # or a long-lived worker would reach Dynamo's limits
+            with lock.held_except_while_compiling():
+                function(*inputs)
+        calls = {"trial": lambda: function(*inputs)}
+        samples = time_calls(calls, device, rounds=3)["trial"]
+        return statistics.median(samples), peak_memory(calls["trial"], device)
+
+    lock = DeviceLock(device, report_wait)
+    with lock.held():
+        return measure()  # in a function, so that its tensors are gone before the lock is
+
+
+def verify_program(program: Json, region: Json) -> str | None:
+    """The failure, if there is one. Without a card the kernels run in the interpreter."""
+    device = _enter(region["device"], region["threads"])
+    function = _load(Program.from_json(program), region, device)
+    reference = Program("reference", region["reference"]).load()
+    # A card's kernels meet NaN later, within the whole model. Interpreted ones may never.
+    probes = [AS_GIVEN] if device.type == "cuda" else [AS_GIVEN, RESCALED]
+
+    def weights_and_input() -> tuple[dict[str, torch.Tensor], tuple[torch.Tensor]]:
+        first, *others = _random_inputs(region, device)
+        return dict(zip(list(region["inputs"])[1:], others, strict=True)), (first,)
+
+    with DeviceLock(device, report_wait).held():
+        return verify(
+            lambda weights, inputs: function(*inputs, *weights.values()),
+            lambda weights, inputs: reference(*inputs, *weights.values()),
+            *weights_and_input(),
+            device,
+            Settings(**region["settings"]),
+            probes,
+        ).failure
+
+
+def ceiling(name: str, device: str, threads: int) -> float:
+    entered = _enter(device, threads)
+    with DeviceLock(entered, report_wait).held():
+        return measure_ceiling(name, entered)

@@ -1,0 +1,117 @@
+"""Kernels for a card that is not here: chosen by the cost model, and checked in the interpreter."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import torch
+
+from kernelwright.base.errors import IllegalSchedule, Unsupported
+from kernelwright.base.settings import Settings
+from kernelwright.base.target import Target
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.capture import to_aten
+from kernelwright.compiler.graph.regions import Region, find_regions
+from kernelwright.judge.workers import WorkerError
+from kernelwright.runtime.program import Program
+from kernelwright.search.candidates import Candidate, Proposer, candidate_named
+from kernelwright.search.trials import describe_region
+from kernelwright.search.tuner import VERIFY_TIMEOUT, compile_trial
+from kernelwright.search.workshop import Workshop
+
+# What the interpreter runs in a few seconds: multiply-adds, and elements of the anchor.
+INTERPRETED_PRODUCTS, INTERPRETED_ELEMENTS = 2**28, 2**21
+SMALLEST_SHRUNK = 4
+MOST_ATTEMPTS = 6
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Checked:
+    candidate: Candidate
+    inputs: dict[str, TensorSpec]  # at which its schedule ran in the interpreter
+
+
+def excess(region: Region) -> float:
+    """Above one, the region is too large for the interpreter."""
+    anchor = region.computation.anchor
+    return anchor.numel * max(anchor.depth / INTERPRETED_PRODUCTS, 1 / INTERPRETED_ELEMENTS)
+
+
+def _halvings(shapes: Shapes) -> Iterator[Shapes]:
+    """The batch first. Then each size from the largest: in the input alone, or everywhere."""
+    first, *others = shapes
+    if first and first[0] > 2:
+        yield ((-(-first[0] // 2), *first[1:]), *others)
+    for size in sorted({size for shape in shapes for size in shape}, reverse=True):
+        if size >= 2 * SMALLEST_SHRUNK:
+            for dim in (dim for dim in range(1, len(first)) if first[dim] == size):
+                yield ((*first[:dim], size // 2, *first[dim + 1 :]), *others)
+            yield tuple(tuple(size // 2 if n == size else n for n in shape) for shape in shapes)
+
+
+class _Reference(torch.nn.Module):
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self.function = Program("reference", region.source("reference")).load()
+
+    def forward(self, *inputs: torch.Tensor) -> object:
+        return self.function(*inputs)
+
+
+def shrunk(region: Region, settings: Settings) -> Region:
+    """The same operations on inputs that are small enough for the interpreter."""
+    reference, specs = _Reference(region), list(region.inputs.values())
+
+    def tensors(shapes: Shapes, device: str) -> list[torch.Tensor]:
+        return [
+            torch.empty_permuted(
+                shape,
+                sorted(range(len(shape)), key=lambda dim, spec=spec: -spec.strides[dim]),  # type: ignore[misc]
+                dtype=spec.torch_dtype,
+                device=device,
+            )
+            for shape, spec in zip(shapes, specs, strict=True)
+        ]
+
+    def runs(shapes: Shapes) -> bool:
+        try:
+            return all(result.numel() for result in reference(*tensors(shapes, "meta")))
+        except (RuntimeError, ValueError):  # sizes that must agree, or that the code spells out
+            return False
+
+    shapes, smaller = tuple(spec.shape for spec in specs), region
+    while excess(smaller) > 1:
+        # Each halving about halves the work, and tracing is too slow to follow every one.
+        for step in range(math.ceil(math.log2(excess(smaller)))):
+            halved = next(filter(runs, _halvings(shapes)), None)
+            if halved is None and step == 0:
+                raise Unsupported("too large for the interpreter, and its sizes are fixed")
+            shapes = halved or shapes
+        sites, _ = find_regions(to_aten(reference, tensors(shapes, "cpu")), settings)
+        if len(sites) != 1 or sites[0].stopped_by:
+            raise Unsupported("too large for the interpreter, and it differs when smaller")
+        smaller = sites[0].region
+    return smaller
+
+
+def checked_kernels(region: Region, target: Target, settings: Settings, shop: Workshop) -> Checked:
+    """The best-looking kernels that compile for the card and are right in the interpreter."""
+    proposer, small = Proposer(region, target), shrunk(region, settings)
+    described = describe_region(small, torch.device("cpu"), settings)
+    flaw = "no schedule fits"
+    for _ in range(MOST_ATTEMPTS):
+        if not (candidate := proposer.propose({}, None)):
+            break
+        try:
+            given = {"program": asdict(candidate_named(small, candidate.name).program)}
+            if trial := compile_trial(candidate, target, shop.runner.worker):
+                flaw = trial.detail
+                continue
+            worker = shop.runner.worker
+            flaw = worker.call("verify_program", VERIFY_TIMEOUT, region=described, **given)
+        except (IllegalSchedule, WorkerError) as error:
+            flaw = str(error)
+        if not flaw:
+            return Checked(candidate, small.inputs)
+    raise Unsupported(flaw)
