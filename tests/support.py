@@ -50,9 +50,9 @@ def run(program, inputs):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
     on_cpu = inputs[0].device.type == "cpu"
-    with mock.patch("torch.empty_strided", poisoned):
-        with interpreting() if on_cpu else contextlib.nullcontext():
-            return program.load()(*inputs)
+    running = interpreting() if on_cpu else contextlib.nullcontext()
+    with mock.patch("torch.empty_strided", poisoned), running:
+        return program.load()(*inputs)
 
 
 def check(region, inputs, schedule, settings=STRICT):

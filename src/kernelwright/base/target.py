@@ -40,7 +40,7 @@ class Target:
             return cls(f"{platform.machine()} CPU, {torch.get_num_threads()} threads")
         card = torch.cuda.get_device_properties(device)
         capability = card.major * 10 + card.minor
-        shared = card.shared_memory_per_block_optin
+        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.name, capability, shared, card.multi_processor_count)
 
 

@@ -1,10 +1,8 @@
 """Results go to stdout, and everything else to stderr."""
 
 import json
-import logging
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -12,16 +10,7 @@ from typing import Any
 import typer
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.base.progress import LOGGER
-
-
-class _Elapsed(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.began = time.time()
-
-    def format(self, record: logging.LogRecord) -> str:
-        return f"{record.created - self.began:5.0f} s  {record.getMessage()}"
+from kernelwright.base.progress import progress_shown
 
 
 @contextmanager
@@ -43,18 +32,12 @@ def _stdout_kept_clear() -> Iterator[None]:
 def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
     """Yields a function that takes the result in both forms. Errors become exit statuses."""
     results: list[str] = []
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Elapsed())
-    LOGGER.addHandler(handler)
-    LOGGER.setLevel(logging.INFO)
     try:
-        with _stdout_kept_clear():
+        with _stdout_kept_clear(), progress_shown(sys.stderr):
             yield lambda fields, text: results.append(json.dumps(fields) if as_json else text)
     except KernelwrightError as error:
         print(f"error: {error}", file=sys.stderr)
         if as_json:
             print(json.dumps({"error": str(error)}))
         raise typer.Exit(2 if isinstance(error, BadInput) else 1) from None
-    finally:
-        LOGGER.removeHandler(handler)
     print(*results, sep="\n")

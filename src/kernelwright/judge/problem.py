@@ -77,7 +77,7 @@ class Problem:
         """The model, in the mode that its constructor leaves it in, and its inputs. Seeded."""
         with private_rng(device):
             with blamed_on_user("get_init_inputs", self.path):
-                given = getattr(self.module, "get_init_inputs", list)()
+                given: Any = getattr(self.module, "get_init_inputs", list)()
             with blamed_on_user("Model's constructor", self.path):
                 model = self.module.Model(*given).to(device)
             with blamed_on_user("get_inputs", self.path):

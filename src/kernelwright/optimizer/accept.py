@@ -102,7 +102,7 @@ class Acceptance:
         peers = {EAGER: self._call(self.job.model)}
         for mode in (COMPILE, MAX_AUTOTUNE) if self.job.device.type == "cuda" else (COMPILE,):
             progress(f"compiling the model with {mode}")
-            compiled = compile_apart(options=mode_options(mode))
+            compiled = compile_apart(type(self.job.model).forward, options=mode_options(mode))
             call = functools.partial(compiled, self.job.model, self.args, self.kwargs)
             try:
                 self._first_call(call)

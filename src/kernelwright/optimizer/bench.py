@@ -18,7 +18,7 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, package_digest, write_atomically
-from kernelwright.base.progress import progress
+from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.target import Target
 from kernelwright.judge.problem import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
@@ -31,10 +31,15 @@ from kernelwright.search.tuner import software
 from kernelwright.search.workshop import Lane, Workshop, usable_cores
 
 FORMAT = 1
-ROW_FILE = "row.json"
+ROW_FILE, LOG_FILE = "row.json", "progress.log"
 FAST_P = (0.0, 1.0, 1.5, 2.0)
 HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
 Row = dict[str, Any]
+
+
+def default_jobs(device: torch.device) -> int:
+    # On the CPU one job's compiler would disturb another's timings.
+    return max(usable_cores() // 4, 1) if device.type == "cuda" else 1
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,7 @@ class Bench:
         waiting: queue.SimpleQueue[Path] = queue.SimpleQueue()
         for path in (path for path in paths if rows[path]["status"] == "pending"):
             waiting.put(path)
-        # On the CPU one job's compiler would disturb another's timings.
-        jobs = self.jobs or (max(usable_cores() // 4, 1) if self.device.type == "cuda" else 1)
-        jobs = min(jobs, waiting.qsize())
+        jobs = min(self.jobs or default_jobs(self.device), waiting.qsize())
         cores = max(usable_cores() // max(jobs, 1), 1)
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
@@ -142,9 +145,11 @@ def _workshop(cores: int) -> Workshop:
 def optimize_in_worker(
     path: str, folder: str, device: str, options: Row, tf32: bool | None, cores: int
 ) -> Row:
+    given = torch.device(device), Options(**options), tf32, _workshop(cores)
+    Path(folder).mkdir(parents=True, exist_ok=True)
     try:
-        given = torch.device(device), Options(**options), tf32, _workshop(cores)
-        return optimize_problem(Path(path), Path(folder), *given)
+        with Path(folder, LOG_FILE).open("w", encoding="utf-8") as log, progress_shown(log):
+            return optimize_problem(Path(path), Path(folder), *given)
     finally:
         torch.compiler.reset()
         gc.collect()

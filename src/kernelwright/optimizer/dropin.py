@@ -29,7 +29,7 @@ def subclass(model: torch.nn.Module, forward: Callable[..., Any]) -> type[torch.
 
 
 def twin(model: torch.nn.Module, kind: type[torch.nn.Module]) -> torch.nn.Module:
-    """Shares all of the model's attributes, so that no change to either can leave the other stale."""
+    """Shares all of the model's attributes, so that neither can go stale."""
     module = object.__new__(kind)
     object.__setattr__(module, "__dict__", vars(model))
     return module

@@ -49,7 +49,7 @@ def export_text(origin: Origin, plans: list[Plan]) -> str:
 
 
 def _apart_from(taken: Mapping[str, Any], source: str) -> str:
-    """Renames whatever in ``source`` would clash with the user's globals, such as their ``gelu``."""
+    """Renames whatever would clash with the user's globals, such as a ``gelu`` of their own."""
     tree = ast.parse(source)
     imports = [node for node in tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
     imported: dict[str, Any] = {}

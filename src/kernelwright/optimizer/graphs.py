@@ -63,7 +63,7 @@ def capture(job: Job) -> Capture:
         return traced(forward, (module, *args), kwargs)
 
     pending: list[tuple[CapturedGraph, torch.fx.GraphModule, list[Any]]] = []
-    traced = compile_apart(backend=record)
+    traced = compile_apart(forward, backend=record)
     recorder = twin(job.model, subclass(job.model, traced_forward))
     try:
         with job.lock.held_except_while_compiling(), generous_recompile_limit():

@@ -73,7 +73,8 @@ def _run(
     found = capture(job)
     planner = Planner(job, found, job.settings)
     progress(f"captured {len(found.graphs)} graph(s) with {len(planner.uses)} distinct region(s)")
-    extra, target_report = [], None
+    extra: list[Plan] = []
+    target_report = None
     if options.target:
         target_planner = Planner(job, found, Settings.current())
         extra, target_report = _for_target(target_planner, Target.named(options.target), workshop)
@@ -161,7 +162,11 @@ def _for_target(
         except Unsupported as reason:
             planner.omissions.append(f"{region.operations[0]}: {reason}")
             continue
-        choices[region] = checked.candidate
+        # The CPU's plan shares the file, and may have another program for the same region.
+        program = checked.candidate.program
+        choices[region] = Candidate(
+            checked.candidate.name, program.renamed(f"{program.name}_{target.name}")
+        )
         sizes = {name: str(spec) for name, spec in checked.inputs.items()}
         row = report.describe_region(region, planner.uses[region], checked.candidate.name)
         rows.append(row | {"interpreted_at": sizes})

@@ -13,7 +13,7 @@ from kernelwright.compiler.graph.regions import Site
 from kernelwright.optimizer.plan import operator_name
 from kernelwright.runtime.program import Program
 
-# Leftovers this few and this small, such as a batch norm's counter, cost less than entering Inductor.
+# Leftovers this few and small, such as a batch norm's counter, cost less than entering Inductor.
 FEW_LEFTOVERS, SMALL_LEFTOVER = 6, 4096
 
 
@@ -25,10 +25,11 @@ def leftovers(aten: AtenGraph, replaced: Sequence[Site]) -> list[Node]:
     for node in reversed(aten.graph.nodes):
         if node in last:
             needed.update(last[node].inputs)
-        elif node.op == "call_function" and node not in inside:
-            if node in needed or not node.users:  # one without users is there for its effect
-                needed.update(node.all_input_nodes)
-                kept.append(node)
+        elif node.op != "call_function" or node in inside:
+            continue
+        elif node in needed or not node.users:  # one without users is there for its effect
+            needed.update(node.all_input_nodes)
+            kept.append(node)
     return kept[::-1]
 
 
@@ -56,7 +57,8 @@ def inductor_options(aten: AtenGraph | None) -> dict[str, bool]:
 def _short_name(placeholder: Node) -> str:
     """Dynamo names an input after its whole path, as in l_args_0_modules_conv_parameters_bias_."""
     pattern = r"^l_(args_0|self)_|^l_|(?<![a-z0-9])(modules|parameters|buffers)_"
-    return re.sub(pattern, "", placeholder.name.lower()).strip("_")
+    short = re.sub(pattern, "", placeholder.name.lower()).strip("_")
+    return re.sub(r"^args_\d+$", "x", short)
 
 
 def rewritten(
@@ -83,7 +85,8 @@ def rewritten(
             steps.append((printer.statement(node), node.all_input_nodes))
 
     # Python would keep every value until the function returns.
-    alive, body = {*inputs, *aten.graph.output_node().all_input_nodes}, []
+    alive = {*inputs, *aten.graph.output_node().all_input_nodes}
+    body: list[str] = []
     for statement, used in reversed(steps):
         if (spent := [node for node in used if node not in alive]) and body and not compiled:
             body.append(f"del {', '.join(map(printer.text, spent))}")

@@ -4,7 +4,9 @@ This file needs only torch: every export includes it.
 """
 
 import collections
+import contextlib
 import hashlib
+import inspect
 import itertools
 import threading
 import types
@@ -88,13 +90,17 @@ def fingerprint(graph: torch.fx.Graph, inputs: Sequence[Any]) -> tuple[str, list
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16], order
 
 
-def compile_apart(**options: Any) -> Callable[..., Any]:
-    """``torch.compile`` of a function that calls its first argument, with a cache of its own."""
+def compile_apart(forward: Any, **options: Any) -> Callable[..., Any]:
+    """``torch.compile`` of a function that calls its first argument, with a cache of its own.
+
+    It borrows the globals of ``forward``, since Dynamo can reach others only by importing them.
+    """
 
     def call(function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    fresh = types.FunctionType(call.__code__.replace(), {"__builtins__": __builtins__})
+    namespace = getattr(inspect.unwrap(forward), "__globals__", globals())
+    fresh = types.FunctionType(call.__code__.replace(), namespace)
     return torch.compile(fresh, dynamic=False, **options)
 
 
@@ -177,21 +183,22 @@ class Dispatcher:
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
         self._this_call = threading.local()
-        self._traced = compile_apart(backend=self._backend) if graphs else None
+        self._traced: Callable[..., Any] | None = None
 
     def __call__(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._traced is None:
+        if not self.graphs:
             self.planned_calls += 1
             return forward(module, *args, **kwargs)
         if reason := self._refusal(module, tensors_in(args, kwargs)):
             self._count_fallback(reason)
             return forward(module, *args, **kwargs)
+        if self._traced is None:
+            self._traced = compile_apart(forward, backend=self._backend)
         ran = self._this_call.ran = []
-        if self.planned_calls:
+        with contextlib.ExitStack() as self._this_call.settings:
+            if not self.planned_calls:
+                self._this_call.settings.enter_context(generous_recompile_limit())
             result = self._traced(forward, (module, *args), kwargs)
-        else:
-            with generous_recompile_limit():
-                result = self._traced(forward, (module, *args), kwargs)
         if ran and all(ran):
             self.planned_calls += 1
         else:
@@ -241,6 +248,10 @@ class Dispatcher:
         return None
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # By default the guards that Dynamo builds next would trust a weight that is still the same
+        # object, although model.half() and model.to() change it in place.
+        distrust = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
+        self._this_call.settings.enter_context(distrust)
         key, order = fingerprint(module.graph, inputs)
         plan, whole = self.graphs.get(key), module.forward
         if isinstance(plan, dict):

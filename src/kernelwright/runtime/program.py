@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,16 @@ class Program:
     def from_json(cls, fields: dict[str, Any]) -> "Program":
         kernels = tuple(Kernel.from_json(kernel) for kernel in fields["kernels"])
         return cls(fields["name"], fields["launcher"], kernels)
+
+    def renamed(self, name: str) -> "Program":
+        """Every global name that a program defines begins with its own."""
+        kernels = tuple(
+            replace(
+                k, name=k.name.replace(self.name, name), source=k.source.replace(self.name, name)
+            )
+            for k in self.kernels
+        )
+        return Program(name, self.launcher.replace(self.name, name), kernels)
 
     def load(self) -> Callable[..., Any]:
         # The digests keep launchers apart that read alike but launch other kernels.

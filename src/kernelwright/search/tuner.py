@@ -51,7 +51,8 @@ CANDIDATE_CODE = ("compiler/**/*.py", "runtime/device_functions.py", "search/can
 @functools.cache
 def software() -> dict[str, str]:
     installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
-    return installed | {"triton": d.version for d in metadata.distributions(name="triton")}
+    triton = next(iter(metadata.distributions(name="triton")), None)
+    return installed | ({"triton": triton.version} if triton else {})
 
 
 def region_work(region: Region) -> dict[str, int]:

@@ -19,8 +19,9 @@ from kernelwright.search.trials import describe_region
 from kernelwright.search.tuner import VERIFY_TIMEOUT, compile_trial
 from kernelwright.search.workshop import Workshop
 
-# What the interpreter runs in a few seconds: multiply-adds, and elements of the anchor.
+# What the interpreter runs within a minute or two: multiply-adds, and elements of the anchor.
 INTERPRETED_PRODUCTS, INTERPRETED_ELEMENTS = 2**28, 2**21
+SHRUNK_EXCESS = 1 / 32  # still several tiles
 SMALLEST_SHRUNK = 4
 MOST_ATTEMPTS = 6
 Shapes = tuple[tuple[int, ...], ...]
@@ -81,11 +82,13 @@ def shrunk(region: Region, settings: Settings) -> Region:
             return False
 
     shapes, smaller = tuple(spec.shape for spec in specs), region
-    while excess(smaller) > 1:
+    while excess(smaller) > SHRUNK_EXCESS:
         # Each halving about halves the work, and tracing is too slow to follow every one.
-        for step in range(math.ceil(math.log2(excess(smaller)))):
+        for step in range(math.ceil(math.log2(excess(smaller) / SHRUNK_EXCESS))):
             halved = next(filter(runs, _halvings(shapes)), None)
             if halved is None and step == 0:
+                if excess(smaller) <= 1:
+                    return smaller
                 raise Unsupported("too large for the interpreter, and its sizes are fixed")
             shapes = halved or shapes
         sites, _ = find_regions(to_aten(reference, tensors(shapes, "cpu")), settings)

@@ -54,11 +54,11 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
         for place in memory.places[reduction]:
             slots = {term.axis: term for term in memory.partials[reduction].terms}
             summands = []
-            for term in place.terms:
-                slot = slots[term.axis]
+            for digit in place.terms:
+                slot = slots[digit.axis]
                 position = digit_of(index, slot.stride, slot.count)
-                position = digit_of(position, term.grain // slot.grain, term.count)
-                summands.append(times(position, term.stride))
+                position = digit_of(position, digit.grain // slot.grain, digit.count)
+                summands.append(times(position, digit.stride))
             dense = place.terms == tuple(slots.values())
             address = f"{writer.pointer(place.buffer)} + {index if dense else total(summands)}"
             writer.line(f"tl.store({address}, {result}{masked(in_range)})")

@@ -79,7 +79,7 @@ def _packed(role: str, source: Buffer, shape: Sequence[int]) -> Buffer:
 def _grid_2d(
     writer: Writer, names: tuple[str, str], sizes: tuple[int, int], widest: int
 ) -> tuple[str, str, int]:
-    """Index vectors for a tile of a matrix, and the number of tiles. The first index is the fast."""
+    """Index vectors for a tile of a matrix, and the tile count. The first index is fastest."""
     fast_block = min(power_of_two(sizes[0]), widest)
     slow_block = min(power_of_two(sizes[1]), ELEMENTS_PER_PROGRAM // fast_block)
     fast_tiles, slow_tiles = -(-sizes[0] // fast_block), -(-sizes[1] // slow_block)

@@ -59,7 +59,7 @@ class ProductKernel:
         self.depth = ""
 
     def write(self, memory: Memory, summary: str, exact: bool = False) -> Launch:
-        """The ``exact`` form skips gaps, and does nothing unless the image holds NaN or infinity."""
+        """The ``exact`` form skips gaps, and only acts if the image holds NaN or infinity."""
         writer, schedule = self.writer, self.schedule
         rows = [dim for dim in self.tile.dims if dim.side == Side.ROW]
         row_tiles = math.prod(dim.tiles for dim in rows)

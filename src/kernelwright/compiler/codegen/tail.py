@@ -206,7 +206,7 @@ class Tail:
             for axis, slide in window.slides.items():
                 below //= slide.size
                 step = times(digit_of(tap, below, slide.size), slide.dilation)
-                start = [times(centres[axis], slide.stride), -slide.padding]
+                start: list[str | int] = [times(centres[axis], slide.stride), -slide.padding]
                 if step == "0" and centres[axis] == "0":
                     step = f"{tap} * 0"  # keeps the position a Triton value
                 position = writer.let(f"{self.indexer.axes[axis]}_tap", total([*start, step]))

@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -83,7 +84,7 @@ def _inline(placeholder: Node, constant: object) -> None:
     if not 0 < constant.numel() <= LARGEST_CONSTANT:
         raise Unsupported(f"the graph holds a constant of {constant.numel()} elements")
     maker = aten.scalar_tensor.default if constant.dim() == 0 else torch.tensor
-    options = {"dtype": constant.dtype, "device": constant.device}
+    options: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
     node = placeholder.graph.call_function(maker, (constant.tolist(),), options)
     node.meta["val"] = placeholder.meta["val"]
     placeholder.replace_all_uses_with(node)

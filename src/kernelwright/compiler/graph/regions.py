@@ -118,7 +118,7 @@ def _absorb(builder: Builder, node: Node) -> list[Node]:
         return [node]
     picked = {}
     for user in node.users:
-        view = lowered[user.args[1]] if user.target is operator.getitem else None  # type: ignore[call-overload]
+        view = lowered[user.args[1]] if user.target is operator.getitem else None  # type: ignore[call-overload, index]
         if view is None:
             raise Unsupported("its indices or saved statistics are used")
         picked[user] = view
@@ -153,7 +153,7 @@ def _grow(
 
 
 def _role(user: Node, source: Node) -> str:
-    """What an input is called: ``x`` and ``weight`` at the anchor, else as its user's schema says."""
+    """An input's name: ``x`` and ``weight`` at the anchor, else as its user's schema says."""
     field = next((name for name, given in vars(arguments(user)).items() if given is source), "")
     if is_anchor(user):
         factors = PRODUCTS.get(operation(user), ("input", "weight"))[:2]

@@ -1,5 +1,6 @@
 """How a PyTorch tensor's dimensions map onto the anchor's axes, through any reshape or permute."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -79,7 +80,7 @@ def spans_of(dims: Dims, rank: int) -> tuple[Span, ...]:
     spans = []
     for axis in range(rank):
         pieces = chain(dims, axis)
-        if any(_top(fine) != coarse.grain for fine, coarse in zip(pieces, pieces[1:])):
+        if any(_top(fine) != coarse.grain for fine, coarse in itertools.pairwise(pieces)):
             raise Unsupported("an operation that pairs different positions of one axis")
         spans.append(Span(pieces[0].grain, size_of(pieces)) if pieces else UNIFORM)
     return tuple(spans)

@@ -46,7 +46,7 @@ class Schedule:
             if not match or match[1] not in defaults:
                 raise IllegalSchedule(f"unknown step {step!r}")
             numbers = tuple(map(int, match[2].split(","))) if match[2] else ()
-            kind = type(defaults[match[1]])
+            kind: type = type(defaults[match[1]])
             if len(numbers) not in {bool: (0,), int: (1,), tuple: (1, 2, 3)}[kind]:
                 raise IllegalSchedule(f"wrong number of arguments in {step!r}")
             value = True if kind is bool else numbers[0] if kind is int else numbers

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
@@ -62,7 +62,7 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
 def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
     """Schedules that are one step away."""
     positions, channels, depth = schedule.tile
-    changes: list[dict[str, object]] = [
+    changes: list[Mapping[str, object]] = [
         {"pipeline": schedule.pipeline + 1},
         {"pipeline": schedule.pipeline - 1},
         {"pipeline": 1},
@@ -77,7 +77,7 @@ def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedul
         {"recompute": not schedule.recompute},
         {"sweep": schedule.sweep * 2},
         {"sweep": schedule.sweep // 2},
-        *({"merge": merge} for merge in _merges(computation)),
+        *[{"merge": merge} for merge in _merges(computation)],
         {"pack_input": not schedule.pack_input},
         {"pack_weight": not schedule.pack_weight},
     ]

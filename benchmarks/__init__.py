@@ -1,0 +1,1 @@
+"""The figures of docs/performance.md. Run them with ``python -m benchmarks NAME...``."""

@@ -1,0 +1,58 @@
+"""KernelBench's level 2: an anchor and a tail, beside the best of PyTorch's three modes."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.bench import Row, problems_in
+from kernelwright.optimizer.plan import EAGER
+
+CONSTANT_OUTPUTS = ("9", "23", "36", "80", "83")  # a gain on these says nothing
+SLOWEST_ALLOWED = 0.97
+
+
+@dataclass(frozen=True)
+class Figure:
+    description: str
+    target: float
+    word: str = ""  # that a problem's file name must hold
+
+    def problems(self, kernelbench: Path) -> list[Path]:
+        """From a clone of the repository, or any folder between it and the problems."""
+        for folder in (kernelbench / "KernelBench" / "level2", kernelbench / "level2", kernelbench):
+            if folder.name == "level2" and folder.is_dir():
+                return [path for path in problems_in(folder) if self.word in path.name]
+        raise BadInput(f"{kernelbench} holds no folder level2")
+
+    def result(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if missing := [f"{r['problem']}: {r['summary']}" for r in rows if r["status"] != "done"]:
+            raise KernelwrightError("a figure needs every row:\n" + "\n".join(missing))
+        kept = [
+            {name: value for name, value in row.items() if name not in ("format", "key", "status")}
+            | {"counted": row["problem"].partition("_")[0] not in CONSTANT_OUTPUTS}
+            for row in rows
+        ]
+        counted = [row for row in kept if row["counted"]]
+        peaks = [(row["problem"], row["peak_bytes"]) for row in rows]
+        return {
+            "value": statistics.geometric_mean(row["speedup"] for row in counted),
+            "target": self.target,
+            "over_eager": statistics.geometric_mean(
+                r["ms"][EAGER] / r["ms"][OURS] for r in counted
+            ),
+            "correct": sum(row["verified"] for row in rows),
+            "slowest": min(row["speedup"] for row in rows),
+            "too_slow": [row["problem"] for row in rows if row["speedup"] < SLOWEST_ALLOWED],
+            "more_memory": [name for name, p in peaks if (p[OURS] or 0) > (p[EAGER] or 0)],
+            "rows": kept,
+        }
+
+
+FIGURES = {
+    "level2": Figure("All of KernelBench level 2", 1.5),
+    "level2-conv": Figure("Its problems with a convolution", 1.9, "Conv"),
+}

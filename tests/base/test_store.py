@@ -1,0 +1,37 @@
+import sqlite3
+
+import pytest
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import home, write_atomically
+from kernelwright.base.store import Store, Trial
+
+
+def test_trials_outlive_the_store_and_stay_with_their_machine():
+    trial = Trial("tile(64,64,32)'; DROP TABLE trials; --", "timed", 1.5, 1024)
+    Store("here").add_trial("region", trial)
+    assert Store("here").trials("region") == {trial.candidate: trial}
+    assert Store("elsewhere").trials("region") == {}
+
+
+def test_a_newer_format_is_refused():
+    connection = sqlite3.connect(Store("here").path)
+    connection.execute("PRAGMA user_version = 99")
+    connection.close()
+    with pytest.raises(BadInput, match="newer Kernelwright"):
+        Store("here")
+
+
+def test_a_damaged_store_is_named_and_left_alone():
+    path = home() / "store.sqlite"
+    write_atomically({path: "not a database, but long enough to have a header"})
+    with pytest.raises(BadInput, match="cannot use the store"):
+        Store("here")
+    assert path.read_text().startswith("not a database")
+
+
+def test_no_file_is_replaced_unless_all_can_be_written(tmp_path):
+    (tmp_path / "first").write_text("old")
+    with pytest.raises(UnicodeError):
+        write_atomically({tmp_path / "first": "new", tmp_path / "second": "\ud800"})
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"first": "old"}

@@ -1,0 +1,162 @@
+"""Generated kernels against float64: interpreted on the CPU, and compiled on a GPU."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen import writer
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.runtime.build import compile_kernel, resources
+from tests.compiler.random_regions import RandomModel, random_schedule
+from tests.support import STRICT, TF32, check, region_of, run, sites_of
+
+SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "40"))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_regions_with_random_schedules(seed, device):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+    settings = rng.choice([STRICT, TF32])
+    while True:
+        model = RandomModel(rng, device, dtype)
+        _, sites, _ = sites_of(model, model.inputs, settings)
+        if not sites[0].stopped_by:
+            break
+    region, inputs = region_of(model, model.inputs, settings)
+    for _ in range(20):
+        schedule = random_schedule(rng, region.computation.anchor)
+        try:
+            program = generate(region, schedule)
+        except IllegalSchedule:
+            continue
+        used = (resources(compile_kernel(kernel, 90)) for kernel in program.kernels)
+        if device.type == "cpu" or all(each.shared_bytes < 100_000 for each in used):
+            check(region, inputs, schedule, settings)
+            return
+    pytest.fail(f"no schedule fits {region.operations}")
+
+
+def convolution(device, transposed=False):
+    shape = (4, 6, 3, 3) if transposed else (6, 4, 3, 3)
+    return torch.randn(2, 4, 10, 10, device=device), torch.randn(shape, device=device) / 6
+
+
+TAILS = {
+    "relu": F.relu,
+    "clamp": lambda h: h.clamp(-1, 1),
+    "gelu": F.gelu,
+    "mish": F.mish,
+    "min": lambda h: h.amin(1),
+    "softmax": lambda h: h.softmax(1),
+    "logsumexp": lambda h: h.logsumexp((2, 3)),
+    "max_pool": lambda h: F.max_pool2d(h, 2),
+    "group_norm": lambda h: F.group_norm(h, 2),
+}
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("tail", TAILS)
+def test_nan_and_infinity_land_where_eager_puts_them(tail, value, device):
+    x, weight = convolution(device)
+    x[0, 1, 4, 5] = value
+    region, inputs = region_of(lambda x, w: TAILS[tail](F.conv2d(x, w)), (x, weight), TF32)
+    check(region, inputs, "tile(64,16,32)", TF32)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_merged_outputs_do_not_spread_nan_to_their_neighbours(transposed, device):
+    x, weight = convolution(device, transposed)
+    x[1, 2, 4, 4] = math.nan
+    function = (lambda x, w: F.conv_transpose2d(x, w, stride=2)) if transposed else F.conv2d
+    region, inputs = region_of(function, (x, weight))
+    [got] = run(generate(region, Schedule.parse("tile(64,32,16) merge(2,2)")), inputs)
+    assert got.isnan().sum() == 6 * 3 * 3
+
+
+def test_batch_norm_in_training_updates_its_statistics(device):
+    def function(x, weight, mean, var):
+        return F.batch_norm(F.conv2d(x, weight), mean, var, training=True, momentum=0.3)
+
+    given = (*convolution(device), torch.randn(6, device=device), torch.rand(6, device=device))
+    region, inputs = region_of(function, given)
+    assert len(region.outputs) == 3
+    check(region, inputs, "tile(32,16,16)")
+
+
+def test_norm_statistics_survive_a_large_mean(device):
+    def function(x, weight):
+        return F.instance_norm(F.conv2d(x, weight) + 300.0)
+
+    check(*region_of(function, convolution(device)), "tile(16,16,16) split")
+
+
+def test_recomputing_stores_no_intermediate(device):
+    def function(x, weight):
+        return F.max_pool2d(F.group_norm(F.conv2d(x, weight), 2), 2)
+
+    region, inputs = region_of(function, convolution(device))
+    assert "kept" in check(region, inputs, "tile(16,16,16) split").launcher
+    assert "kept" not in check(region, inputs, "tile(16,16,16) split recompute").launcher
+
+
+def test_tf32_factors_are_rounded_and_not_truncated(device):
+    # Truncation would lose 2**-11 or so from every positive factor.
+    x, weight = (torch.rand(64, 256, device=device) + 1 for _ in range(2))
+    region, inputs = region_of(F.linear, (x, weight), TF32)
+    [got] = run(generate(region, Schedule()), inputs)
+    bias = (got.double() / F.linear(x.double(), weight.double()) - 1).mean()
+    assert abs(bias) < 3e-5
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_64_bit_form_is_right(transposed, device, monkeypatch):
+    monkeypatch.setattr(writer, "LARGEST_32_BIT_REACH", 0)
+
+    def function(x, weight):
+        h = F.conv_transpose2d(x, weight, stride=2) if transposed else F.conv2d(x, weight)
+        return F.avg_pool2d(F.group_norm(h, 3), 3, 2)
+
+    program = check(*region_of(function, convolution(device, transposed)), "tile(32,16,16) split")
+    assert all("int64" in kernel.source for kernel in program.kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("anchor", ["conv", "linear"])
+def test_tensors_past_two_to_the_31_elements(anchor):
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free memory")
+    half = {"device": "cuda", "dtype": torch.float16}
+    if anchor == "conv":
+        x, weight = torch.randn(130, 16, 1024, 1024, **half), torch.randn(16, 16, 3, 3, **half) / 12
+        function, schedule = lambda x, w: F.conv2d(x, w, padding=1).relu(), "tile(128,16,64)"
+    else:
+        x, weight = torch.randn(130, 2**18, 64, **half), torch.randn(64, 64, **half) / 8
+        function, schedule = lambda x, w: F.linear(x, w).relu(), "tile(128,64,64)"
+    _, [site], _ = sites_of(function, (x, weight))
+    [got] = generate(site.region, Schedule.parse(schedule)).load()(x, weight)
+    assert min(x.numel(), got.numel()) > 2**31
+    for sample in (0, 127, 128, 129):
+        expected = function(x[sample, None].float(), weight.float())
+        torch.testing.assert_close(got[sample, None].float(), expected, atol=4e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_without_a_card_and_use_tensor_cores(capability):
+    region, _ = region_of(lambda x, w: F.conv2d(x, w).softmax(1), convolution("cpu"), TF32)
+    [product] = (k for k in generate(region, Schedule()).kernels if k.name.endswith("product"))
+    compiled = compile_kernel(product, capability)
+    assert "mma" in compiled.asm["ptx"]
+    assert resources(compiled).spilled_bytes == 0
+
+
+def test_strict_float32_never_uses_tf32():
+    region, _ = region_of(F.conv2d, convolution("cpu"), STRICT)
+    kernels = generate(region, Schedule()).kernels
+    assert not any("tf32" in compile_kernel(kernel, 90).asm["ptx"] for kernel in kernels)

@@ -1,0 +1,46 @@
+import torch
+import torch.nn.functional as F
+
+from tests.support import STRICT, TF32, region_of, sites_of
+
+X, WEIGHT = torch.randn(2, 4, 8, 8), torch.randn(4, 4, 3, 3)
+
+
+def test_each_anchor_starts_a_region_and_equal_ones_share_a_key():
+    def function(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, padding=1).relu()
+
+    _, sites, _ = sites_of(function, (X, WEIGHT, WEIGHT.clone()))
+    assert [site.region.operations for site in sites] == [["conv2d", "relu"]] * 2
+    assert sites[0].region.key == sites[1].region.key
+
+
+def test_the_key_tells_apart_all_that_a_kernel_builds_in():
+    def key(x=X, scale=2.0, settings=STRICT):
+        inputs = (x, WEIGHT.to(x.dtype))
+        return region_of(lambda x, w: F.conv2d(x, w) * scale, inputs, settings)[0].key
+
+    last = X.contiguous(memory_format=torch.channels_last)
+    keys = [key(), key(X[:1]), key(last), key(X.half()), key(scale=3.0), key(settings=TF32)]
+    assert len(set(keys)) == len(keys)
+
+
+def test_a_tail_stops_at_what_is_not_covered_and_says_why():
+    _, [site], _ = sites_of(lambda x, w: F.conv2d(x, w).relu().cumsum(1).tanh(), (X, WEIGHT))
+    assert site.region.operations == ["conv2d", "relu"]
+    assert site.stopped_by.startswith("cumsum")
+
+
+def test_a_value_that_is_used_outside_becomes_an_output():
+    def function(x, weight):
+        h = F.conv2d(x, weight)
+        return h.relu(), h.cumsum(1)
+
+    _, [site], _ = sites_of(function, (X, WEIGHT))
+    assert len(site.outputs) == 2
+
+
+def test_an_anchor_that_is_not_covered_is_reported():
+    _, sites, skipped = sites_of(F.conv2d, (X.double(), WEIGHT.double()))
+    assert sites == []
+    assert "float64" in skipped[0]

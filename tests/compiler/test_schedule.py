@@ -1,0 +1,42 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.schedule.schedule import Schedule
+from tests.compiler.random_regions import random_schedule
+from tests.support import region_of
+
+
+@pytest.fixture(scope="module")
+def region():
+    inputs = torch.randn(1, 4, 5, 5), torch.randn(4, 4, 3, 3)
+    return region_of(lambda x, w: F.conv_transpose2d(x, w, stride=2), inputs)[0]
+
+
+def test_a_schedule_survives_its_text(region):
+    rng = random.Random(0)
+    for _ in range(200):
+        schedule = random_schedule(rng, region.computation.anchor)
+        assert Schedule.parse(str(schedule)) == schedule
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("unroll(2)", "unknown step"),
+        ("warps(-1)", "unknown step"),
+        ("swap(1)", "number of arguments"),
+        ("tile(64,48,32)", "power of two"),
+        ("tile(64,64)", "three sides"),
+        ("merge(2)", "one factor per"),
+        ("merge(1,3)", "multiples of its stride"),
+        ("pack_input", "packs both"),
+    ],
+)
+def test_an_illegal_schedule_is_refused_with_the_reason(region, text, reason):
+    with pytest.raises(IllegalSchedule, match=reason):
+        generate(region, Schedule.parse(text))

@@ -1,0 +1,85 @@
+"""Each wrong candidate here would pass a plain comparison on the example."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernelwright.judge.reference import round_to_tf32
+from kernelwright.judge.verify import verify
+from tests.support import STRICT, TF32
+
+
+def reference(weights, inputs):
+    weights["seen"] += 1
+    return F.linear(inputs[0], weights["weight"], weights["bias"]).relu()
+
+
+def verdict(candidate, settings=STRICT, reference=reference):
+    weights = {"weight": torch.rand(16, 64), "bias": torch.zeros(16), "seen": torch.zeros(())}
+    return verify(
+        candidate, reference, weights, (torch.rand(8, 64),), torch.device("cpu"), settings
+    )
+
+
+def counting(function):
+    def candidate(weights, inputs):
+        weights["seen"] += 1
+        return function(inputs[0], weights["weight"], weights["bias"])
+
+    return candidate
+
+
+def test_a_right_candidate_passes_every_probe():
+    result = verdict(counting(lambda x, w, b: (x @ w.T + b).clamp(min=0)))
+    assert result.failure is None
+    assert len(result.errors) == 3
+
+
+WRONG = {
+    "assumes positive values": (lambda x, w, b: F.linear(x, w, b), "signed inputs"),
+    "assumes a zero bias": (lambda x, w, b: F.linear(x, w).relu(), "perturbed weights"),
+    "saturates": (lambda x, w, b: F.linear(x, w, b).clamp(0, 25), "8 times larger"),
+    "drops NaN": (lambda x, w, b: F.linear(x, w, b).relu().nan_to_num(), "has nan"),
+    "writes to its input": (lambda x, w, b: (F.linear(x, w, b).relu(), x.zero_())[0], "inputs[0]"),
+    "raises": (lambda x, w, b: 1 / 0, "ZeroDivisionError"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_candidate_fails(name):
+    function, reason = WRONG[name]
+    assert reason in verdict(counting(function)).failure
+
+
+def test_a_buffer_that_is_not_updated_fails():
+    def candidate(weights, inputs):
+        return F.linear(inputs[0], weights["weight"], weights["bias"]).relu()
+
+    assert "was not updated" in verdict(candidate).failure
+
+
+def test_tf32_passes_only_where_the_settings_allow_it():
+    tf32 = counting(lambda x, w, b: F.linear(round_to_tf32(x), round_to_tf32(w), b).relu())
+    bf16 = counting(lambda x, w, b: F.linear(x.bfloat16().float(), w.bfloat16().float(), b).relu())
+    assert verdict(tf32, TF32).failure is None
+    assert verdict(tf32, STRICT).failure
+    assert verdict(bf16, TF32).failure
+
+
+def test_dropout_must_draw_what_eager_draws():
+    def dropping(_, inputs):
+        return F.dropout(inputs[0], 0.5)
+
+    def drawing_later(weights, inputs):
+        torch.rand(1)
+        return dropping(weights, inputs)
+
+    assert verdict(dropping, reference=dropping).failure is None
+    assert verdict(drawing_later, reference=dropping).failure
+
+
+def test_an_output_that_is_all_rounding_error_cannot_be_judged():
+    def noise(_, inputs):
+        return (inputs[0] + 1e9) - 1e9
+
+    assert "cannot be judged" in verdict(noise, reference=noise).failure

@@ -1,0 +1,48 @@
+import threading
+
+import pytest
+
+from kernelwright.judge.workers import (
+    Worker,
+    WorkerCrashed,
+    WorkerError,
+    WorkerStopped,
+    WorkerTimeout,
+)
+
+
+@pytest.fixture
+def worker(request, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    worker = Worker("tests.judge.requests")
+    yield worker
+    worker.stop()
+
+
+def test_a_worker_outlives_an_exception(worker):
+    first = worker.call("process_id", 30)
+    with pytest.raises(WorkerError, match="KeyError: 'missing'"):
+        worker.call("fail", 30)
+    assert worker.call("process_id", 30) == first
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [("hang", WorkerTimeout, "no answer within"), ("crash", WorkerCrashed, "Segmentation fault")],
+)
+def test_a_hang_or_a_crash_costs_one_request(worker, function, error, message):
+    first = worker.call("process_id", 30)
+    with pytest.raises(error, match=message):
+        worker.call(function, 1)
+    assert worker.call("process_id", 30) != first
+
+
+def test_waiting_for_the_device_is_no_hang(worker):
+    assert worker.call("wait_for_device", 0.5, seconds=1) == "done"
+
+
+def test_another_thread_can_stop_a_request(worker):
+    worker.call("process_id", 30)
+    threading.Timer(0.3, worker.stop).start()
+    with pytest.raises(WorkerStopped):
+        worker.call("hang", 30)

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+
+from kernelwright.measure import compare as comparing
+from kernelwright.measure.compare import compare
+
+
+@pytest.fixture
+def exact():
+    return torch.randn(64, 100, dtype=torch.float64)
+
+
+def test_another_order_of_summation_passes():
+    a, b = torch.randn(32, 512), torch.randn(512, 32)
+    assert compare(a.flip(1) @ b.flip(0), a @ b, a.double() @ b.double()).failure is None
+
+
+@pytest.mark.parametrize("chunk", [2**26, 7])
+def test_one_wrong_element_fails_and_is_located(exact, chunk, monkeypatch):
+    monkeypatch.setattr(comparing, "CHUNK_ELEMENTS", chunk)
+    got = exact.float()
+    got[40, 93] += 1e-3
+    assert "[40, 93]" in compare(got, exact.float(), exact).failure
+
+
+def test_a_narrower_type_fails(exact):
+    assert compare(exact.bfloat16().float(), exact.half().float(), exact).failure
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (math.nan, 1.0),
+        (1.0, math.nan),
+        (math.inf, -math.inf),
+        (0.0, math.inf),
+        (math.inf, math.nan),
+    ],
+)
+def test_non_finite_values_must_agree(exact, ours, theirs):
+    exact[3, 4] = theirs
+    got = exact.float()
+    assert compare(got, exact.float(), exact).failure is None
+    got[3, 4] = ours
+    assert "[3, 4]" in compare(got, exact.float(), exact).failure
+
+
+def test_shape_and_dtype_must_agree(exact):
+    assert "shape" in compare(exact.float()[:1], exact.float(), exact).failure
+    assert "dtype" in compare(exact, exact.float(), exact).failure
+
+
+def test_integers_are_exact():
+    reference = torch.arange(10)
+    assert compare(reference.clone(), reference, reference).failure is None
+    assert compare(reference.clamp(max=8), reference, reference).failure

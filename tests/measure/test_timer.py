@@ -1,0 +1,75 @@
+import random
+import statistics
+import threading
+import time
+
+import pytest
+import torch
+
+from kernelwright.base.settings import Settings
+from kernelwright.measure.floor import BANDWIDTH, Floor, FlopCount, floor
+from kernelwright.measure.lock import DeviceLock
+from kernelwright.measure.timer import Estimate, peak_memory, speedup, time_calls
+
+CPU = torch.device("cpu")
+
+
+def test_the_interval_covers_the_true_median_as_often_as_it_says():
+    rng = random.Random(0)
+    estimates = [Estimate.of([rng.lognormvariate(0, 1) for _ in range(15)]) for _ in range(2000)]
+    assert 0.95 < statistics.mean(each.low <= 1 <= each.high for each in estimates) < 0.98
+
+
+def test_a_speedup_cancels_drift_between_rounds():
+    assert speedup([2, 4, 8], [1, 2, 4]) == Estimate(2, 2, 2)
+
+
+def test_host_time_counts(device):
+    samples = time_calls({"sleep": lambda: time.sleep(0.002)}, device, rounds=4)["sleep"]
+    assert len(samples) == 4
+    assert min(samples) > 1.5
+
+
+@pytest.mark.gpu
+def test_peak_memory_counts_what_is_freed_again():
+    peak = peak_memory(lambda: torch.empty(2**20, device="cuda").numel(), torch.device("cuda:0"))
+    assert peak == 2**22
+
+
+def test_the_floor_is_the_slower_of_moving_and_computing():
+    with FlopCount(Settings(conv_tf32=True)) as count:
+        torch.conv1d(torch.ones(1, 2, 5), torch.ones(4, 2, 3)) @ torch.ones(3, 7)
+    assert count.flops == {"tf32": 2 * 4 * 3 * 6, "float32": 2 * 4 * 7 * 3}
+    ceilings = {BANDWIDTH: 1e3, "tf32": 1e4}.get
+    assert floor({BANDWIDTH: 10, "tf32": 50}, ceilings) == Floor(10, "memory")
+    assert floor({BANDWIDTH: 10, "tf32": 500}, ceilings) == Floor(50, "compute")
+
+
+def test_the_lock_admits_one_holder_at_a_time():
+    order, waiting = [], threading.Event()
+
+    def second():
+        with DeviceLock(CPU, lambda _: waiting.set()).held():
+            order.append("second")
+
+    first, thread = DeviceLock(CPU), threading.Thread(target=second)
+    with first.held():
+        with first.held():
+            thread.start()
+            waiting.wait()
+        thread.join(0.2)
+        order.append("first")
+    thread.join()
+    assert order == ["first", "second"]
+
+
+def test_the_lock_is_free_while_dynamo_compiles():
+    lock, seen = DeviceLock(CPU), {}
+
+    def backend(module, _):
+        seen["compiling"] = lock._file is not None
+        return lambda *given: (seen.update(running=lock._file is not None), module(*given))[1]
+
+    with lock.held_except_while_compiling():
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
+    assert seen == {"compiling": False, "running": True}

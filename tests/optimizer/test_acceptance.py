@@ -1,0 +1,110 @@
+"""Which plan is returned. Times are scripted, so that no test depends on the machine's speed."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import kernelwright as kw
+from kernelwright.optimizer import accept, pipeline
+from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.pipeline import PER_REGION
+from kernelwright.optimizer.plan import COMPILE, EAGER
+from kernelwright.runtime.dispatch import compile_apart
+from kernelwright.search import candidates
+from kernelwright.search.candidates import library_candidates
+from kernelwright.search.tuner import Tuner
+from tests.optimizer.models import ConvBn, Mlp, Pair, images, rows
+
+
+class TwoLayers(ConvBn):
+    def forward(self, x):
+        return super().forward(x.cumsum(2)).flip(1).cumsum(1).sin().roll(1, 0).exp().cumsum(3)
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """The search is skipped: each convolution's winner is the library in channels-last."""
+
+    def run(ms, final_ms, model=None, peaks=None):
+        def measure(self, calls, rounds):
+            samples = {name: [(ms | {OURS: final_ms})[name]] * rounds for name in calls}
+            return samples, {name: (peaks or {}).get(name) for name in calls}
+
+        monkeypatch.setattr(accept.Acceptance, "_measure", measure)
+        monkeypatch.setattr(
+            accept, "compile_apart", lambda f, **_: compile_apart(f, backend="eager")
+        )
+        monkeypatch.setattr(Tuner, "winner", lambda _, region, guess: library_candidates(region)[0])
+        monkeypatch.setattr(Tuner, "floor", lambda *_: None)
+        model = model or ConvBn().eval()
+        return kw.optimize(model, images(), budget=0)
+
+    return run
+
+
+def test_a_faster_plan_is_reported_with_the_fresh_timing(optimized):
+    model = TwoLayers().train()
+    fast = optimized({EAGER: 4, COMPILE: 3, PER_REGION: 1}, 2, model)
+    report = kw.report(fast)
+    assert (report["plan"], report["speedup"], report["best_peer"]) == (PER_REGION, 1.5, COMPILE)
+    assert report["regions"][0]["runs_on"] == "library(channels_last)"
+    Pair(fast, model).planned(images())
+
+
+def test_a_lead_that_does_not_repeat_is_dropped(optimized):
+    report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 3))
+    assert report["plan"] == EAGER
+    assert "no gain" in report["summary"]
+    assert "1.00 times the speed of eager" in report["rejected"][PER_REGION]
+
+
+def test_a_plan_that_needs_more_memory_is_dropped(optimized):
+    peaks = {EAGER: 100, COMPILE: 50, PER_REGION: 101}
+    report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 1, peaks=peaks))
+    assert "101 bytes" in report["rejected"][PER_REGION]
+
+
+def test_the_best_pytorch_mode_is_returned_and_draws_as_eager_does(optimized):
+    model = torch.nn.Sequential(ConvBn(), torch.nn.Dropout())
+    fast = optimized({EAGER: 4, COMPILE: 3, PER_REGION: 5}, 3, model)
+    assert kw.report(fast)["plan"] == COMPILE
+    Pair(fast, model).planned(images())
+
+
+def test_wrong_kernels_are_never_returned(monkeypatch):
+    generate = candidates.generate
+
+    def with_min_for_max(region, schedule):
+        program = generate(region, schedule)
+        sources = [kernel.source.replace("max_nan(", "min_nan(") for kernel in program.kernels]
+        kernels = [
+            dataclasses.replace(k, source=s) for k, s in zip(program.kernels, sources, strict=True)
+        ]
+        return dataclasses.replace(program, kernels=tuple(kernels))
+
+    monkeypatch.setattr(candidates, "generate", with_min_for_max)
+    monkeypatch.setattr(accept, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
+    monkeypatch.setattr(Tuner, "floor", lambda *_: None)
+    report = kw.report(kw.optimize(Mlp(), rows(), force=True))
+    assert "worst error" in report["rejected"][pipeline.GENERATED]
+    assert "ZeroDivisionError" in report["rejected"][COMPILE]
+    assert report["plan"] == EAGER
+
+
+@pytest.mark.gpu
+def test_the_whole_path_on_a_card(tmp_path):
+    torch.backends.cudnn.allow_tf32 = True
+    model, x = TwoLayers().cuda().train(), torch.randn(8, 4, 32, 32, device="cuda") / 8
+    fast = kw.optimize(model, x, budget=5, force=True)
+    report = kw.report(fast)
+    assert (report["plan"], report["evidence"]) == (pipeline.GENERATED, "measured"), report[
+        "rejected"
+    ]
+    assert set(report["times_ms"]) == {EAGER, COMPILE, "max-autotune", OURS}
+    assert "@triton.jit" in (kw.export(fast, tmp_path) / "model_new.py").read_text()
+    unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    torch.testing.assert_close(fast(unaligned), fast(x))
+    assert kw.report(fast)["calls"] == {"planned": 2, "fallbacks": {}}
+    torch.backends.cudnn.allow_tf32 = False
+    Pair(fast, model).falls_back("TF32", x)
