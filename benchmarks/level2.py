@@ -31,7 +31,7 @@ class Figure:
     def result(self, rows: Sequence[Row]) -> dict[str, Any]:
         if missing := [f"{r['problem']}: {r['summary']}" for r in rows if r["status"] != "done"]:
             raise KernelwrightError("a figure needs every row:\n" + "\n".join(missing))
-        kept = [
+        kept: list[Row] = [
             {name: value for name, value in row.items() if name not in ("format", "key", "status")}
             | {"counted": row["problem"].partition("_")[0] not in CONSTANT_OUTPUTS}
             for row in rows

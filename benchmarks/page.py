@@ -54,7 +54,7 @@ def page_text() -> str:
         versions = ", ".join(f"{name} {version}" for name, version in result["software"].items())
         lines.append(
             f"- `{result['name']}`: {result['description']}. {result['device']}; {versions}; "
-            f"commit {result['commit'][:10]}; {result['budget_seconds']:g} s of search per problem, "
+            f"commit {result['commit'][:10]}; {result['budget_seconds']:g} s of search each, "
             f"{result['jobs']} problems at once on {result['cores']} cores."
         )
     rows = {row["problem"]: row for result in reversed(results) for row in result["rows"]}
