@@ -3,7 +3,6 @@
 import fcntl
 import functools
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import IO, Any
@@ -33,9 +32,7 @@ class DeviceLock:
         self, device: torch.device, on_wait: Callable[[bool], None] = lambda _: None
     ) -> None:
         self.device, self.on_wait = device, on_wait
-        self.used = 0.0  # seconds, in all
         self._file: IO[bytes] | None = None
-        self._taken_at = 0.0
 
     def _take(self) -> None:
         if self._file is not None:
@@ -48,7 +45,7 @@ class DeviceLock:
         file = path.open("ab")
         self.on_wait(True)
         fcntl.flock(file, fcntl.LOCK_EX)
-        self._file, self._taken_at = file, time.monotonic()
+        self._file = file
         self.on_wait(False)
 
     def _give(self) -> None:
@@ -62,7 +59,6 @@ class DeviceLock:
             fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child may hold the file open
             self._file.close()
             self._file = None
-            self.used += time.monotonic() - self._taken_at
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -146,6 +146,8 @@ def optimize_in_worker(
     path: str, folder: str, device: str, options: Row, tf32: bool | None, cores: int
 ) -> Row:
     given = torch.device(device), Options(**options), tf32, _workshop(cores)
+    if torch.device(device).type == "cuda":
+        _workshop(cores).start()
     Path(folder).mkdir(parents=True, exist_ok=True)
     try:
         with Path(folder, LOG_FILE).open("w", encoding="utf-8") as log, progress_shown(log):

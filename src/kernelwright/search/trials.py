@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.settings import Settings
+from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, private_rng, verify
@@ -122,7 +122,7 @@ def verify_program(program: Json, region: Json) -> str | None:
         first, *others = _random_inputs(region, device)
         return dict(zip(list(region["inputs"])[1:], others, strict=True)), (first,)
 
-    with DeviceLock(device, report_wait).held():
+    with DeviceLock(device, report_wait).held(), cudnn_autotuning_off():
         return verify(
             lambda weights, inputs: function(*inputs, *weights.values()),
             lambda weights, inputs: reference(*inputs, *weights.values()),

@@ -51,6 +51,11 @@ class Workshop:
         # Inductor takes many seconds per candidate, so it has a process to itself.
         self.librarian = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "1"})
 
+    def start(self) -> None:
+        """Ahead of need, so that a search does not spend its budget on their imports."""
+        for lane in (*self.compilers, self.runner, self.librarian):
+            lane.worker.start()
+
     def __enter__(self) -> Self:
         return self
 
