@@ -1,3 +1,4 @@
+import os
 import random
 import statistics
 import threading
@@ -8,7 +9,7 @@ import torch
 
 from kernelwright.base.settings import Settings
 from kernelwright.measure.floor import BANDWIDTH, Floor, FlopCount, floor
-from kernelwright.measure.lock import DeviceLock
+from kernelwright.measure.lock import RESERVED_CORE, DeviceLock, leave_reserved_core
 from kernelwright.measure.timer import Estimate, peak_memory, speedup, time_calls
 
 CPU = torch.device("cpu")
@@ -73,3 +74,20 @@ def test_the_lock_is_free_while_dynamo_compiles():
     with lock.held_except_while_compiling():
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
     assert seen == {"compiling": False, "running": True}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core to spare")
+def test_only_the_holder_runs_on_the_reserved_core(monkeypatch):
+    cores, seen = os.sched_getaffinity(0), []
+    monkeypatch.setenv(RESERVED_CORE, str(max(cores)))
+
+    def work():
+        leave_reserved_core()
+        with DeviceLock(CPU).held():
+            seen.append(os.sched_getaffinity(0))
+        seen.append(os.sched_getaffinity(0))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert seen == [{max(cores)}, cores - {max(cores)}]

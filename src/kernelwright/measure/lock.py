@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -12,9 +13,18 @@ import torch
 
 from kernelwright.base.files import home
 
+# Names a core that only the lock's holder runs on. Processes that are started inherit it.
+RESERVED_CORE = "KERNELWRIGHT_RESERVED_CORE"
+
+
+def leave_reserved_core() -> None:
+    """For the calling thread, and for the threads and processes that it starts later."""
+    if RESERVED_CORE in os.environ:
+        os.sched_setaffinity(0, os.sched_getaffinity(0) - {int(os.environ[RESERVED_CORE])})
+
 
 @functools.cache
-def _load_libraries(device: torch.device) -> None:
+def load_libraries(device: torch.device) -> None:
     """Loading cuDNN and cuBLAS takes seconds, for which nobody else should have to wait."""
     ones = torch.ones(1, 1, 2, 2).to(device)
     torch.conv2d(ones, ones)
@@ -33,19 +43,23 @@ class DeviceLock:
     ) -> None:
         self.device, self.on_wait = device, on_wait
         self._file: IO[bytes] | None = None
+        self._usual_cores: set[int] = set()
 
     def _take(self) -> None:
         if self._file is not None:
             return
         card = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
         if card:
-            _load_libraries(self.device)
+            load_libraries(self.device)
         path = home() / "locks" / f"{card or 'cpu'}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
         self.on_wait(True)
         fcntl.flock(file, fcntl.LOCK_EX)
         self._file = file
+        if RESERVED_CORE in os.environ:  # sharing a core with a compiler would distort host time
+            self._usual_cores = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, {int(os.environ[RESERVED_CORE])})
         self.on_wait(False)
 
     def _give(self) -> None:
@@ -56,6 +70,8 @@ class DeviceLock:
                 torch.cuda.synchronize(self.device)
                 torch.cuda.empty_cache()  # the next holder may need all of the card's memory
         finally:
+            if self._usual_cores:
+                os.sched_setaffinity(0, self._usual_cores)
             fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child may hold the file open
             self._file.close()
             self._file = None

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
 from kernelwright.judge.verify import Verdict
@@ -19,6 +21,8 @@ from kernelwright.runtime.dispatch import compile_apart, generous_recompile_limi
 OURS = "kernelwright"
 LEAST_GAIN = 1.02  # below this a plan's lead is within the drift between runs
 RANKING_ROUNDS, FINAL_ROUNDS = 5, 15
+# A card's clock wanders by a few percent under load, so a close race gets more rounds.
+CLOSE_RACE, CLOSE_RACE_ROUNDS = 1.1, 45
 
 
 class Rejected(Exception):
@@ -141,7 +145,8 @@ class Acceptance:
                 built = started.get(plan.name) or self.started(plan)
                 verdict = self.verified(plan, built)
                 # The ranking favours lucky samples, so the figure comes from new ones.
-                final = self._measure(peers | {OURS: self._call(built.module)}, FINAL_ROUNDS)
+                rounds = _final_rounds(plan.name, samples, self.job.device)
+                final = self._measure(peers | {OURS: self._call(built.module)}, rounds)
                 if must_win:
                     _require_gain(OURS, *final)
                 elif plan.graphs and plan not in ours:
@@ -152,6 +157,11 @@ class Acceptance:
                     raise
                 self._reject(plan.name, error if isinstance(error, Rejected) else describe(error))
         raise AssertionError("the original code is always accepted")
+
+
+def _final_rounds(name: str, samples: dict[str, list[float]], device: torch.device) -> int:
+    is_close = speedup(samples[best_peer(samples)], samples[name]).median < CLOSE_RACE
+    return CLOSE_RACE_ROUNDS if is_close and device.type == "cuda" else FINAL_ROUNDS
 
 
 def _require_gain(name: str, samples: dict[str, list[float]], peaks: dict[str, int | None]) -> None:

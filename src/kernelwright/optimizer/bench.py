@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import os
 import queue
 import re
 import statistics
@@ -22,6 +23,7 @@ from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.target import Target
 from kernelwright.judge.problem import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.measure.lock import RESERVED_CORE, leave_reserved_core
 from kernelwright.optimizer.accept import OURS
 from kernelwright.optimizer.export import MODEL_FILE, check_destination
 from kernelwright.optimizer.job import Options
@@ -34,6 +36,7 @@ FORMAT = 1
 ROW_FILE, LOG_FILE = "row.json", "progress.log"
 FAST_P = (0.0, 1.0, 1.5, 2.0)
 HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
+CORES_TO_SPARE_ONE = 4
 Row = dict[str, Any]
 
 
@@ -63,6 +66,8 @@ class Bench:
         jobs = min(self.jobs or default_jobs(self.device), waiting.qsize())
         cores = max(usable_cores() // max(jobs, 1), 1)
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
+        if self.device.type == "cuda" and jobs > 1 and usable_cores() >= CORES_TO_SPARE_ONE:
+            environment[RESERVED_CORE] = str(max(os.sched_getaffinity(0)))
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
 
         def work(worker: Worker) -> None:
@@ -145,9 +150,10 @@ def _workshop(cores: int) -> Workshop:
 def optimize_in_worker(
     path: str, folder: str, device: str, options: Row, tf32: bool | None, cores: int
 ) -> Row:
+    leave_reserved_core()
     given = torch.device(device), Options(**options), tf32, _workshop(cores)
     if torch.device(device).type == "cuda":
-        _workshop(cores).start()
+        _workshop(cores).start(device)
     Path(folder).mkdir(parents=True, exist_ok=True)
     try:
         with Path(folder, LOG_FILE).open("w", encoding="utf-8") as log, progress_shown(log):

@@ -182,6 +182,7 @@ class Dispatcher:
         self.fallbacks: collections.Counter[str] = collections.Counter()
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
+        self._last_match: list[Any] | None = None
         self._this_call = threading.local()
         self._traced: Callable[..., Any] | None = None
 
@@ -189,7 +190,8 @@ class Dispatcher:
         if not self.graphs:
             self.planned_calls += 1
             return forward(module, *args, **kwargs)
-        if reason := self._refusal(module, tensors_in(args, kwargs)):
+        is_flat = not kwargs and all(type(arg) is torch.Tensor for arg in args)
+        if reason := self._refusal(module, args if is_flat else tensors_in(args, kwargs)):
             self._count_fallback(reason)
             return forward(module, *args, **kwargs)
         if self._traced is None:
@@ -211,17 +213,20 @@ class Dispatcher:
             warnings.warn(f"Kernelwright runs the original code: {reason}", stacklevel=3)
         self.fallbacks[reason] += 1
 
-    def _refusal(self, module: torch.nn.Module, tensors: list[torch.Tensor]) -> str | None:
+    def _refusal(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
         """What Dynamo would miss, and what it would stall the call to trace again."""
         transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
         if transformed or torch.autograd.forward_ad._current_level >= 0:
             return "the call is being traced or transformed"
-        everything = itertools.chain(tensors, module.parameters())
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in everything):
+        if torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in itertools.chain(tensors, module.parameters())
+        ):
             return "gradients are needed (call it under torch.no_grad())"
-        if describe_inputs(tensors) != self.inputs:
+        if not self._are_planned(tensors):
             return f"the inputs differ from the planned {self.inputs}"
-        device = main_device([*tensors, *itertools.islice(module.parameters(), 1)])
+        device = main_device(tensors)
+        if device is None or device.type != self.device_type:
+            device = main_device([*tensors, *itertools.islice(module.parameters(), 1)])
         if device is None or device.type != self.device_type:
             return f"the inputs are not on {self.device_type}"
         if self.capability:
@@ -246,6 +251,16 @@ class Dispatcher:
                 return "hooks were added or removed"
             self._hooks_checked[module] = newest_hook
         return None
+
+    def _are_planned(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Describing them takes as long as a launch, so the last match is remembered."""
+        is_plain = all(type(t) is torch.Tensor and t.layout == torch.strided for t in tensors)
+        layouts = [(t.dtype, t.shape, t.stride()) for t in tensors] if is_plain else None
+        if layouts is None or layouts != self._last_match:
+            if describe_inputs(tensors) != self.inputs:
+                return False
+            self._last_match = layouts
+        return True
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         # By default the guards that Dynamo builds next would trust a weight that is still the same

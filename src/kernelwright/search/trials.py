@@ -1,5 +1,6 @@
 """What workers do with a candidate: compile it, time it and verify it. Arguments are JSON."""
 
+import importlib
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, private_rng, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.floor import measure_ceiling
-from kernelwright.measure.lock import DeviceLock
+from kernelwright.measure.lock import DeviceLock, load_libraries
 from kernelwright.measure.timer import peak_memory, time_calls
 from kernelwright.runtime.build import compile_kernel, preload, resources
 from kernelwright.runtime.dispatch import FusedOperator
@@ -59,6 +60,12 @@ def _enter(device_name: str, threads: int) -> torch.device:
     return device
 
 
+def warm_up(device: str, imported: str) -> None:
+    """Pays for what a first trial would, before a search's clock runs."""
+    importlib.import_module(imported)
+    load_libraries(_enter(device, torch.get_num_threads()))
+
+
 def _load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
     Settings(**region["settings"]).apply()
     launcher = program.load()
@@ -93,12 +100,13 @@ def _random_inputs(region: Json, device: torch.device) -> tuple[torch.Tensor, ..
 def time_program(program: Json, region: Json) -> tuple[float, int | None]:
     """Milliseconds per call, and peak bytes."""
     device, loaded = _enter(region["device"], region["threads"]), Program.from_json(program)
+    if not loaded.kernels:
+        torch.compiler.reset()  # or a long-lived worker would reach Dynamo's limits
     function = _load(loaded, region, device)
 
     def measure() -> tuple[float, int | None]:
         inputs = _random_inputs(region, device)
         if not loaded.kernels:
-            torch.compiler.reset()  # or a long-lived worker would reach Dynamo's limits
             with lock.held_except_while_compiling():
                 function(*inputs)
         calls = {"trial": lambda: function(*inputs)}

@@ -1,14 +1,16 @@
 """The tuner's processes. They start when first needed, and serve any number of searches."""
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
-from kernelwright.judge.workers import Worker
+from kernelwright.judge.workers import START_SECONDS, Worker
 
 MOST_COMPILERS = 8
 TRIALS = "kernelwright.search.trials"
+INDUCTOR = "torch._inductor.compile_fx"
 Result = TypeVar("Result")
 
 
@@ -43,6 +45,10 @@ class Lane:
         self.worker.stop()
 
 
+def _warm_up(device: str, module: str, worker: Worker) -> None:
+    worker.call("warm_up", START_SECONDS, device=device, imported=module)
+
+
 class Workshop:
     def __init__(self, cores: int | None = None) -> None:
         count = min(max((cores or usable_cores()) - 1, 1), MOST_COMPILERS)
@@ -51,10 +57,12 @@ class Workshop:
         # Inductor takes many seconds per candidate, so it has a process to itself.
         self.librarian = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "1"})
 
-    def start(self) -> None:
+    def start(self, device: str) -> None:
         """Ahead of need, so that a search does not spend its budget on their imports."""
-        for lane in (*self.compilers, self.runner, self.librarian):
+        for lane in self.compilers:
             lane.worker.start()
+        for lane, module in ((self.runner, "triton"), (self.librarian, INDUCTOR)):
+            lane.submit(functools.partial(_warm_up, device, module))
 
     def __enter__(self) -> Self:
         return self
