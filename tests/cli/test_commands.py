@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from kernelwright.base.files import import_file
 from kernelwright.cli.main import app
-from kernelwright.optimizer.bench import problems_in, summarize
+from kernelwright.optimizer.bench import Bench, problems_in, summarize
+from kernelwright.optimizer.job import Options
 
 PROBLEM = """\
 import torch
@@ -137,6 +138,23 @@ def test_bench_survives_bad_problems_and_resumes(problem, tmp_path):
     assert statuses("--timeout", 0, "--budget", 1)[2] == "pending"
     problem.write_text(PROBLEM.replace("relu", "tanh"), encoding="utf-8")
     assert statuses("--timeout", 0)[2] == "pending"
+
+
+def test_bench_gives_a_problem_that_was_short_of_memory_one_more_try(problem, monkeypatch):
+    problem.with_name("never fits.py").write_text(PROBLEM, encoding="utf-8")
+    tries = []
+
+    def new_row(_, path, *__):
+        tries.append(path.stem)
+        fits = path == problem and tries.count(path.stem) > 1
+        rejected = {} if fits else {"max-autotune": "raised OutOfMemoryError"}
+        return {"problem": path.stem, "status": "done", "summary": "", "rejected": rejected}
+
+    monkeypatch.setattr(Bench, "_new_row", new_row)
+    bench = Bench(problem.parent / "out", torch.device("cpu"), Options(), jobs=2)
+    rows = bench.run([problem, problem.with_name("never fits.py")])
+    assert [bool(row["rejected"]) for row in rows] == [False, True]
+    assert len(tries) == 4
 
 
 def test_the_summary_counts_failures_against_fast_p():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.schedule.schedule import Schedule
-from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerTimeout
+from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerError, WorkerTimeout
 from kernelwright.search import tuner as tuning
 from kernelwright.search.candidates import Candidate, candidate_named
 from kernelwright.search.tuner import Tuner
@@ -153,3 +153,10 @@ def test_a_real_fault_on_the_card_costs_one_candidate():
         for candidate in (bad, good):
             tuner._time(region, candidate, workshop.runner.worker)
     assert sorted(outcomes(tuner, region)) == ["crashed", "timed"]
+
+
+def test_a_lack_of_memory_is_not_held_against_a_candidate(card, region):
+    card.faults = iter([WorkerError("OutOfMemoryError: CUDA out of memory.")])
+    tuner, _ = searched(region)
+    assert list(tuner.out_of_memory) == card.timed[:1]
+    assert card.timed[0] not in tuner.store.trials(region.key)

@@ -1,5 +1,7 @@
 """Failures that have a name, so that each can reach the user or the report with its cause."""
 
+import re
+
 
 class KernelwrightError(Exception):
     """The work could not be done. The message names the cause."""
@@ -22,7 +24,11 @@ def describe(error: BaseException, limit: int = 400) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:limit]
 
 
+def tells_of_no_memory(text: str) -> bool:
+    """The CPU allocator, the driver, cuBLAS and cuDNN each have their own words for it."""
+    words = r"MemoryError|out of memory|DefaultCPUAllocator|_STATUS_ALLOC_FAILED"
+    return re.search(words, text) is not None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return by_type or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or tells_of_no_memory(describe(error))

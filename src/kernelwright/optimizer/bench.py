@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.errors import BadInput
+from kernelwright.base.errors import BadInput, tells_of_no_memory
 from kernelwright.base.files import digest, package_digest, write_atomically
 from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.target import Target
@@ -70,13 +70,25 @@ class Bench:
             environment[RESERVED_CORE] = str(max(os.sched_getaffinity(0)))
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
 
+        tried: set[Path] = set()
+
         def work(worker: Worker) -> None:
             while not waiting.empty():
                 try:
                     path = waiting.get_nowait()
-                    rows[path] = self._new_row(path, worker, cores)
+                    row = self._new_row(path, worker, cores)
                 except (queue.Empty, WorkerStopped):
                     return
+                reasons = [row["summary"], *row.get("rejected", {}).values()]
+                if jobs > 1 and path not in tried and any(map(tells_of_no_memory, reasons)):
+                    progress(f"{path.stem}: short of memory beside other jobs, so it goes last")
+                    tried.add(path)
+                    waiting.put(path)
+                    continue
+                if row["status"] == "done":
+                    text = json.dumps(row, indent=2) + "\n"
+                    write_atomically({self.out / path.stem / ROW_FILE: text})
+                rows[path] = row
                 done = sum(row["status"] != "pending" for row in rows.values())
                 progress(f"[{done}/{len(rows)}] {path.stem}: {rows[path]['summary']}")
 
@@ -128,18 +140,16 @@ class Bench:
             reason = str(error).removeprefix("BadInput: ")
             return {"problem": path.stem, "status": "failed", "summary": reason}
         kept = ("summary", "plan", "evidence", "verified", "speedup", "speedup_interval")
-        row = {
+        return {
             "format": FORMAT,
             "key": key,
             "problem": path.stem,
             "status": "done",
-            **{name: report[name] for name in (*kept, "best_peer", "peak_bytes")},
+            **{name: report[name] for name in (*kept, "best_peer", "peak_bytes", "rejected")},
             "ms": {name: estimate["median"] for name, estimate in report["times_ms"].items()},
             "floor_ms": report["floor"] and report["floor"]["ms"],
             "seconds": time.monotonic() - began,
         }
-        write_atomically({folder / ROW_FILE: json.dumps(row, indent=2) + "\n"})
-        return row
 
 
 @cache

@@ -94,7 +94,8 @@ def _run(
         dispatcher.planned_calls = 0
         dispatcher.fallbacks.clear()
     least = tuner.floor(amounts) if amounts and accepted.samples else None
-    written = report.describe_outcome(job, accepted, planner, tuner, acceptance.rejections, least)
+    rejections = tuner.out_of_memory | acceptance.rejections
+    written = report.describe_outcome(job, accepted, planner, tuner, rejections, least)
     written["search"] = {
         "budget_seconds": options.budget,
         "seconds": seconds,

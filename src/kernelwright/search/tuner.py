@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
 import torch
 
+from kernelwright.base.errors import tells_of_no_memory
 from kernelwright.base.files import digest, package_digest
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
@@ -90,6 +91,7 @@ class Tuner:
     force: bool = False  # only generated kernels may win
     most_bytes: float = math.inf  # that a winner may allocate
     interrupted: bool = False
+    out_of_memory: dict[str, str] = field(default_factory=dict)  # the message, by candidate
 
     def __post_init__(self) -> None:
         self.target = Target.of(self.device)
@@ -212,6 +214,14 @@ class Tuner:
         described = describe_region(region, self.device, self.settings)
         return worker.call(function, timeout, program=asdict(candidate.program), region=described)
 
+    def _record(self, region: Region, trial: Trial) -> None:
+        """Another process may hold the card's memory, so a lack of it is not stored."""
+        if tells_of_no_memory(trial.detail):
+            self.out_of_memory[trial.candidate] = trial.detail
+        else:
+            self.out_of_memory.pop(trial.candidate, None)
+            self.store.add_trial(region.key, trial)
+
     def _time(self, region: Region, candidate: Candidate, worker: Worker) -> None:
         timeout = LIBRARY_TIMEOUT if is_library(candidate.name) else TRIAL_TIMEOUT
         try:
@@ -221,7 +231,7 @@ class Tuner:
             return
         except WorkerError as error:
             trial = failed_trial(candidate.name, error)
-        self.store.add_trial(region.key, trial)
+        self._record(region, trial)
         if trial.ms is None or trial in self.ranked(region)[:1]:
             result = f"{trial.ms:.3f} ms" if trial.ms else f"{trial.outcome} ({trial.detail})"
             progress(f"{candidate.program.name}: {result} with {candidate.name}")
@@ -264,7 +274,7 @@ class Tuner:
             trial = failed_trial(candidate.name, error)
         if trial.outcome != "verified":
             progress(f"{candidate.program.name}: dropped {candidate.name}: {trial.detail}")
-        self.store.add_trial(region.key, trial)
+        self._record(region, trial)
         return trial.outcome == "verified"
 
 
