@@ -64,12 +64,30 @@ def test_the_lock_admits_one_holder_at_a_time():
     assert order == ["first", "second"]
 
 
+def test_a_brief_turn_overtakes_the_queue_of_long_ones():
+    order = []
+
+    def turn(brief):
+        with DeviceLock(CPU).held(brief):
+            order.append(brief)
+            time.sleep(0.05)
+
+    threads = [threading.Thread(target=turn, args=[brief]) for brief in [False] * 8 + [True]]
+    with DeviceLock(CPU).held():
+        for thread in threads:
+            thread.start()
+        time.sleep(0.3)
+    for thread in threads:
+        thread.join()
+    assert order.index(True) < 3
+
+
 def test_the_lock_is_free_while_dynamo_compiles():
     lock, seen = DeviceLock(CPU), {}
 
     def backend(module, _):
-        seen["compiling"] = lock._file is not None
-        return lambda *given: (seen.update(running=lock._file is not None), module(*given))[1]
+        seen["compiling"] = lock._hold is not None
+        return lambda *given: (seen.update(running=lock._hold is not None), module(*given))[1]
 
     with lock.held_except_while_compiling():
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))

@@ -6,7 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -32,6 +33,17 @@ def load_libraries(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
+@contextmanager
+def _flocked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold the file open
+
+
 class DeviceLock:
     """Re-entrant. The system releases it if its holder dies.
 
@@ -42,46 +54,41 @@ class DeviceLock:
         self, device: torch.device, on_wait: Callable[[bool], None] = lambda _: None
     ) -> None:
         self.device, self.on_wait = device, on_wait
-        self._file: IO[bytes] | None = None
-        self._usual_cores: set[int] = set()
+        self._hold: ExitStack | None = None
 
-    def _take(self) -> None:
-        if self._file is not None:
+    def _take(self, brief: bool) -> None:
+        if self._hold is not None:
             return
         card = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
         if card:
             load_libraries(self.device)
         path = home() / "locks" / f"{card or 'cpu'}.lock"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
         self.on_wait(True)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        self._file = file
-        if RESERVED_CORE in os.environ:  # sharing a core with a compiler would distort host time
-            self._usual_cores = os.sched_getaffinity(0)
-            os.sched_setaffinity(0, {int(os.environ[RESERVED_CORE])})
+        with ExitStack() as hold:
+            if not brief:  # these queue among themselves first, so a brief turn overtakes them
+                hold.enter_context(_flocked(path.with_suffix(".queue")))
+            hold.enter_context(_flocked(path))
+            if RESERVED_CORE in os.environ:  # sharing a core with a compiler distorts host time
+                hold.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                os.sched_setaffinity(0, {int(os.environ[RESERVED_CORE])})
+            if card:
+                hold.callback(torch.cuda.empty_cache)  # the next holder may need all the memory
+                hold.callback(torch.cuda.synchronize, self.device)
+            self._hold = hold.pop_all()
         self.on_wait(False)
 
     def _give(self) -> None:
-        if self._file is None:
-            return
-        try:
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-                torch.cuda.empty_cache()  # the next holder may need all of the card's memory
-        finally:
-            if self._usual_cores:
-                os.sched_setaffinity(0, self._usual_cores)
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child may hold the file open
-            self._file.close()
-            self._file = None
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            hold.close()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        if self._file is not None:
+    def held(self, brief: bool = False) -> Iterator[None]:
+        """``brief`` is for a turn that takes a fraction of a second."""
+        if self._hold is not None:
             yield
             return
-        self._take()
+        self._take(brief)
         try:
             yield
         finally:
@@ -89,14 +96,14 @@ class DeviceLock:
 
     @contextmanager
     def _released(self) -> Iterator[None]:
-        if self._file is None:
+        if self._hold is None:
             yield
             return
         self._give()
         try:
             yield
         finally:
-            self._take()
+            self._take(brief=True)
 
     @contextmanager
     def held_except_while_compiling(self) -> Iterator[None]:
@@ -124,17 +131,18 @@ class DeviceLock:
             self._give()
 
         def take(_: object) -> None:
-            self._take()
+            self._take(brief=False)  # cuDNN may have engines to try
 
+        briefly = functools.partial(self.held, brief=True)
         choices = within(self.held, AlgorithmSelectorCache.benchmark_in_current_process)
         # Coordinate descent compiles while the function runs, long after Dynamo has finished.
         descent = within(self._released, CachingAutotuner._precompile_config)
         patches = [
             (AlgorithmSelectorCache, "benchmark_in_current_process", staticmethod(choices)),
-            (benchmarker, "benchmark_gpu", within(self.held, benchmarker.benchmark_gpu)),
+            (benchmarker, "benchmark_gpu", within(briefly, benchmarker.benchmark_gpu)),
             (CachingAutotuner, "_precompile_config", descent),
         ]
-        with self.held(), ExitStack() as undo:
+        with briefly(), ExitStack() as undo:
             callback_handler.register_start_callback(give)
             undo.callback(callback_handler.remove_start_callback, give)
             callback_handler.register_end_callback(take)

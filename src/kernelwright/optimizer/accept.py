@@ -49,7 +49,7 @@ class Acceptance:
     def __init__(self, job: Job, build: Callable[[Plan], Built]) -> None:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
-        with job.lock.held():
+        with job.lock.held(brief=True):
             self.args, self.kwargs = job.arguments()
 
     def _call(self, function: Callable[..., object]) -> Call:

@@ -114,7 +114,7 @@ def time_program(program: Json, region: Json) -> tuple[float, int | None]:
         return statistics.median(samples), peak_memory(calls["trial"], device)
 
     lock = DeviceLock(device, report_wait)
-    with lock.held():
+    with lock.held(brief=True):
         return measure()  # in a function, so that its tensors are gone before the lock is
 
 
