@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.level2 import FIGURES
+from benchmarks.level2 import FIGURES, measured_rows
 from benchmarks.page import PAGE, RESULTS, ROOT, page_text
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.target import Target, resolve_device
 from kernelwright.cli.console import reporting
-from kernelwright.optimizer.bench import Bench, default_jobs
+from kernelwright.optimizer.bench import default_jobs
 from kernelwright.optimizer.job import Options
 from kernelwright.search.tuner import software
 from kernelwright.search.workshop import usable_cores
@@ -31,7 +31,7 @@ def main(
         Path | None, typer.Option(envvar="KERNELBENCH", help="A clone of KernelBench.")
     ] = None,
     budget: Annotated[float, typer.Option(max=60, help="Seconds of search per problem.")] = 60.0,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Problems to work on at once.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Problems to search at once.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds. Run again to go on.")] = None,
     commit: Annotated[str | None, typer.Option(help="For a copy that lacks its history.")] = None,
 ) -> None:
@@ -42,7 +42,8 @@ def main(
             if kernelbench is None:
                 raise BadInput("name a clone of KernelBench with --kernelbench or KERNELBENCH")
             figure, device = FIGURES[name], resolve_device("cuda")
-            bench = Bench(home() / "bench" / "level2", device, Options(budget), True, jobs)
+            problems, out = figure.problems(kernelbench), home() / "bench"
+            rows = measured_rows(problems, out, device, Options(budget), jobs, timeout)
             result = {
                 "name": name,
                 "description": figure.description,
@@ -52,7 +53,7 @@ def main(
                 "budget_seconds": budget,
                 "jobs": jobs or default_jobs(device),
                 "cores": usable_cores(),
-                **figure.result(bench.run(figure.problems(kernelbench), timeout)),
+                **figure.result(rows),
             }
             write_atomically({RESULTS / f"{name}.json": json.dumps(result, indent=1) + "\n"})
             show(result, f"{name}: {result['value']:.3f}x (target {figure.target}x)")

@@ -1,14 +1,18 @@
 """KernelBench's level 2: an anchor and a tail, beside the best of PyTorch's three modes."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.optimizer.accept import OURS
-from kernelwright.optimizer.bench import Row, problems_in
+from kernelwright.optimizer.bench import Bench, Row, default_jobs, problems_in
+from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.plan import EAGER
 
 CONSTANT_OUTPUTS = ("9", "23", "36", "80", "83")  # a gain on these says nothing
@@ -50,6 +54,26 @@ class Figure:
             "more_memory": [name for name, p in peaks if (p[OURS] or 0) > (p[EAGER] or 0)],
             "rows": kept,
         }
+
+
+def measured_rows(
+    problems: Sequence[Path],
+    out: Path,
+    device: torch.device,
+    options: Options,
+    jobs: int | None,
+    timeout: float | None,
+) -> list[Row]:
+    """More jobs than the default search sooner, but slow the host, which short calls feel.
+
+    Their rows are therefore measured again, from the store, at the default.
+    """
+    began, quiet_jobs = time.monotonic(), default_jobs(device)
+    if jobs and jobs > quiet_jobs:
+        Bench(out / "level2-search", device, options, True, jobs).run(problems, timeout)
+    left = None if timeout is None else timeout - (time.monotonic() - began)
+    bench = Bench(out / "level2", device, options, True, min(jobs or quiet_jobs, quiet_jobs))
+    return bench.run(problems, left)
 
 
 FIGURES = {

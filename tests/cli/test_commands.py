@@ -140,13 +140,13 @@ def test_bench_survives_bad_problems_and_resumes(problem, tmp_path):
     assert statuses("--timeout", 0)[2] == "pending"
 
 
-def test_bench_gives_a_problem_that_was_short_of_memory_one_more_try(problem, monkeypatch):
+def test_bench_runs_a_problem_alone_that_was_short_of_memory(problem, monkeypatch):
     problem.with_name("never fits.py").write_text(PROBLEM, encoding="utf-8")
     tries = []
 
-    def new_row(_, path, *__):
-        tries.append(path.stem)
-        fits = path == problem and tries.count(path.stem) > 1
+    def new_row(_, path, worker, cores):
+        tries.append(worker)
+        fits = path == problem and len(tries) > 2
         rejected = {} if fits else {"max-autotune": "raised OutOfMemoryError"}
         return {"problem": path.stem, "status": "done", "summary": "", "rejected": rejected}
 
@@ -155,6 +155,7 @@ def test_bench_gives_a_problem_that_was_short_of_memory_one_more_try(problem, mo
     rows = bench.run([problem, problem.with_name("never fits.py")])
     assert [bool(row["rejected"]) for row in rows] == [False, True]
     assert len(tries) == 4
+    assert tries[2] is tries[3] not in tries[:2]
 
 
 def test_the_summary_counts_failures_against_fast_p():

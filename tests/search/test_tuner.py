@@ -160,3 +160,4 @@ def test_a_lack_of_memory_is_not_held_against_a_candidate(card, region):
     tuner, _ = searched(region)
     assert list(tuner.out_of_memory) == card.timed[:1]
     assert card.timed[0] not in tuner.store.trials(region.key)
+    assert card.timed[0] in searched(region)[0].store.trials(region.key)

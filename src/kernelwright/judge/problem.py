@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_map_only
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
 from kernelwright.base.files import digest, import_file
 from kernelwright.judge.verify import private_rng
+from kernelwright.judge.workers import report_wait
+from kernelwright.measure.lock import DeviceLock
 
 LARGEST_FILE = 2**22  # bytes
 
@@ -79,7 +81,10 @@ class Problem:
             with blamed_on_user("get_init_inputs", self.path):
                 given: Any = getattr(self.module, "get_init_inputs", list)()
             with blamed_on_user("Model's constructor", self.path):
-                model = self.module.Model(*given).to(device)
+                model = self.module.Model(*given)
             with blamed_on_user("get_inputs", self.path):
                 inputs = self.module.get_inputs()
-                return model, tree_map_only(torch.Tensor, lambda t: t.to(device), inputs)
+        # The lock's holder may be using all of the card's memory, or timing something.
+        lock = DeviceLock(device, report_wait)
+        with lock.held(), blamed_on_user(f"moving the model and its inputs to {device}"):
+            return model.to(device), tree_map_only(torch.Tensor, lambda t: t.to(device), inputs)

@@ -80,6 +80,7 @@ def peak_memory(call: Call, device: torch.device) -> int | None:
     """Bytes that a call allocates at its peak, outputs included. Only CUDA keeps count."""
     if device.type != "cuda":
         return None
+    torch.cuda.init()  # until then the allocator knows no device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
     call()

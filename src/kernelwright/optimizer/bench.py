@@ -36,13 +36,16 @@ FORMAT = 1
 ROW_FILE, LOG_FILE = "row.json", "progress.log"
 FAST_P = (0.0, 1.0, 1.5, 2.0)
 HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
+CORES_PER_JOB, BYTES_PER_JOB = 4, 7 * 2**30  # the bytes are for three contexts and the tensors
 CORES_TO_SPARE_ONE = 4
 Row = dict[str, Any]
 
 
 def default_jobs(device: torch.device) -> int:
-    # On the CPU one job's compiler would disturb another's timings.
-    return max(usable_cores() // 4, 1) if device.type == "cuda" else 1
+    if device.type != "cuda":
+        return 1  # one job's compiler would disturb another's timings
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return max(min(usable_cores() // CORES_PER_JOB, memory // BYTES_PER_JOB), 1)
 
 
 @dataclass(frozen=True)
@@ -60,17 +63,26 @@ class Bench:
         """
         check_destination(self.out)
         rows = {path: self._earlier_row(path) for path in paths}
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            # The second round is for those that the first put off.
+            for jobs in (self.jobs or default_jobs(self.device), 1):
+                if deadline is None or time.monotonic() < deadline:
+                    self._work_off(rows, jobs, deadline)
+        except KeyboardInterrupt:
+            progress("interrupted: the same command goes on from here")
+        return list(rows.values())
+
+    def _work_off(self, rows: dict[Path, Row], most_jobs: int, deadline: float | None) -> None:
         waiting: queue.SimpleQueue[Path] = queue.SimpleQueue()
-        for path in (path for path in paths if rows[path]["status"] == "pending"):
+        for path in (path for path, row in rows.items() if row["status"] == "pending"):
             waiting.put(path)
-        jobs = min(self.jobs or default_jobs(self.device), waiting.qsize())
+        jobs = min(most_jobs, waiting.qsize())
         cores = max(usable_cores() // max(jobs, 1), 1)
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
         if self.device.type == "cuda" and jobs > 1 and usable_cores() >= CORES_TO_SPARE_ONE:
             environment[RESERVED_CORE] = str(max(os.sched_getaffinity(0)))
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
-
-        tried: set[Path] = set()
 
         def work(worker: Worker) -> None:
             while not waiting.empty():
@@ -78,29 +90,27 @@ class Bench:
                     path = waiting.get_nowait()
                     row = self._new_row(path, worker, cores)
                 except (queue.Empty, WorkerStopped):
-                    return
+                    break
                 reasons = [row["summary"], *row.get("rejected", {}).values()]
-                if jobs > 1 and path not in tried and any(map(tells_of_no_memory, reasons)):
-                    progress(f"{path.stem}: short of memory beside other jobs, so it goes last")
-                    tried.add(path)
-                    waiting.put(path)
+                if jobs > 1 and any(map(tells_of_no_memory, reasons)):
+                    progress(f"{path.stem}: short of memory beside other jobs, so it waits")
+                    worker.stop()  # whatever its processes hold goes back to the others
                     continue
                 if row["status"] == "done":
                     text = json.dumps(row, indent=2) + "\n"
                     write_atomically({self.out / path.stem / ROW_FILE: text})
                 rows[path] = row
                 done = sum(row["status"] != "pending" for row in rows.values())
-                progress(f"[{done}/{len(rows)}] {path.stem}: {rows[path]['summary']}")
+                progress(f"[{done}/{len(rows)}] {path.stem}: {row['summary']}")
+            worker.stop()
 
         try:
-            for task in wait([lane.submit(work) for lane in lanes], timeout).done:
+            left = None if deadline is None else deadline - time.monotonic()
+            for task in wait([lane.submit(work) for lane in lanes], left).done:
                 task.result()
-        except KeyboardInterrupt:
-            progress("interrupted: the same command goes on from here")
         finally:
             for lane in lanes:
                 lane.abandon()
-        return list(rows.values())
 
     def _key(self, path: Path) -> str:
         settings = asdict(self.options), self.tf32, Target.of(self.device).name

@@ -128,12 +128,13 @@ class Tuner:
                 if (left := deadline - began) <= 0:
                     break
                 share = left * sizes[region] / sum(sizes[later] for later in waiting[index:])
-                finished = False
+                finished, starved = False, len(self.out_of_memory)
                 try:
                     finished = self._search(region, began + min(max(share, SHORTEST_SEARCH), left))
                 finally:
                     seconds = past[region][0] + time.monotonic() - began
-                    self.store.set_search(region.key, seconds, finished)
+                    if len(self.out_of_memory) == starved:  # or the next run must make up for it
+                        self.store.set_search(region.key, seconds, finished)
                     if self.workshop.librarian.pending:
                         self.workshop.librarian.abandon()
         except KeyboardInterrupt:
