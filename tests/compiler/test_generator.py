@@ -53,6 +53,7 @@ TAILS = {
     "clamp": lambda h: h.clamp(-1, 1),
     "gelu": F.gelu,
     "mish": F.mish,
+    "softplus": F.softplus,
     "min": lambda h: h.amin(1),
     "softmax": lambda h: h.softmax(1),
     "logsumexp": lambda h: h.logsumexp((2, 3)),
@@ -160,3 +161,11 @@ def test_strict_float32_never_uses_tf32():
     region, _ = region_of(F.conv2d, convolution("cpu"), STRICT)
     kernels = generate(region, Schedule()).kernels
     assert not any("tf32" in compile_kernel(kernel, 90).asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("function", [F.softplus, F.logsigmoid, F.mish, torch.tanh, torch.sigmoid])
+def test_activations_keep_their_relative_accuracy_near_zero_and_in_the_tails(function, device):
+    x = torch.linspace(-12, 12, 64 * 16, device=device).view(64, 16)
+    region, inputs = region_of(lambda x, w: function(x @ w), (x, torch.eye(16, device=device)))
+    [got] = run(generate(region, Schedule()), inputs)
+    torch.testing.assert_close(got.double(), function(x.double()), rtol=2e-6, atol=0)

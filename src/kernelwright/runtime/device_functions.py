@@ -50,6 +50,16 @@ def log1p(x):
 
 
 @triton.jit
+def softplus(x):
+    # log(1 + e) is 2 atanh(e / (2 + e)). For e up to 1 its series is far shorter than tl.log.
+    e = exp(-tl.abs(x))
+    s = e / (2.0 + e)
+    q = s * s
+    series = 2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13)))))
+    return max_nan(x, 0.0) + s * (2.0 + q * series)
+
+
+@triton.jit
 def sigmoid(x):
     return 1.0 / (1.0 + exp(-x))
 
