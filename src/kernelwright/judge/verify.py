@@ -13,6 +13,7 @@ import torch
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
+from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
 from kernelwright.measure.compare import Comparison, compare
 
@@ -61,8 +62,7 @@ def _is_float(value: object) -> bool:
 
 def _storage(tensor: torch.Tensor) -> torch.Tensor:
     """All that a tensor spans, as one vector. Unlike an expanded tensor, it can be written."""
-    reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach if tensor.numel() else 0,), (1,))
+    return tensor.as_strided((TensorSpec.of(tensor).reach,), (1,))
 
 
 def _copied_tensor(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
@@ -72,9 +72,13 @@ def _copied_tensor(tensor: torch.Tensor, device: torch.device | None = None) -> 
     return _storage(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
 
 
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)]
+
+
 def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A deep copy in which ``change`` replaces each tensor, once however often it occurs."""
-    tensors = {id(leaf): leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)}
+    tensors = {id(tensor): tensor for tensor in tensors_within(value)}
     return copy.deepcopy(value, {key: change(tensor) for key, tensor in tensors.items()})
 
 
@@ -92,7 +96,7 @@ def _rms(tensor: torch.Tensor) -> float:
 
 
 def _varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
-    value = copied(value)
+    value = _copied_tensor(value)
     if probe.scale is not None and _is_float(value):
         size = _rms(value)
         # An additive mask holds huge or infinite values, and says nothing of the data's scale.
@@ -101,7 +105,7 @@ def _varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
 
 
 def _varied_weight(name: str, weight: torch.Tensor, probe: Probe) -> torch.Tensor:
-    weight = copied(weight)
+    weight = _copied_tensor(weight)
     if probe.perturbs_weights and _is_float(weight):
         values = _storage(weight)
         noise = torch.randn_like(values)
@@ -142,7 +146,7 @@ def _observe(
 ) -> dict[str, Any]:
     """The outputs of a run on private copies, and whatever it changed in those copies."""
     given = {"weights": weights, "inputs": inputs}
-    private = with_tensors(given, lambda tensor: convert(copied(tensor)))
+    private = with_tensors(given, lambda tensor: convert(_copied_tensor(tensor)))
     seen = dict(leaves(subject(private["weights"], private["inputs"]), "output"))
     for kind in given:
         pairs = zip(leaves(given[kind], kind), leaves(private[kind], kind), strict=False)

@@ -85,7 +85,7 @@ class Bench:
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
 
         def work(worker: Worker) -> None:
-            while not waiting.empty():
+            while True:
                 try:
                     path = waiting.get_nowait()
                     row = self._new_row(path, worker, cores)

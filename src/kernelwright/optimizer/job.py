@@ -17,7 +17,7 @@ from kernelwright.judge.verify import (
     Verdict,
     Weights,
     copied,
-    leaves,
+    tensors_within,
     verify,
     with_tensors,
 )
@@ -52,10 +52,6 @@ def as_arguments(example_inputs: Any) -> Arguments:
     raise BadInput(f"the example inputs must be {kinds}, not {type(example_inputs).__name__}")
 
 
-def _tensors_within(value: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(value, "") if isinstance(leaf, torch.Tensor)]
-
-
 def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.Module:
     # deepcopy refuses tensors that autograd computed, such as the weight under weight_norm.
     attributes = (value for module in model.modules() for value in vars(module).values())
@@ -83,7 +79,7 @@ class Job:
 
     def __init__(self, model: torch.nn.Module, example: Arguments) -> None:
         self.model, self.example = model, example
-        tensors = [*_tensors_within(example), *model.parameters(), *model.buffers()]
+        tensors = [*tensors_within(example), *model.parameters(), *model.buffers()]
         self.device = resolve_device(str(main_device(tensors) or "cpu"))
         # The TF32 flags say nothing of the CPU.
         self.settings = Settings.current() if self.device.type == "cuda" else Settings()
@@ -123,7 +119,7 @@ class Parked:
 
     def __init__(self, example: Arguments) -> None:
         self.example = copied(example, torch.device("cpu"))
-        pairs = zip(_tensors_within(self.example), _tensors_within(example), strict=True)
+        pairs = zip(tensors_within(self.example), tensors_within(example), strict=True)
         self.devices = {id(parked): original.device for parked, original in pairs}
 
     def restored(self) -> Arguments:

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
@@ -45,6 +45,7 @@ AT_THE_FLOOR = 1.2  # a library within this factor of the floor is not worth a s
 HOPELESS = 1.5  # nor is one that leads by this factor after a fair number of trials
 FAIR_NUMBER = 8
 MOST_VERIFICATIONS = 3
+MOST_QUEUED_TRIALS = 4
 # When one of these changes, a candidate's name may mean other code.
 CANDIDATE_CODE = ("compiler/**/*.py", "runtime/device_functions.py", "search/candidates.py")
 
@@ -180,12 +181,8 @@ class Tuner:
                     tasks.add(shop.runner.submit(functools.partial(self._time, region, compiled)))
             if least and self._is_settled(region, least):
                 return True
-            for lane in shop.compilers if proposer else ():
-                if proposer and not lane.pending and len(shop.runner.pending) < 4:
-                    leaders = [trial.candidate for trial in self.ranked(region, library=False)]
-                    trials = self.store.trials(region.key)
-                    if candidate := proposer.propose(trials, next(iter(leaders), None)):
-                        tasks.add(lane.submit(functools.partial(self._compile, region, candidate)))
+            if proposer:
+                tasks.update(self._compile_next(region, proposer))
             lanes = [*shop.compilers, shop.runner]
             busy = tasks.union(*(lane.pending for lane in lanes if proposer))
             if not busy:
@@ -194,6 +191,14 @@ class Tuner:
         for task in tasks:
             task.cancel()
         return False
+
+    def _compile_next(self, region: Region, proposer: Proposer) -> Iterator[Future[Any]]:
+        """A task for each idle compiler, unless the runner is behind."""
+        for lane in self.workshop.compilers:
+            if not lane.pending and len(self.workshop.runner.pending) < MOST_QUEUED_TRIALS:
+                leader = next((t.candidate for t in self.ranked(region, library=False)), None)
+                if candidate := proposer.propose(self.store.trials(region.key), leader):
+                    yield lane.submit(functools.partial(self._compile, region, candidate))
 
     def _is_settled(self, region: Region, least: Floor) -> bool:
         library = [trial.ms or 0.0 for trial in self.ranked(region, library=True)]
