@@ -155,6 +155,16 @@ def test_a_real_fault_on_the_card_costs_one_candidate():
     assert sorted(outcomes(tuner, region)) == ["crashed", "timed"]
 
 
+def test_no_region_is_charged_for_a_search_that_lacked_memory(card, region):
+    inputs = torch.empty(8, 64, 32, 32), torch.empty(64, 64, 3, 3)
+    other = region_of(lambda x, w: F.conv2d(x, w).abs(), inputs, TF32)[0]
+    card.faults = itertools.repeat(WorkerError("OutOfMemoryError: CUDA out of memory."))
+    with Workshop(3) as workshop:
+        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner.search({region: 1, other: 1}, 60.0)
+    assert [tuner.store.search(each.key) for each in (region, other)] == [(0.0, False)] * 2
+
+
 def test_a_lack_of_memory_is_not_held_against_a_candidate(card, region):
     card.faults = iter([WorkerError("OutOfMemoryError: CUDA out of memory.")])
     tuner, _ = searched(region)

@@ -103,6 +103,7 @@ class Tuner:
             self.settings.cudnn_benchmark,
         )
         self.store = Store(machine)
+        self._starved: set[str] = set()  # the keys of regions whose trials lacked memory
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -129,12 +130,12 @@ class Tuner:
                 if (left := deadline - began) <= 0:
                     break
                 share = left * sizes[region] / sum(sizes[later] for later in waiting[index:])
-                finished, starved = False, len(self.out_of_memory)
+                finished = False
                 try:
                     finished = self._search(region, began + min(max(share, SHORTEST_SEARCH), left))
                 finally:
                     seconds = past[region][0] + time.monotonic() - began
-                    if len(self.out_of_memory) == starved:  # or the next run must make up for it
+                    if region.key not in self._starved:  # else the next run makes up for it
                         self.store.set_search(region.key, seconds, finished)
                     if self.workshop.librarian.pending:
                         self.workshop.librarian.abandon()
@@ -224,6 +225,7 @@ class Tuner:
         """Another process may hold the card's memory, so a lack of it is not stored."""
         if tells_of_no_memory(trial.detail):
             self.out_of_memory[trial.candidate] = trial.detail
+            self._starved.add(region.key)
         else:
             self.out_of_memory.pop(trial.candidate, None)
             self.store.add_trial(region.key, trial)
