@@ -70,7 +70,9 @@ def measured_rows(
     """
     began, quiet_jobs = time.monotonic(), default_jobs(device)
     if jobs and jobs > quiet_jobs:
-        Bench(out / "level2-search", device, options, True, jobs).run(problems, timeout)
+        rows = Bench(out / "level2-search", device, options, True, jobs).run(problems, timeout)
+        if any(row["status"] == "pending" for row in rows):  # Ctrl-C or the timeout cut it short
+            return rows
     left = None if timeout is None else timeout - (time.monotonic() - began)
     bench = Bench(out / "level2", device, options, True, min(jobs or quiet_jobs, quiet_jobs))
     return bench.run(problems, left)
