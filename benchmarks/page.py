@@ -55,7 +55,7 @@ def page_text() -> str:
         lines.append(
             f"- `{result['name']}`: {result['description']}. {result['device']}; {versions}; "
             f"commit {result['commit'][:10]}; {result['budget_seconds']:g} s of search each, "
-            f"{result['jobs']} problems at once on {result['cores']} cores."
+            f"{result['jobs']} searches at once on {result['cores']} cores."
         )
     rows = {row["problem"]: row for result in reversed(results) for row in result["rows"]}
     ordered = sorted(rows.values(), key=lambda row: row["problem"].partition("_")[0].zfill(6))
