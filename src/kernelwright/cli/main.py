@@ -9,11 +9,11 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
 from kernelwright.cli.console import reporting
+from kernelwright.cli.options import AsJson, Device, Tf32
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Budget = Annotated[float, typer.Option(help="Seconds of search per model.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU, if any.")]
 Force = Annotated[
     bool,
     typer.Option(
@@ -23,14 +23,6 @@ Force = Annotated[
 AbsentCard = Annotated[
     str | None, typer.Option(help="Also write kernels for a card that is not here, such as sm_90.")
 ]
-Tf32 = Annotated[
-    bool | None,
-    typer.Option(
-        "--tf32/--no-tf32",
-        help="Allow TF32 everywhere, or nowhere. Default: PyTorch's, convolutions only.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
 
 def _show_version(wanted: bool) -> None:

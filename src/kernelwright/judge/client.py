@@ -1,0 +1,58 @@
+"""A judge for one device, kept warm between jobs."""
+
+from pathlib import Path
+from typing import Self
+
+from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.files import digest, home
+from kernelwright.judge.job import Job
+from kernelwright.judge.verdict import Verdict
+from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+
+PROBLEM_SECONDS = 900.0  # for the reference's runs, beyond what the candidate may take
+
+
+class JudgeFailure(KernelwrightError):
+    """The judge itself broke. That says nothing of the candidate, and is worth another try."""
+
+
+def build_folder(candidate: bytes) -> Path:
+    """For what this source compiles. Candidates often give their extensions the same name."""
+    return home() / "builds" / digest(candidate.hex())
+
+
+def build_environment(folder: Path) -> dict[str, str]:
+    return {
+        "TORCH_EXTENSIONS_DIR": str(folder / "extensions"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+class Judge:
+    def __init__(self, device: str | None = None) -> None:
+        self.device = device
+        self.worker = Worker("kernelwright.judge.supervisor")
+
+    def check(self, job: Job) -> Verdict:
+        """Raises BadInput if the problem is at fault, and JudgeFailure if the judge is."""
+        timeout = job.limits.seconds + PROBLEM_SECONDS * max(len(job.shapes), 1)
+        try:
+            reply = self.worker.call("check", timeout, job=job.to_json(), device=self.device)
+        except WorkerStopped:
+            raise
+        except WorkerError as error:
+            self.close()
+            raise JudgeFailure(f"the judge failed on {job.problem}: {error}") from error
+        if "bad_input" in reply:
+            raise BadInput(reply["bad_input"])
+        return Verdict.from_json(reply)
+
+    def close(self) -> None:
+        """Any thread may call this. The next job starts new processes."""
+        self.worker.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
