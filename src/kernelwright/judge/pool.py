@@ -13,7 +13,7 @@ Outcome = Verdict | KernelwrightError
 
 
 class Pool:
-    def __init__(self, device: str | None = None) -> None:
+    def __init__(self, device: str | None = None, ray: str | None = None) -> None:
         self._judge = Judge(device)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
