@@ -1,5 +1,6 @@
 """Where Kernelwright keeps its files, and how it writes them."""
 
+import ast
 import functools
 import hashlib
 import importlib.util
@@ -45,15 +46,20 @@ def write_atomically(files: Mapping[Path, str]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def import_file(path: Path, name: str) -> ModuleType:
-    """Run a file as a new module. No bytecode is written beside it."""
+def import_file(
+    path: Path, name: str, tree: ast.Module | None = None, names: Mapping[str, object] = {}
+) -> ModuleType:
+    """Run a file, or a ``tree`` made from it, as a new module that starts with ``names``.
+
+    No bytecode is written beside it.
+    """
     spec = importlib.util.spec_from_loader(name, loader=None, origin=str(path))
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    module.__file__ = str(path)
+    vars(module).update(names, __file__=str(path))
     sys.modules[name] = module  # Dynamo, pickle and dataclasses look modules up by name
     try:
-        exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+        exec(compile(tree or path.read_bytes(), str(path), "exec"), module.__dict__)
     except BaseException:
         del sys.modules[name]
         raise

@@ -1,12 +1,10 @@
 """Problem files in KernelBench's form: ``Model``, ``get_inputs`` and ``get_init_inputs``."""
 
-import ast
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
 from kernelwright.base.files import digest, import_file
-from kernelwright.judge.verify import private_rng
+from kernelwright.judge.probes import private_rng
+from kernelwright.judge.shapes import Shape
+from kernelwright.judge.source import read_source
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
-
-LARGEST_FILE = 2**22  # bytes
 
 
 @contextmanager
@@ -36,25 +34,6 @@ def blamed_on_user(what: str, path: Path | None = None) -> Iterator[None]:
         raise BadInput(f"{where}{what} {verb} {describe(error)}") from error
 
 
-def read_source(path: Path) -> str:
-    """The file as Python reads it, with plain line ends."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > LARGEST_FILE:
-        raise BadInput(f"{path} is larger than {LARGEST_FILE >> 20} MiB")
-    try:
-        ast.parse(content)
-        return decode_source(content)
-    except SyntaxError as error:
-        line = f", line {error.lineno}" if error.lineno else ""
-        raise BadInput(f"{path}{line}: syntax error: {error.msg}") from error
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise BadInput(f"{path} is not Python in UTF-8: {describe(error)}") from error
-
-
 @dataclass(frozen=True)
 class Problem:
     path: Path
@@ -62,12 +41,13 @@ class Problem:
     module: ModuleType
 
     @classmethod
-    def load(cls, path: Path) -> "Problem":
+    def load(cls, path: Path, shape: str = "") -> "Problem":
         source = read_source(path)
+        tree = Shape.parse(shape).applied_to(source)
         if (folder := str(path.absolute().parent)) not in sys.path:
             sys.path.append(folder)  # it may import its neighbours, as a script can
         with blamed_on_user("the file", path), private_rng(torch.device("cpu")):
-            module = import_file(path, f"kernelwright_problem_{digest(source)}")
+            module = import_file(path, f"kernelwright_problem_{digest(source, shape)}", tree)
         model = getattr(module, "Model", None)
         if not (isinstance(model, type) and issubclass(model, torch.nn.Module)):
             raise BadInput(f"{path} has no class Model that derives from torch.nn.Module")
@@ -75,13 +55,20 @@ class Problem:
             raise BadInput(f"{path} has no function get_inputs")
         return cls(path, source, module)
 
+    def init_inputs(self) -> Any:
+        with blamed_on_user("get_init_inputs", self.path):
+            return getattr(self.module, "get_init_inputs", list)()
+
+    def model(self) -> torch.nn.Module:
+        """In the mode that its constructor leaves it in."""
+        given = self.init_inputs()
+        with blamed_on_user("Model's constructor", self.path):
+            return self.module.Model(*given)
+
     def build(self, device: torch.device) -> tuple[torch.nn.Module, Any]:
-        """The model, in the mode that its constructor leaves it in, and its inputs. Seeded."""
+        """The model and its inputs. Seeded."""
         with private_rng(device):
-            with blamed_on_user("get_init_inputs", self.path):
-                given: Any = getattr(self.module, "get_init_inputs", list)()
-            with blamed_on_user("Model's constructor", self.path):
-                model = self.module.Model(*given)
+            model = self.model()
             with blamed_on_user("get_inputs", self.path):
                 inputs = self.module.get_inputs()
         # The lock's holder may be using all of the card's memory, or timing something.

@@ -19,9 +19,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from kernelwright.base.errors import KernelwrightError, describe
 
 START_SECONDS = 300  # importing torch from a cold disk is slow, and is no candidate's fault
+END_SECONDS = 5
 _replies: IO[str] | None = None  # set within a worker
 
 
@@ -41,10 +44,22 @@ class WorkerStopped(WorkerError):
     """The caller gave up on the request."""
 
 
+def child_environment(extra: dict[str, str]) -> dict[str, str]:
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
+
+
+def _await_end(processes: list[psutil.Process]) -> None:
+    """A dead orphan may stay a zombie for ever, so that counts as ended."""
+    deadline = time.monotonic() + END_SECONDS
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
 class _Process:
     def __init__(self, module: str, environment: dict[str, str]) -> None:
-        paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-        inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", module],
@@ -52,7 +67,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=self.log,
             text=True,
-            env=inherited | environment,
+            env=child_environment(environment),
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         self.messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -75,8 +90,12 @@ class _Process:
     def kill(self) -> int:
         assert self.child.stdin
         if self.child.returncode is None:
+            descendants = []
+            with contextlib.suppress(psutil.Error):
+                descendants = psutil.Process(self.child.pid).children(recursive=True)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.child.pid, signal.SIGKILL)  # with its compilers
+            _await_end(descendants)  # those in other groups end when they find it gone
         with contextlib.suppress(BrokenPipeError):
             self.child.stdin.close()
         return self.child.wait()

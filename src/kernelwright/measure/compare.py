@@ -1,7 +1,7 @@
 """The one comparison: a result against float64, beside the error that PyTorch itself may make."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,17 @@ class Comparison:
     rms_allowed: float = 0.0
     worst_allowed: float = 0.0
     scale: float = 0.0  # the RMS of the exact values
+    index: list[int] | None = None  # of the element that the failure names
+
+    @property
+    def errors(self) -> dict[str, float]:
+        names = ("rms_error", "worst_error", "rms_allowed", "worst_allowed", "scale")
+        return {name: getattr(self, name) for name in names}
+
+
+def tightest(comparisons: Iterable[Comparison]) -> Comparison:
+    """The one nearest to its limit."""
+    return max(comparisons, key=lambda c: c.rms_error / (c.rms_allowed or 1), default=Comparison())
 
 
 def _chunks(
@@ -50,12 +61,25 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | (a.isnan() & b.isnan())
 
 
+def _chunks_on(
+    device: torch.device | None, *tensors: torch.Tensor
+) -> Iterator[tuple[tuple[int, ...], list[torch.Tensor]]]:
+    for corner, blocks in _chunks(tensors, (0,) * tensors[0].dim()):
+        yield corner, [block.to(device or tensors[0].device) for block in blocks]
+
+
 def compare(
-    got: torch.Tensor, reference: torch.Tensor, exact: torch.Tensor, least_scale: float = 0.0
+    got: torch.Tensor,
+    reference: torch.Tensor,
+    exact: torch.Tensor,
+    least_scale: float = 0.0,
+    floor_ulps: Mapping[torch.dtype, int] = FLOOR_ULPS,
+    device: torch.device | None = None,
 ) -> Comparison:
     """``reference`` is PyTorch at the user's precision, and ``exact`` is PyTorch in float64.
 
-    ``least_scale`` sets the size of an ulp for outputs that cancel to nothing.
+    ``least_scale`` sets the size of an ulp for outputs that cancel to nothing. The work is done
+    on ``device``, a chunk at a time, so the tensors need not fit there.
     """
     for what in ("shape", "dtype", "device"):
         if getattr(got, what) != getattr(reference, what):
@@ -65,12 +89,14 @@ def compare(
     if got.is_complex():
         got, reference, exact = map(torch.view_as_real, (got, reference, exact))
     if not got.is_floating_point():
-        return _compare_discrete(got, reference, exact)
+        return _compare_discrete(got, reference, exact, device)
 
     squares, worst = [0.0] * 3, [0.0] * 3  # of our error, the reference's, and the exact values
-    worst_at = ""
-    for corner, (ours, theirs, truth) in _chunks((got, reference, exact), (0,) * got.dim()):
+    worst_at, worst_index = "", None
+    for corner, (ours, theirs, truth) in _chunks_on(device, got, reference, exact):
         truth = truth.double()
+        if got.itemsize == 1:  # 8-bit floats have no arithmetic
+            ours, theirs = ours.float(), theirs.float()
         gaps = [ours - truth, theirs - truth, truth]
         norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
         if not all(map(math.isfinite, norms)):
@@ -79,19 +105,20 @@ def compare(
             if (special & ~agrees).any():
                 local, index = _where(corner, (special & ~agrees).byte())
                 return Comparison(
-                    f"{ours[local]:.6g} at {index}, where PyTorch has {theirs[local]:.6g}"
+                    f"{ours[local]:.6g} at {index}, where PyTorch has {theirs[local]:.6g}",
+                    index=index,
                 )
             gaps = [gap.nan_to_num(0.0, 0.0, 0.0) for gap in gaps]
             norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
         peaks = torch.stack([torch.linalg.vector_norm(gap, math.inf) for gap in gaps]).tolist()
         if peaks[0] > worst[0]:
-            local, index = _where(corner, gaps[0].abs())
-            worst_at = f"{ours[local]:.8g} at {index}, where float64 has {truth[local]:.8g}"
+            local, worst_index = _where(corner, gaps[0].abs())
+            worst_at = f"{ours[local]:.8g} at {worst_index}, where float64 has {truth[local]:.8g}"
         squares = [known + norm * norm for known, norm in zip(squares, norms, strict=True)]
         worst = [max(pair) for pair in zip(worst, peaks, strict=True)]
 
     rms, reference_rms, scale = (math.sqrt(total / got.numel()) for total in squares)
-    ulps = FLOOR_ULPS.get(got.dtype, 1) * torch.finfo(got.dtype).eps
+    ulps = floor_ulps.get(got.dtype, 1) * torch.finfo(got.dtype).eps
     rms_allowed = RMS_MULTIPLE * reference_rms + ulps * max(scale, least_scale)
     worst_allowed = WORST_MULTIPLE * worst[1] + 2 * ulps * max(worst[2], least_scale)
     failure = None
@@ -99,17 +126,21 @@ def compare(
         failure = f"worst error {worst[0]:.3g} is over {worst_allowed:.3g}: {worst_at}"
     elif not rms <= rms_allowed:
         failure = f"RMS error {rms:.3g} is over {rms_allowed:.3g}; the worst is {worst_at}"
-    return Comparison(failure, rms, worst[0], rms_allowed, worst_allowed, scale)
+    return Comparison(
+        failure, rms, worst[0], rms_allowed, worst_allowed, scale, worst_index if failure else None
+    )
 
 
 def _compare_discrete(
-    got: torch.Tensor, reference: torch.Tensor, exact: torch.Tensor
+    got: torch.Tensor, reference: torch.Tensor, exact: torch.Tensor, device: torch.device | None
 ) -> Comparison:
     """Exact, except for as many near ties as rounding flips in the reference itself."""
-    wrong = (got != reference) & (got != exact)
-    if int(wrong.sum()) <= RMS_MULTIPLE * int((reference != exact).sum()):
-        return Comparison()
-    local, index = _where((0,) * got.dim(), wrong.byte())
-    return Comparison(
-        f"{got[local].item()} at {index}, where PyTorch has {reference[local].item()}"
-    )
+    mistakes, flips, first = 0, 0, Comparison()
+    for corner, (ours, theirs, truth) in _chunks_on(device, got, reference, exact):
+        wrong = (ours != theirs) & (ours != truth)
+        mistakes, flips = mistakes + int(wrong.sum()), flips + int((theirs != truth).sum())
+        if mistakes and not first.failure:
+            local, index = _where(corner, wrong.byte())
+            failure = f"{ours[local].item()} at {index}, where PyTorch has {theirs[local].item()}"
+            first = Comparison(failure, index=index)
+    return first if mistakes > RMS_MULTIPLE * flips else Comparison()

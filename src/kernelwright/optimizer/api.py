@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.judge.verify import private_rng
+from kernelwright.judge.probes import private_rng
 from kernelwright.optimizer.accept import Acceptance, Rejected
 from kernelwright.optimizer.dropin import build_drop_in, twin
 from kernelwright.optimizer.export import (

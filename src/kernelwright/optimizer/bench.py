@@ -2,11 +2,9 @@
 
 import gc
 import json
-import math
 import os
 import queue
 import re
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
@@ -21,7 +19,8 @@ from kernelwright.base.errors import BadInput, tells_of_no_memory
 from kernelwright.base.files import digest, package_digest, write_atomically
 from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.target import Target
-from kernelwright.judge.problem import read_source
+from kernelwright.judge.formats.scores import fast_p, geometric_mean
+from kernelwright.judge.source import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 from kernelwright.measure.lock import RESERVED_CORE, leave_reserved_core
 from kernelwright.optimizer.accept import OURS
@@ -34,7 +33,6 @@ from kernelwright.search.workshop import Lane, Workshop, usable_cores
 
 FORMAT = 1
 ROW_FILE, LOG_FILE = "row.json", "progress.log"
-FAST_P = (0.0, 1.0, 1.5, 2.0)
 HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
 CORES_PER_JOB, BYTES_PER_JOB = 4, 7 * 2**30  # the bytes are for three contexts and the tensors
 CORES_TO_SPARE_ONE = 4
@@ -195,10 +193,6 @@ def problems_in(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: padded(path.name))
 
 
-def geometric_mean(values: Sequence[float]) -> float | None:
-    return statistics.geometric_mean(values) if values else None
-
-
 def summarize(rows: Sequence[Row]) -> Row:
     """fast_p is the share of the attempted problems that are right and over p times as fast."""
     attempted = [row for row in rows if row["status"] != "pending"]
@@ -209,7 +203,6 @@ def summarize(rows: Sequence[Row]) -> Row:
     for peer in peers:
         ratios = [row["ms"][peer] / row["ms"][OURS] for row in timed if peer in row["ms"]]
         means[peer] = geometric_mean(ratios)
-    gains = [row["speedup"] or math.ulp(0) for row in correct]  # untimed, yet counted in fast_0
     return {
         "format": FORMAT,
         "problems": len(rows),
@@ -217,7 +210,7 @@ def summarize(rows: Sequence[Row]) -> Row:
         "failed": sum(row["status"] == "failed" for row in rows),
         "pending": len(rows) - len(attempted),
         "geomean_speedup": means,
-        "fast_p": {f"{p:g}": sum(g > p for g in gains) / max(len(attempted), 1) for p in FAST_P},
+        "fast_p": fast_p([row["speedup"] for row in correct], len(attempted)),
         "rows": list(rows),
     }
 

@@ -12,15 +12,8 @@ import torch
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target, resolve_device
-from kernelwright.judge.verify import (
-    Subject,
-    Verdict,
-    Weights,
-    copied,
-    tensors_within,
-    verify,
-    with_tensors,
-)
+from kernelwright.judge.values import Weights, copied, tensors_within, with_tensors
+from kernelwright.judge.verify import Subject, Verdict, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.runtime.dispatch import main_device

@@ -16,8 +16,8 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.judge.probes import private_rng
 from kernelwright.judge.problem import blamed_on_user
-from kernelwright.judge.verify import private_rng
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report

@@ -11,7 +11,8 @@ import torch
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.judge.verify import AS_GIVEN, RESCALED, private_rng, verify
+from kernelwright.judge.probes import private_rng
+from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.floor import measure_ceiling
 from kernelwright.measure.lock import DeviceLock, load_libraries

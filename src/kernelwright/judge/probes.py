@@ -1,0 +1,64 @@
+"""A probe varies what a model's example leaves fixed: signs, scales and weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from kernelwright.judge.values import copied_tensor, is_float, storage
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    scale: float | None  # of signed random inputs; None keeps the example's values
+    perturbs_weights: bool
+    plants_nan: bool = False
+    signed: bool = True  # False only multiplies the example's values by the scale
+    varies_numbers: bool = False
+
+
+@contextmanager
+def private_rng(device: torch.device, seed: int = 0) -> Iterator[None]:
+    """Seeds the global generators, and leaves them as they were."""
+    cards = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            torch.cuda.default_generators[card.index or 0].manual_seed(seed)
+        yield
+
+
+def _rms(tensor: torch.Tensor) -> float:
+    finite = tensor.nan_to_num(0.0, 0.0, 0.0)
+    norm = float(
+        torch.linalg.vector_norm(finite, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    )
+    return norm / math.sqrt(tensor.numel())
+
+
+def varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
+    value = copied_tensor(value)
+    if probe.scale is not None and is_float(value):
+        if not probe.signed:
+            storage(value).mul_(probe.scale)
+            return value
+        size = _rms(value)
+        # An additive mask holds huge or infinite values, and says nothing of the data's scale.
+        storage(value).normal_(0.0, probe.scale * (size if 0 < size < 1e3 else 1.0))
+    return value
+
+
+def varied_weight(name: str, weight: torch.Tensor, probe: Probe) -> torch.Tensor:
+    weight = copied_tensor(weight)
+    if probe.perturbs_weights and is_float(weight):
+        values = storage(weight)
+        noise = torch.randn_like(values)
+        if "var" in name.rsplit(".", 1)[-1]:
+            values.mul_(noise.mul_(0.25).exp_())  # variances stay positive
+        else:  # additive, so that a scale of one and a bias of zero both move
+            size = _rms(weight)
+            values.add_(noise, alpha=0.25 * (size if 0 < size < 1e3 else 1.0))
+    return weight

@@ -1,0 +1,36 @@
+"""Reads the Python files that users hand in, without running them."""
+
+import ast
+from importlib.util import decode_source
+from pathlib import Path
+
+from kernelwright.base.errors import BadInput, describe
+
+LARGEST_FILE = 2**22  # bytes
+
+
+class SourceTooLarge(BadInput):
+    """The file is past the limit."""
+
+
+class BadSyntax(BadInput):
+    """The file can be read, but it is not Python."""
+
+
+def read_source(path: Path) -> str:
+    """The file as Python reads it, with plain line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > LARGEST_FILE:
+        raise SourceTooLarge(f"{path} is larger than {LARGEST_FILE >> 20} MiB")
+    try:
+        ast.parse(content)
+        return decode_source(content)
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        raise BadSyntax(f"{path}{line}: syntax error: {error.msg}") from error
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise BadSyntax(f"{path} is not Python in UTF-8: {describe(error)}") from error
