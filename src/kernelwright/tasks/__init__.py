@@ -1,0 +1,1 @@
+"""Tasks captured from a real model, and candidates scored inside that model."""
