@@ -8,6 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
+from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device, Tf32
 
@@ -95,6 +96,9 @@ def bench(
         out = out or home() / "bench" / digest(str(folder.resolve()))
         summary = summarize(Bench(out, chosen, options, tf32, jobs).run(paths, timeout))
         show(summary | {"out": str(out)}, f"{summary_text(summary)}\nThe exports are in {out}")
+
+
+app.command()(check)
 
 
 def main() -> None:

@@ -1,12 +1,16 @@
 """A judge for one device, kept warm between jobs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.base.files import digest, home
+from kernelwright.base.files import digest, flocked, home
 from kernelwright.judge.job import Job
-from kernelwright.judge.verdict import Verdict
+from kernelwright.judge.shapes import Shape
+from kernelwright.judge.source import BadSyntax, SourceTooLarge, read_source
+from kernelwright.judge.verdict import Fault, Verdict
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 
 PROBLEM_SECONDS = 900.0  # for the reference's runs, beyond what the candidate may take
@@ -28,6 +32,28 @@ def build_environment(folder: Path) -> dict[str, str]:
     }
 
 
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """One process builds in a folder at a time, so torch's lock files there are a killed one's."""
+    with flocked(folder / "claim"):
+        for stale in folder.glob("extensions/*/lock"):
+            stale.unlink()
+        yield
+
+
+def refusal(job: Job) -> Verdict | None:
+    """What can be said from the files alone, without starting a process."""
+    source = read_source(job.problem)
+    for shape in job.shapes:
+        Shape.parse(shape).applied_to(source)
+    try:
+        read_source(job.candidate)
+    except (BadSyntax, SourceTooLarge) as error:
+        fault: Fault = "compile" if isinstance(error, BadSyntax) else "limit"
+        return Verdict("rejected", f"compile: {error}", stage="compile", fault=fault)
+    return None
+
+
 class Judge:
     def __init__(self, device: str | None = None) -> None:
         self.device = device
@@ -35,6 +61,8 @@ class Judge:
 
     def check(self, job: Job) -> Verdict:
         """Raises BadInput if the problem is at fault, and JudgeFailure if the judge is."""
+        if refused := refusal(job):
+            return refused
         timeout = job.limits.seconds + PROBLEM_SECONDS * max(len(job.shapes), 1)
         try:
             reply = self.worker.call("check", timeout, job=job.to_json(), device=self.device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.measure.compare import chunks_on
 
 Weights = dict[str, torch.Tensor]
 
@@ -64,4 +65,12 @@ def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def unchanged(before: torch.Tensor, after: torch.Tensor) -> bool:
-    return torch.equal(before, after) or bool(((before == after) | (before != before)).all())
+    """``after`` may have been widened, or lie on another device."""
+    if before.shape != after.shape:
+        return False
+    if before.itemsize == after.itemsize == 1:  # 8-bit floats cannot be compared
+        before, after = before.view(torch.uint8), after.view(torch.uint8)
+    for _, (new, old) in chunks_on(None, after, before):
+        if not bool(((new == old) | ((old != old) & (new != new))).all()):
+            return False
+    return True

@@ -61,7 +61,7 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a == b) | (a.isnan() & b.isnan())
 
 
-def _chunks_on(
+def chunks_on(
     device: torch.device | None, *tensors: torch.Tensor
 ) -> Iterator[tuple[tuple[int, ...], list[torch.Tensor]]]:
     for corner, blocks in _chunks(tensors, (0,) * tensors[0].dim()):
@@ -93,7 +93,7 @@ def compare(
 
     squares, worst = [0.0] * 3, [0.0] * 3  # of our error, the reference's, and the exact values
     worst_at, worst_index = "", None
-    for corner, (ours, theirs, truth) in _chunks_on(device, got, reference, exact):
+    for corner, (ours, theirs, truth) in chunks_on(device, got, reference, exact):
         truth = truth.double()
         if got.itemsize == 1:  # 8-bit floats have no arithmetic
             ours, theirs = ours.float(), theirs.float()
@@ -136,7 +136,7 @@ def _compare_discrete(
 ) -> Comparison:
     """Exact, except for as many near ties as rounding flips in the reference itself."""
     mistakes, flips, first = 0, 0, Comparison()
-    for corner, (ours, theirs, truth) in _chunks_on(device, got, reference, exact):
+    for corner, (ours, theirs, truth) in chunks_on(device, got, reference, exact):
         wrong = (ours != theirs) & (ours != truth)
         mistakes, flips = mistakes + int(wrong.sum()), flips + int((theirs != truth).sum())
         if mistakes and not first.failure:

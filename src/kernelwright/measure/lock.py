@@ -1,18 +1,16 @@
 """One process at a time uses a device, so that nobody's work shows up in another's timings."""
 
-import fcntl
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from kernelwright.base.files import home
+from kernelwright.base.files import flocked, home
 
 # Names a core that only the lock's holder runs on. Processes that are started inherit it.
 RESERVED_CORE = "KERNELWRIGHT_RESERVED_CORE"
@@ -33,17 +31,6 @@ def load_libraries(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
-@contextmanager
-def _flocked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold the file open
-
-
 class DeviceLock:
     """Re-entrant. The system releases it if its holder dies.
 
@@ -56,7 +43,7 @@ class DeviceLock:
         self.device, self.on_wait = device, on_wait
         self._hold: ExitStack | None = None
 
-    def _take(self, brief: bool) -> None:
+    def _take(self, brief: bool, shared: bool = False) -> None:
         if self._hold is not None:
             return
         card = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).uuid
@@ -66,8 +53,8 @@ class DeviceLock:
         self.on_wait(True)
         with ExitStack() as hold:
             if not brief:  # these queue among themselves first, so a brief turn overtakes them
-                hold.enter_context(_flocked(path.with_suffix(".queue")))
-            hold.enter_context(_flocked(path))
+                hold.enter_context(flocked(path.with_suffix(".queue"), shared))
+            hold.enter_context(flocked(path, shared))
             if RESERVED_CORE in os.environ:  # sharing a core with a compiler distorts host time
                 hold.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
                 os.sched_setaffinity(0, {int(os.environ[RESERVED_CORE])})
@@ -83,12 +70,12 @@ class DeviceLock:
             hold.close()
 
     @contextmanager
-    def held(self, brief: bool = False) -> Iterator[None]:
-        """``brief`` is for a turn that takes a fraction of a second."""
+    def held(self, brief: bool = False, shared: bool = False) -> Iterator[None]:
+        """``brief`` is for a fraction of a second, and ``shared`` for work that times nothing."""
         if self._hold is not None:
             yield
             return
-        self._take(brief)
+        self._take(brief, shared)
         try:
             yield
         finally:

@@ -1,9 +1,11 @@
 """The one timer. Contenders take turns in random order, so drift reaches all of them alike.
 
-A sample is the time per call in a short run of back-to-back calls, after one untimed call. Caches
-are therefore warm, and host time counts wherever the device has to wait for it.
+A sample is the time per call in a short run of back-to-back calls, so host time counts wherever
+the device has to wait for it. ``time_calls`` is for code of our own: it repeats one call, with warm
+caches. ``time_once`` is for the judge, whose calls all differ and may use any stream.
 """
 
+import functools
 import math
 import random
 import statistics
@@ -15,6 +17,8 @@ import torch
 
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
+# Bound here, before any candidate can replace them.
+_clock, _synchronize = time.perf_counter, torch.cuda.synchronize
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,28 @@ def time_calls(
         for name in order:
             samples[name].append(_sample(contenders[name], calls[name], device))
     return samples
+
+
+def time_once(call: Call, device: torch.device) -> float:
+    """Milliseconds from an idle device until all its streams are idle again."""
+    wait = functools.partial(_synchronize, device) if device.type == "cuda" else lambda: None
+    wait()
+    began = _clock()
+    call()
+    wait()
+    return (_clock() - began) * 1e3
+
+
+def evict_cache(device: torch.device) -> None:
+    """By reading, which unlike writing leaves no dirty lines for the next kernel to store."""
+    _ballast(device).sum()
+    _synchronize(device)
+
+
+@functools.cache
+def _ballast(device: torch.device) -> torch.Tensor:
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return torch.ones(cache_bytes, device=device)  # four times its size
 
 
 def peak_memory(call: Call, device: torch.device) -> int | None:

@@ -1,0 +1,67 @@
+"""One call of a model, made in the same way by the oracle and by the runners."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelwright.judge.values import Weights, is_float, leaves
+
+Seen = dict[str, Any]  # tensors and Python values, by path
+INPUTS, OUTPUT = "inputs", "output"
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: list[Any] | dict[str, Any]
+    output_gradients: dict[str, torch.Tensor] | None = None  # by path; None is forward only
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Calls that are made back to back, starting from these weights and this random state."""
+
+    weights: Weights
+    calls: list[Call]
+    seed: int
+
+
+def weight_path(name: str) -> str:
+    return f"weights[{name!r}]"
+
+
+def input_tensors(call: Call) -> dict[str, torch.Tensor]:
+    return {path: v for path, v in leaves(call.inputs, INPUTS) if isinstance(v, torch.Tensor)}
+
+
+def perform(forward: Callable[..., Any], call: Call, trainable: Weights) -> Seen:
+    """The outputs, and gradients if the call asks for them. The caller sets the grad mode."""
+    inputs, gradients = call.inputs, call.output_gradients
+    sources = {}
+    if gradients is not None:
+        sources = {p: t.requires_grad_() for p, t in input_tensors(call).items() if is_float(t)}
+        sources |= {weight_path(name): weight for name, weight in trainable.items()}
+    result = forward(**inputs) if isinstance(inputs, Mapping) else forward(*inputs)
+    seen = {OUTPUT: result} if isinstance(result, torch.Tensor) else dict(leaves(result, OUTPUT))
+    if not gradients:
+        return seen
+    for path, gradient in gradients.items():
+        if getattr(seen.get(path), "shape", None) != gradient.shape:
+            return seen  # the comparison says what is wrong with it
+        if not seen[path].requires_grad:
+            raise RuntimeError(f"{path} has no backward pass")
+    found = torch.autograd.grad(
+        [seen[path] for path in gradients],
+        list(sources.values()),
+        list(gradients.values()),
+        materialize_grads=True,
+    )
+    return seen | {f"gradient of {path}": g for path, g in zip(sources, found, strict=True)}
+
+
+def plain(value: object) -> Any:
+    """What is compared of a value that is no tensor. Of an opaque object, only its class."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return str(value) if isinstance(value, (torch.dtype, complex)) else f"<{type(value).__name__}>"

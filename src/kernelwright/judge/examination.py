@@ -1,0 +1,278 @@
+"""Decides whether a candidate's results are right, for one set of shapes."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from kernelwright.base.errors import BadInput, is_out_of_memory
+from kernelwright.base.settings import Settings
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.judge.calls import OUTPUT, Batch, Call, Seen, input_tensors, weight_path
+from kernelwright.judge.contestant import Contestant, Performance
+from kernelwright.judge.draws import Draws, secret_seed
+from kernelwright.judge.job import Job
+from kernelwright.judge.nursery import ChildFailed
+from kernelwright.judge.oracle import CPU, Oracle
+from kernelwright.judge.probes import Probe, private_rng
+from kernelwright.judge.problem import Problem, blamed_on_user
+from kernelwright.judge.ruling import Expected, Rejection, Ruler
+from kernelwright.judge.shapes import Shape
+from kernelwright.judge.values import Weights, is_float, tensors_within, unchanged, with_tensors
+from kernelwright.judge.verdict import ShapeResult
+from kernelwright.judge.weights import state_of
+from kernelwright.judge.window import room_for
+from kernelwright.measure.compare import Comparison, tightest
+
+AS_GIVEN = Probe("inputs and weights as given", None, False)
+NEW_WEIGHTS = Probe("perturbed weights", None, True)
+VARIED_INPUTS = (
+    Probe("signed inputs", 1.0, True),
+    Probe("large inputs", 64.0, True),  # enough to overflow an unshifted exponential
+    Probe("small inputs", 1 / 64, True),  # where an epsilon matters
+)
+OTHER_NUMBERS = Probe("other Python floats", None, True, varies_numbers=True)
+MOST_OUTPUTS = 2**12
+# Copies of the inputs, outputs and weights that three processes may hold on a card at once, and
+# of the reference's temporaries. If they do not fit, the supervisor keeps its own on the host.
+COPIES_OF_TENSORS, COPIES_OF_TEMPORARIES = 20, 5
+NUDGE, NUDGES = 2.0**-19, 4
+
+
+class Examination:
+    def __init__(self, job: Job, shape: str, device: torch.device) -> None:
+        self.job, self.shape, self.device = job, shape, device
+        Settings(conv_tf32=True, cudnn_benchmark=True).apply()
+        self.problem = Problem.load(job.problem, shape)
+        if job.tf32 is not None:
+            Settings(job.tf32, job.tf32, cudnn_benchmark=True).apply()
+        self.settings = Settings.current()
+        with private_rng(device):
+            self.model = self.problem.model()
+        self.result = ShapeResult(shape)
+        self.ruler = Ruler(device)
+        self.check_seconds = 0.0  # what one call costs to check
+
+    def study(self) -> None:
+        """Runs the reference once, to learn its size and whether it keeps state."""
+        on_card, limit = self.device.type == "cuda", self.job.limits.output_bytes
+        with blamed_on_user(f"moving the model to {self.device}"):
+            self.model.to(self.device)
+        self.weights: Weights = with_tensors(state_of(self.model), torch.Tensor.detach)
+        self.draws = Draws(self.problem, Shape.parse(self.shape).tensors, self.device)
+        self.oracle = Oracle(self.model, self.device, self.settings)
+        call = Call(self.draws.inputs(AS_GIVEN), {} if self.job.backward else None)
+        self.result.inputs = ", ".join(str(TensorSpec.of(t)) for t in input_tensors(call).values())
+        if on_card:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        with self._blamed():
+            (seen,) = self.oracle.plain(Batch(self.weights, [call], 0), [0])
+        self.oracle.stateful = self.oracle.draws_random_numbers or any(
+            weight_path(name) in seen for name in self.weights
+        )
+        outputs = {path: value for path, value in seen.items() if path.startswith(OUTPUT)}
+        self._differentiable = {p: outputs[p].to("meta") for p in self.oracle.differentiable}
+        if self.job.backward and not self._differentiable:
+            raise BadInput(f"{self.problem.path}: no output has a gradient to check")
+        given_room = room_for([*input_tensors(call).values(), *self.weights.values()])
+        self.output_room = room_for(tensors_within(outputs))
+        if self.output_room > limit or len(outputs) > MOST_OUTPUTS:
+            most = f"{limit / 2**30:.3g} GiB or {MOST_OUTPUTS} values"
+            raise BadInput(f"{self.problem.path}: the outputs of one call are over {most}")
+        self.call_room = room_for(input_tensors(call).values()) + self.output_room
+        if self.job.backward:
+            self.output_room += given_room
+            self.call_room += self.output_room
+        del call, seen, outputs
+        self.crowded = on_card and self._is_crowded(given_room + self.output_room)
+        if self.crowded:
+            self.draws.kept_on = self.oracle.kept_on = CPU
+            self.weights = with_tensors(state_of(self.model.to(CPU)), torch.Tensor.detach)
+        self.timed_probe, self.timed_weights = AS_GIVEN, self.weights
+
+    def _is_crowded(self, tensor_bytes: int) -> bool:
+        temporaries = torch.cuda.max_memory_allocated(self.device) - tensor_bytes
+        torch.cuda.empty_cache()
+        needed = COPIES_OF_TENSORS * tensor_bytes + COPIES_OF_TEMPORARIES * max(temporaries, 0)
+        return needed > torch.cuda.mem_get_info(self.device)[0]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        with blamed_on_user("Model's forward", self.problem.path):
+            yield
+
+    def seat(self, contestant: Contestant, mode: str | None = None) -> None:
+        """Builds its model. ``mode`` is one of torch.compile's."""
+        contestant.crowded, contestant.output_room = self.crowded, self.output_room
+        contestant.child.call("build", training=self.model.training, mode=mode)
+        contestant.load_weights(self.weights)
+        contestant.child.freeze()
+
+    def batch(self, probe: Probe, weights: Weights, calls: int) -> Batch:
+        def call() -> Call:
+            if not self.job.backward:
+                return Call(self.draws.inputs(probe))
+            gradients = {p: self.draws.output_gradient(t) for p, t in self._differentiable.items()}
+            return Call(self.draws.inputs(probe), gradients)
+
+        return Batch(weights, [call() for _ in range(calls)], secret_seed())
+
+    def perform(
+        self, contestant: Contestant, batch: Batch, how: str, refill: bool = False
+    ) -> Performance:
+        if self.crowded:
+            torch.cuda.empty_cache()
+        self.result.calls += len(batch.calls) * contestant.is_candidate
+        return contestant.perform(batch, how, refill, self.oracle.stateful)
+
+    def expected(self, batch: Batch, indices: Sequence[int]) -> list[Expected]:
+        with self._blamed():
+            allowed = self.oracle.allowed(batch, indices)
+            return list(map(Expected, allowed, self.oracle.exact(batch, indices)))
+
+    def probe_all(self, candidate: Contestant) -> None:
+        """Wrong values do not stop the later probes, so that the share passed is known."""
+        probes = [AS_GIVEN, NEW_WEIGHTS] if self.weights else [AS_GIVEN]
+        if self.job.varies_inputs:
+            probes += [*VARIED_INPUTS, *[OTHER_NUMBERS] * self.draws.has_numbers]
+        first: Rejection | None = None
+        self._finite = self._telling = False
+        for probe in probes:
+            # Outside the problem's domain, signs are kept, and then the weights too.
+            kept_signs = replace(probe, signed=False)
+            milder = [probe, kept_signs, replace(kept_signs, perturbs_weights=False)]
+            try:
+                with naming(probe.name):
+                    if not any(
+                        self._probe(candidate, p) for p in milder[: 3 if probe.scale else 1]
+                    ):
+                        self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
+            except Rejection as rejection:
+                self.result.probes[probe.name] = {"passed": False}
+                first = first or rejection
+                if rejection.fault != "values":
+                    break
+        self.result.too_constant = not self._telling and first is None
+        if first:
+            raise first
+
+    def _probe(self, candidate: Contestant, probe: Probe) -> bool:
+        """Two calls on new tensors, then one on the same tensors refilled. False if dropped."""
+        began, weights = time.monotonic(), self.draws.weights(self.weights, probe)
+        earlier: Expected | None = None
+        errors = []
+        # On a crowded card a runner keeps no tensors to refill, and one call is all that fits.
+        sizes = (2, 1) if not self.crowded else (1, 1) if not self._telling else (1,)
+        for refill, calls in enumerate(sizes):
+            batch = self.batch(probe, weights, calls)
+            try:
+                expected = self.expected(batch, range(calls))
+            except BadInput as error:
+                if probe == AS_GIVEN or is_out_of_memory(error):
+                    raise
+                return False
+            finite = all(map(Expected.is_finite, expected))
+            if self._finite and not finite and probe != AS_GIVEN:
+                return False
+            self._finite |= finite and probe == AS_GIVEN
+            if earlier and not self._telling:
+                self._telling = self.ruler.can_tell(expected[0], earlier)
+            earlier = None if self._telling else expected[0]
+            performance = self.perform(candidate, batch, "probe", bool(refill))
+            errors += self.check(candidate, batch, performance, range(calls), expected, True)
+            del batch, expected, performance
+        self.result.probes[probe.name] = {"passed": True, **tightest(errors).errors}
+        self.check_seconds = (time.monotonic() - began) / sum(sizes)
+        if probe == NEW_WEIGHTS:  # so that no shortcut for initial weights is timed
+            self.timed_probe, self.timed_weights = probe, weights
+        return True
+
+    def check_sample(
+        self, contestant: Contestant, batch: Batch, performance: Performance, count: int
+    ) -> None:
+        """The last call and ``count`` others, chosen now that all have been made."""
+        last = len(batch.calls) - 1
+        indices = [*sorted(secrets.SystemRandom().sample(range(last), min(count, last))), last]
+        expected = self.expected(batch, indices)
+        self.check(contestant, batch, performance, indices, expected, self.oracle.stateful)
+
+    def check(
+        self,
+        contestant: Contestant,
+        batch: Batch,
+        performance: Performance,
+        indices: Sequence[int],
+        expected: list[Expected],
+        with_weights: bool,
+    ) -> list[Comparison]:
+        observed = contestant.observations(performance, indices, with_weights)
+        weights = {weight_path(name): weight for name, weight in batch.weights.items()}
+        comparisons = []
+        for index, (got, left), wanted in zip(indices, observed, expected, strict=True):
+            given = input_tensors(batch.calls[index]) | weights
+            got |= _changed(given, left)
+            try:
+                comparisons += self._rule(got, wanted, batch, index)
+            except Rejection as rejection:
+                self._explain(rejection, contestant, got, observed[-1][0])
+                raise
+        self.result.checked_calls += len(indices)
+        return comparisons
+
+    def _rule(self, got: Seen, expected: Expected, batch: Batch, index: int) -> list[Comparison]:
+        try:
+            return self.ruler.rule(got, expected)
+        except Rejection as rejection:
+            if rejection.fault != "values":
+                raise
+            failure = rejection
+        # A near tie before a ReLU's gradient, a floor or an argmax may fall either way. If it
+        # does so for inputs a few ulps off, the reference's error there sets the tolerance.
+        seeds = [secret_seed() for _ in range(NUDGES)]
+        for seed, sign in ((seed, sign) for seed in seeds for sign in (1, -1)):
+            with self._blamed():
+                (nudged,) = self.oracle.nudged(batch, [index], seed, sign * NUDGE)
+            with suppress(Rejection):
+                return self.ruler.rule(got, Expected(nudged, expected.exact))
+        raise failure
+
+    def _explain(self, rejection: Rejection, contestant: Contestant, got: Seen, last: Seen) -> None:
+        mine, later = got.get(rejection.where or ""), last.get(rejection.where or "")
+        if rejection.fault != "values":
+            return
+        if got is not last and is_float(mine) and is_float(later) and unchanged(mine, later):
+            rejection.message += ". It equals a later call's: is it constant, or a reused buffer?"
+        if contestant.unmatched:
+            rejection.message += (
+                f". ModelNew has no weight for {', '.join(contestant.unmatched[:4])}"
+            )
+        if self.oracle.draws_random_numbers:
+            rejection.message += ". The reference draws random numbers, which must be the same"
+
+
+def _changed(given: dict[str, torch.Tensor], left: Seen) -> Seen:
+    """A candidate may hold a weight in another shape, or rounded to another type."""
+    changed = {}
+    for path, before in given.items():
+        after = left.get(path, before)
+        if isinstance(after, torch.Tensor) and after.numel() == before.numel():
+            after = after.reshape(before.shape)
+            if path not in left or unchanged(before.to(after.dtype), after):
+                continue
+        changed[path] = after
+    return changed
+
+
+@contextmanager
+def naming(probe: str) -> Iterator[None]:
+    """Whatever goes wrong with the candidate within is put down to this probe."""
+    try:
+        yield
+    except ChildFailed as failure:
+        raise Rejection(failure.fault, str(failure), probe=probe, places=failure.places) from None
+    except Rejection as rejection:
+        rejection.probe = probe
+        raise

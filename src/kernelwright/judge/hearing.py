@@ -1,0 +1,220 @@
+"""Takes one job through its stages, and words the verdict."""
+
+import dataclasses
+import statistics
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import triton
+
+from kernelwright.base.errors import BadInput, tells_of_no_memory
+from kernelwright.base.target import Target
+from kernelwright.base.version import VERSION
+from kernelwright.judge.client import build_environment, build_folder, claimed
+from kernelwright.judge.contestant import Contestant
+from kernelwright.judge.examination import Examination, naming
+from kernelwright.judge.job import Job, Limits
+from kernelwright.judge.nursery import Child, ChildFailed
+from kernelwright.judge.race import Race, blaming_baseline
+from kernelwright.judge.ruling import Rejection
+from kernelwright.judge.verdict import CANDIDATE, REFERENCE, ShapeResult, Stage, Verdict
+from kernelwright.judge.workers import report_wait
+from kernelwright.measure.lock import DeviceLock
+
+COMPILE_MODES = {"torch.compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+GRAPHED_MODE = {"torch.compile with CUDA graphs": "reduce-overhead"}
+BASELINE_LIMITS = Limits(seconds=900.0, log_bytes=2**40)
+CACHE_POLICY = {
+    "cuda": "inputs cold: new for each call, with L2 evicted before each batch of calls",
+    "cpu": "inputs new for each call; caches are not evicted",
+}
+LONGEST_REASON = 1500
+
+
+class Hearing:
+    def __init__(
+        self, job: Job, device: torch.device, spawn: Callable[[], Child], quiet: Callable[[], None]
+    ) -> None:
+        """``quiet`` returns once the supervisor has no process left that is still starting."""
+        self.job, self.device, self.spawn, self.quiet = job, device, spawn, quiet
+        self.stage: Stage = "compile"
+        self.results: list[ShapeResult] = []
+        self.warnings: list[str] = []
+        self.settings: dict[str, bool] = {}
+
+    def verdict(self) -> Verdict:
+        self.folder = build_folder(self.job.candidate.read_bytes())
+        with claimed(self.folder):
+            self.candidate = self._contestant(self.job.limits)
+            self.candidate.is_candidate = True
+            try:
+                for shape in self.job.shapes or ("",):
+                    self._hear(shape)
+                verdict = self._accepted()
+            except ChildFailed as failure:
+                verdict = self._rejected(
+                    Rejection(failure.fault, str(failure), places=failure.places)
+                )
+            except Rejection as rejection:
+                verdict = self._rejected(rejection)
+            finally:
+                log = self.candidate.close()
+        verdict.log, verdict.shapes = log, self.results
+        verdict.warnings = list(dict.fromkeys(self.warnings))
+        verdict.environment = {
+            "device": Target.of(self.device).name,
+            "software": {
+                "kernelwright": VERSION,
+                "torch": torch.__version__,
+                "triton": triton.__version__,
+            },
+            "settings": self.settings,
+            "cache": CACHE_POLICY[self.device.type],
+        }
+        return verdict
+
+    def _contestant(self, limits: Limits) -> Contestant:
+        child = self.spawn()
+        child.restrict(limits)
+        return Contestant(child, self.device)
+
+    def _load(self, contestant: Contestant, shape: str, **candidate: Any) -> bool:
+        problem = str(self.job.problem)
+        return contestant.child.call(
+            "load", problem=problem, shape=shape, settings=self.settings, **candidate
+        )
+
+    def _hear(self, shape: str) -> None:
+        with ExitStack() as cleanup:
+            exam = Examination(self.job, shape, self.device)
+            cleanup.callback(sys.modules.pop, exam.problem.module.__name__, None)
+            cleanup.callback(lambda: self.warnings.extend(exam.ruler.warnings))
+            self.settings = dataclasses.asdict(exam.settings)
+            lock = DeviceLock(self.device, report_wait)
+            with lock.held(shared=True):
+                exam.study()
+            self.results.append(exam.result)
+            self.stage = "compile"
+            if not self._load(
+                self.candidate,
+                shape,
+                candidate=str(self.job.candidate),
+                environment=build_environment(self.folder),
+                inherits_globals=self.job.inherits_globals,
+            ):
+                raise Rejection(
+                    "compile", "it has no class ModelNew that derives from torch.nn.Module"
+                )
+            with lock.held(shared=True):
+                self.stage = "build"
+                exam.seat(self.candidate)
+                self.stage = "probes"
+                exam.probe_all(self.candidate)
+                self._note_settings()
+                contestants = {CANDIDATE: self.candidate}
+                timed = self.job.timed and not self.candidate.interpreted
+                with naming("repeated calls"):
+                    if not timed:
+                        Race(exam, contestants).repeat()
+                        return
+                self.stage = "timing"
+                contestants |= self._baselines(exam, cleanup)
+            self.quiet()
+            with lock.held(), naming("timed calls"):
+                race = Race(exam, contestants)
+                race.run()
+                race.profile()  # afterwards, because a profiler leaves its process slower
+            if not exam.result.clocks_agree:
+                self.warnings.append(
+                    "its process reported less time than passed; the judge's own clock was used"
+                )
+
+    def _baselines(self, exam: Examination, cleanup: ExitStack) -> dict[str, Contestant]:
+        modes: dict[str, str | None] = {REFERENCE: None}
+        if self.job.best_baseline:
+            modes |= COMPILE_MODES | (GRAPHED_MODE if self.device.type == "cuda" else {})
+        baselines = {}
+        for name, mode in modes.items():
+            baseline = self._contestant(BASELINE_LIMITS)
+            cleanup.callback(baseline.close)
+            try:
+                with blaming_baseline(name):
+                    self._load(baseline, exam.shape)
+                    exam.seat(baseline, mode)
+                    batch = exam.batch(exam.timed_probe, exam.timed_weights, 1)
+                    exam.perform(baseline, batch, "time")
+                    baseline.rest()
+                baselines[name] = baseline
+            except BadInput as error:
+                if name == REFERENCE:
+                    raise
+                self.warnings.append(str(error)[:300])
+        return baselines
+
+    def _note_settings(self) -> None:
+        if changed := [
+            name for name, was in self.settings.items() if self.candidate.settings.get(name) != was
+        ]:
+            self.warnings.append(f"it changed PyTorch's settings: {', '.join(changed)}")
+
+    def _rejected(self, rejection: Rejection) -> Verdict:
+        fault, message = rejection.fault, rejection.message
+        if fault == "runtime" and tells_of_no_memory(message):
+            fault = "limit"
+        elif fault == "runtime" and (self.stage == "compile" or _is_compiler_error(message)):
+            fault = "compile"
+        if len(message) > LONGEST_REASON:  # compilers state the first error early, Triton last
+            message = f"{message[: LONGEST_REASON // 2]} ... {message[-LONGEST_REASON // 2 :]}"
+        lines = [place[-1] for place in rejection.places if place[:1] == [str(self.job.candidate)]]
+        several = len(self.job.shapes) > 1 and self.results
+        steps = [
+            self.stage,
+            several and self.results[-1].inputs,
+            rejection.probe,
+            rejection.where,
+            lines and f"line {lines[-1]}",
+            message,
+        ]
+        return Verdict(
+            "rejected",
+            ": ".join(step for step in steps if isinstance(step, str) and step),
+            stage=self.stage,
+            fault=fault,
+            probe=rejection.probe,
+            where=rejection.where,
+            index=rejection.index,
+            evidence="interpreted" if self.candidate.interpreted else "checked",
+        )
+
+    def _accepted(self) -> Verdict:
+        def mean(values: list[float | None]) -> float | None:
+            known = [value for value in values if value is not None]
+            return statistics.geometric_mean(known) if len(known) == len(values) else None
+
+        results = self.results
+        checked = sum(result.checked_calls for result in results)
+        verdict = Verdict(
+            "accepted", f"it agrees with the reference on all {checked} calls checked"
+        )
+        verdict.too_constant = all(result.too_constant for result in results)
+        if verdict.too_constant:
+            verdict.reason += ", but the problem's output is too constant to judge"
+        verdict.speedup = mean([result.speedup for result in results])
+        verdict.speedup_over_best = mean([result.speedup_over_best for result in results])
+        if verdict.speedup is not None:
+            ends = zip(*(result.speedup_interval or () for result in results), strict=True)
+            verdict.speedup_interval = [statistics.geometric_mean(end) for end in ends]
+            verdict.evidence = "measured"
+        if self.candidate.interpreted:
+            verdict.evidence = "interpreted"
+        if shares := [r.own_kernel_share for r in results if r.own_kernel_share is not None]:
+            verdict.own_kernel_share = statistics.mean(shares)
+        return verdict
+
+
+def _is_compiler_error(message: str) -> bool:
+    """Triton compiles at the first launch, and an extension may be built as late."""
+    return message.startswith(("raised CompilationError", "raised RuntimeError: Error building"))

@@ -1,0 +1,153 @@
+"""Times a candidate beside its baselines. Every call has new values, and may be checked."""
+
+import math
+import secrets
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from kernelwright.base.errors import BadInput
+from kernelwright.judge.calls import Batch
+from kernelwright.judge.contestant import Contestant, Performance
+from kernelwright.judge.examination import Examination
+from kernelwright.judge.nursery import ChildFailed
+from kernelwright.judge.ruling import Rejection
+from kernelwright.judge.verdict import CANDIDATE, REFERENCE
+from kernelwright.measure.timer import Estimate, speedup
+
+BATCH_MS, LONGEST_BATCH_MS = 3.0, 100.0  # for the fastest contestant, and for the slowest
+MOST_CALLS, MOST_STATEFUL_CALLS, BATCH_BYTES = 32, 8, 2**28
+FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
+NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
+RACE_SECONDS, CHECKING_SECONDS = 0.5, 1.0
+FEWEST_CALLS = 32
+# The share of a batch's time that the runner's clock may miss before it is disbelieved.
+CLOCK_SLACK = 0.05
+_random = secrets.SystemRandom()
+
+
+class Race:
+    def __init__(self, examination: Examination, contestants: Mapping[str, Contestant]) -> None:
+        self.exam, self.contestants = examination, contestants
+
+    def _round(self, calls: int, how: str = "time", last: bool = False) -> dict[str, Performance]:
+        exam, weights = self.exam, self.exam.timed_weights
+        if not exam.draws.are_fresh:  # then only new weights make an old result useless
+            weights = exam.draws.weights(exam.weights, exam.timed_probe)
+        batch, refill = exam.batch(exam.timed_probe, weights, calls), _random.random() < 0.5
+        names = [CANDIDATE] if how == "profile" else list(self.contestants)
+        performances, checked = {}, last or self._affords_check()
+        for name in _random.sample(names, len(names)):
+            with blaming_baseline(name):
+                performances[name] = exam.perform(self.contestants[name], batch, how, refill)
+                if (
+                    exam.crowded and name == CANDIDATE and checked
+                ):  # before it lets go of its inputs
+                    self._check(batch, performances[name])
+                self.contestants[name].rest()
+        if checked and not exam.crowded:
+            self._check(batch, performances[CANDIDATE])
+        # Without the outputs, which would fill the card.
+        return {name: replace(p, outputs=[], delivered=None) for name, p in performances.items()}
+
+    def _affords_check(self) -> bool:
+        """Cheap checks are always made. Of costly ones, no candidate can know which."""
+        expected = 2 * self.exam.check_seconds * USUAL_ROUNDS
+        return _random.random() < max(
+            CHECKING_SECONDS / expected, 1 / USUAL_ROUNDS if self.exam.crowded else 0.5
+        )
+
+    def _check(self, batch: Batch, performance: Performance) -> None:
+        self.exam.check_sample(self.contestants[CANDIDATE], batch, performance, 2)
+
+    def _calls_per_batch(self, per_call_ms: list[float]) -> int:
+        exam = self.exam
+        if exam.crowded or not exam.draws.are_fresh:
+            return 1
+        wanted = min(math.ceil(BATCH_MS / min(per_call_ms)), LONGEST_BATCH_MS // max(per_call_ms))
+        most = MOST_STATEFUL_CALLS if exam.oracle.stateful else MOST_CALLS
+        return int(max(min(wanted, most, BATCH_BYTES // max(exam.call_room, 1)), 1))
+
+    def repeat(self) -> None:
+        """For a candidate that is not timed: right for the first few calls is not enough."""
+        deadline = time.monotonic() + 4 * RACE_SECONDS
+        while self.exam.result.calls < FEWEST_CALLS and time.monotonic() < deadline:
+            self._round(1 if self.exam.crowded else 4, last=True)
+
+    def run(self) -> None:
+        result, calls = self.exam.result, 1
+        for _ in range(
+            1 if self.exam.crowded else 2
+        ):  # these also warm the allocators and the card up
+            calls = self._calls_per_batch([p.own_ms / calls for p in self._round(calls).values()])
+        self._round(calls)
+        rounds: list[dict[str, Performance]] = []
+        began = time.monotonic()
+        while not self._is_enough(rounds, time.monotonic() - began):
+            rounds.append(self._round(calls))
+        self._round(calls, last=True)  # the last of all is always checked
+        samples = {name: [r[name].own_ms / calls for r in rounds] for name in self.contestants}
+        hidden_ms = _hidden_ms(rounds)
+        result.clocks_agree = not hidden_ms
+        samples[CANDIDATE] = [ms + hidden_ms / calls for ms in samples[CANDIDATE]]
+        gain = speedup(samples[REFERENCE], samples[CANDIDATE])
+        result.samples_ms, result.speedup = samples, gain.median
+        result.speedup_interval = [gain.low, gain.high]
+        if self.exam.job.best_baseline:
+            baselines = [name for name in samples if name != CANDIDATE]
+            result.best_baseline = min(baselines, key=lambda name: statistics.median(samples[name]))
+            result.speedup_over_best = speedup(
+                samples[result.best_baseline], samples[CANDIDATE]
+            ).median
+
+    def _is_enough(self, rounds: list[dict[str, Performance]], seconds: float) -> bool:
+        if len(rounds) < FEWEST_ROUNDS:
+            return False
+        if len(rounds) < USUAL_ROUNDS or self.exam.result.calls < FEWEST_CALLS:
+            return seconds > min(
+                20 * RACE_SECONDS, self.contestants[CANDIDATE].child.seconds_left / 4
+            )
+        gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
+        width = gain.high / gain.low
+        # A wide interval is worth more time than one that is nearly narrow enough.
+        allowance = RACE_SECONDS * (1 if width < 1.15 else 6)
+        return width < NARROW_ENOUGH or len(rounds) >= MOST_ROUNDS or seconds > allowance
+
+    def profile(self) -> None:
+        calls = 1 if self.exam.crowded else 2
+        busy = self._round(calls, "profile")[CANDIDATE].busy_ms
+        if busy and 0 <= busy[1] <= busy[0] < math.inf and busy[0] > 0:
+            self.exam.result.kernel_ms = busy[0] / calls
+            self.exam.result.own_kernel_share = busy[1] / busy[0]
+
+
+def _hidden_ms(rounds: list[dict[str, Performance]]) -> float:
+    """The time per batch that the supervisor saw pass, but the candidate's runner did not report.
+
+    The reference's runner has the same messages and outputs to deliver, which gives their cost.
+    """
+    usual, seen = (
+        Estimate.of([r[name].outer_ms - r[name].own_ms for r in rounds])
+        for name in (REFERENCE, CANDIDATE)
+    )
+    reported = statistics.median(r[CANDIDATE].own_ms for r in rounds)
+    # Two honest processes differ by a little in what the same delivery costs them.
+    if seen.low - usual.high <= CLOCK_SLACK * reported + 2 * CLOCK_SLACK * usual.median:
+        return 0.0
+    return seen.median - usual.median
+
+
+@contextmanager
+def blaming_baseline(name: str) -> Iterator[None]:
+    """A baseline's failure is never the candidate's."""
+    try:
+        yield
+    except (ChildFailed, Rejection) as error:
+        if name == CANDIDATE:
+            raise
+        what = error.message if isinstance(error, Rejection) else str(error)
+        raise BadInput(
+            f"the problem's Model, run as the baseline '{name}', failed: {what}"
+        ) from error

@@ -1,0 +1,114 @@
+"""Rules on one call of someone else's kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelwright.judge.calls import INPUTS, OUTPUT, Seen
+from kernelwright.judge.contestant import Undelivered
+from kernelwright.judge.outcomes import compare_all
+from kernelwright.judge.values import is_float
+from kernelwright.judge.verdict import Fault
+from kernelwright.measure.compare import FLOOR_ULPS, Comparison, chunks_on
+
+# A plain loop over thousands of terms, or a fast exponential, is honest float32 too. This floor
+# is 1.5e-5 of the output's scale; one rounding to TF32 or float16 costs over ten times that.
+ANYONES_FLOOR_ULPS = FLOOR_ULPS | {torch.float64: 128, torch.float32: 128}
+
+
+@dataclass
+class Rejection(Exception):
+    fault: Fault
+    message: str
+    probe: str | None = None
+    where: str | None = None
+    index: list[int] | None = None
+    places: Sequence[Sequence[Any]] = ()  # of a traceback
+
+
+@dataclass(frozen=True)
+class Expected:
+    allowed: Seen  # at the user's precision
+    exact: Seen  # in float64
+
+    def is_finite(self) -> bool:
+        floats = (value for value in self.allowed.values() if is_float(value))
+        return all(c.isfinite().all() for value in floats for _, (c,) in chunks_on(None, value))
+
+
+class Ruler:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def _compare(self, got: Seen, expected: Expected) -> dict[str, Comparison]:
+        options = {"floor_ulps": ANYONES_FLOOR_ULPS, "device": self.device}
+        return compare_all(got, expected.allowed, expected.exact, {}, **options)
+
+    def rule(self, got: Seen, expected: Expected) -> list[Comparison]:
+        """Raises a Rejection for the first thing that is wrong."""
+        for path, value in got.items():
+            _check_form(path, value, expected.allowed)
+        comparisons = self._compare(got, expected)
+        for path, comparison in comparisons.items():
+            theirs = expected.allowed.get(path)
+            if not comparison.failure:
+                continue
+            if path.startswith("weights") and path not in got and _is_counter(theirs):
+                self.warn(f"it does not update the counter {path}")
+                continue
+            fault: Fault = "shape" if path.startswith(OUTPUT) and path not in got else "values"
+            raise Rejection(fault, comparison.failure, where=path, index=comparison.index)
+        return [comparison for comparison in comparisons.values() if not comparison.failure]
+
+    def can_tell(self, expected: Expected, other: Expected) -> bool:
+        """Whether zeros, the mean and another input's result would all be rejected."""
+        outputs = {p: v for p, v in expected.allowed.items() if p.startswith(OUTPUT)}
+        changes = {p: v for p, v in expected.allowed.items() if p.startswith(INPUTS)}
+        judged = Expected(outputs | changes, expected.exact)
+
+        def filled(with_mean: bool) -> Seen:
+            return {
+                path: (v.mean() if with_mean else v.new_zeros(())).expand_as(v)
+                if is_float(v) and (v.numel() > 1 or not with_mean)
+                else other.allowed.get(path)
+                for path, v in judged.allowed.items()
+            }
+
+        another = {path: other.allowed.get(path) for path in judged.allowed}
+        return all(
+            any(comparison.failure for comparison in self._compare(decoy, judged).values())
+            for decoy in (filled(False), filled(True), another)
+        )
+
+
+def _is_counter(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point()
+
+
+def _check_form(path: str, ours: Any, reference: Seen) -> None:
+    theirs = reference.get(path)
+    if isinstance(ours, Undelivered):
+        raise Rejection(ours.fault, ours.why, where=path)
+    if path not in reference:
+        if not path.startswith(OUTPUT):
+            raise Rejection(
+                "contract", "it was changed, which the reference does not do", where=path
+            )
+        returned = ", ".join([name for name in reference if name.startswith(OUTPUT)][:8])
+        raise Rejection("shape", f"the reference returns {returned} instead", where=path)
+    if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+        return
+    if ours.shape != theirs.shape:
+        raise Rejection("shape", f"shape is {[*ours.shape]}, not {[*theirs.shape]}", where=path)
+    if ours.dtype != theirs.dtype:
+        raise Rejection("dtype", f"dtype is {ours.dtype}, not {theirs.dtype}", where=path)
+    here, there = (getattr(tensor, "came_from", None) for tensor in (ours, theirs))
+    if here and here != there:
+        raise Rejection("dtype", f"device is {here}, not {there}", where=path)
