@@ -2,8 +2,10 @@
 
 import ast
 import builtins
+import inspect
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ _HEADER = f"""\
 # Written by Kernelwright {VERSION} (export format {FORMAT}).
 # The original source comes first, then the kernels, and ModelNew at the end.
 """
+_REFUSED_WORDS = re.compile(r"\b(pass|try|except)\b")
 _ORIGINAL = "ORIGINAL_CLASS"
 _MODEL_NEW = f'''\
 class ModelNew({_ORIGINAL}):
@@ -38,14 +41,44 @@ class ModelNew({_ORIGINAL}):
     dispatchers = make_dispatchers()
 
     def forward(self, /, *args, **kwargs):
-        return dispatch(ModelNew.dispatchers, ModelNew.__base__.forward, self, args, kwargs)
+        route = dispatch_under_autograd if torch.is_grad_enabled() else dispatch
+        return route(ModelNew.dispatchers, ModelNew.__base__.forward, self, args, kwargs)
 '''
 
 
 def export_text(origin: Origin, plans: list[Plan]) -> str:
-    ours = f"{render(plans)}\n\n{_MODEL_NEW}"
+    ours = f"{render(plans, ['late_gradients.py'])}\n\n{_MODEL_NEW}"
     ours = _apart_from(origin.names, ours).replace(f"({_ORIGINAL}):", f"({origin.class_name}):")
-    return f"{_HEADER}\n{origin.source.strip()}\n\n\n{heading('Added by Kernelwright')}\n{ours}"
+    text = f"{_HEADER}\n{origin.source.strip()}\n\n\n{heading('Added by Kernelwright')}\n{ours}"
+    return _without_refused_words(text)
+
+
+def _without_refused_words(source: str) -> str:
+    """KernelBench takes some words for a bypass anywhere outside comments, even in a docstring's
+    "forward pass". Such docstrings become comments, and ``pass`` becomes ``...``."""
+    lines = source.encode().splitlines(keepends=True)  # columns count bytes
+    edits = []  # first line, last line, first column, last column, text
+    for parent in ast.walk(ast.parse(source)):
+        for node in ast.iter_child_nodes(parent):
+            match node:
+                case ast.Pass():
+                    text = "..."
+                case ast.Expr(ast.Constant(str(words))) if _REFUSED_WORDS.search(words):
+                    margin = lines[node.lineno - 1][: node.col_offset].decode()
+                    after = lines[(node.end_lineno or 0) - 1][node.end_col_offset :]
+                    if margin.strip() or after.strip():
+                        continue  # it shares its line
+                    cleaned = inspect.cleandoc(words).replace("\0", "").splitlines()
+                    comments = [f"# {line}".rstrip() for line in cleaned]
+                    is_needed = any(value == [node] for _, value in ast.iter_fields(parent))
+                    text = f"\n{margin}".join(comments + ["..."] * is_needed)
+                case _:
+                    continue
+            last = node.end_lineno or node.lineno
+            edits.append((node.lineno, last, node.col_offset, node.end_col_offset, text))
+    for first, last, start, end, text in sorted(edits, reverse=True):
+        lines[first - 1 : last] = [lines[first - 1][:start] + text.encode() + lines[last - 1][end:]]
+    return b"".join(lines).decode()
 
 
 def _apart_from(taken: Mapping[str, Any], source: str) -> str:

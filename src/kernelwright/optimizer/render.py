@@ -22,7 +22,9 @@ def _included(name: str) -> tuple[list[str], str]:
     text = Path(runtime.__file__).with_name(name).read_text(encoding="utf-8")
     imports = [n for n in ast.parse(text).body if isinstance(n, (ast.Import, ast.ImportFrom))]
     rest = text.splitlines(keepends=True)[imports[-1].end_lineno :]
-    return [ast.unparse(statement) for statement in imports], "".join(rest).lstrip("\n")
+    # What it imports from its neighbours is included too.
+    outside = [line for line in map(ast.unparse, imports) if "kernelwright" not in line]
+    return outside, "".join(rest).lstrip("\n")
 
 
 def _specs(keyword: str, specs: Iterable[TensorSpec]) -> list[str]:
@@ -52,12 +54,12 @@ def _dispatcher(plan: Plan) -> list[str]:
     return [f"Dispatcher(  # {plan.name}; evidence: {plan.evidence}", *table, *guards, "),"]
 
 
-def render(plans: Sequence[Plan]) -> str:
+def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     """Defines ``make_dispatchers()``, which gives one for each plan, and ``dispatch``."""
     operators = [(operator, plan) for plan in plans for operator in plan.operators]
     programs = dict.fromkeys(operator.program for operator, _ in operators)
     kernels = [kernel.source for program in programs for kernel in program.kernels]
-    files = ["dispatch.py"]
+    files = ["dispatch.py", *runtime_files]
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
     imports = {statement for name in files for statement in _included(name)[0]}
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())

@@ -5,10 +5,10 @@ This file needs only torch: every export includes it.
 
 import collections
 import contextlib
+import contextvars
 import hashlib
 import inspect
 import itertools
-import threading
 import types
 import warnings
 import weakref
@@ -59,6 +59,11 @@ def count_hooks(module: torch.nn.Module) -> int:
 def autocast_dtype(device_type: str) -> str | None:
     enabled = torch.is_autocast_enabled(device_type)
     return str(torch.get_autocast_dtype(device_type)) if enabled else None
+
+
+def is_transformed() -> bool:
+    transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return transformed or torch.autograd.forward_ad._current_level >= 0
 
 
 def fingerprint(graph: torch.fx.Graph, inputs: Sequence[Any]) -> tuple[str, list[int]]:
@@ -183,7 +188,9 @@ class Dispatcher:
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
         self._last_match: list[Any] | None = None
-        self._this_call = threading.local()
+        # Whether each graph of the call was planned, and the settings to undo after it.
+        self._this_call: contextvars.ContextVar[tuple[list[bool], contextlib.ExitStack]]
+        self._this_call = contextvars.ContextVar("this_call")
         self._traced: Callable[..., Any] | None = None
 
     def __call__(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -196,10 +203,11 @@ class Dispatcher:
             return forward(module, *args, **kwargs)
         if self._traced is None:
             self._traced = compile_apart(forward, backend=self._backend)
-        ran = self._this_call.ran = []
-        with contextlib.ExitStack() as self._this_call.settings:
+        ran: list[bool] = []
+        with contextlib.ExitStack() as settings:
+            self._this_call.set((ran, settings))
             if not self.planned_calls:
-                self._this_call.settings.enter_context(generous_recompile_limit())
+                settings.enter_context(generous_recompile_limit())
             result = self._traced(forward, (module, *args), kwargs)
         if ran and all(ran):
             self.planned_calls += 1
@@ -215,8 +223,7 @@ class Dispatcher:
 
     def _refusal(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
         """What Dynamo would miss, and what it would stall the call to trace again."""
-        transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-        if transformed or torch.autograd.forward_ad._current_level >= 0:
+        if is_transformed():
             return "the call is being traced or transformed"
         if torch.is_grad_enabled() and any(
             tensor.requires_grad for tensor in itertools.chain(tensors, module.parameters())
@@ -266,14 +273,14 @@ class Dispatcher:
         # By default the guards that Dynamo builds next would trust a weight that is still the same
         # object, although model.half() and model.to() change it in place.
         distrust = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
-        self._this_call.settings.enter_context(distrust)
+        self._this_call.get()[1].enter_context(distrust)
         key, order = fingerprint(module.graph, inputs)
         plan, whole = self.graphs.get(key), module.forward
         if isinstance(plan, dict):
             whole = torch._inductor.compile(module, inputs, options=plan)
 
         def run(*given: Any) -> Any:
-            self._this_call.ran.append(plan is not None)
+            self._this_call.get()[0].append(plan is not None)
             return plan(*[given[index] for index in order]) if callable(plan) else whole(*given)
 
         return run
