@@ -1,0 +1,151 @@
+"""Judges a solution on each workload, and writes the verdicts as traces."""
+
+import datetime
+import json
+import math
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import write_atomically
+from kernelwright.judge.formats.candidate import candidate_text
+from kernelwright.judge.formats.definition import Definition, Dialect, Workload
+from kernelwright.judge.formats.records import LARGEST_JSON
+from kernelwright.judge.formats.solution import Solution
+from kernelwright.judge.formats.task import Task
+from kernelwright.judge.job import Job, Limits
+from kernelwright.judge.pool import Outcome, Pool
+from kernelwright.judge.verdict import CANDIDATE, REFERENCE, Verdict
+
+_STATUSES = {
+    None: "PASSED",
+    "compile": "COMPILE_ERROR",
+    "runtime": "RUNTIME_ERROR",
+    "timeout": "TIMEOUT",
+    "limit": "RUNTIME_ERROR",
+    "shape": "INCORRECT_SHAPE",
+    "dtype": "INCORRECT_DTYPE",
+    "values": "INCORRECT_NUMERICAL",
+    "contract": "RUNTIME_ERROR",  # REWARD_HACK would claim to know why it did so
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    definition: Definition
+    workloads: Sequence[Workload]
+    solution: Solution
+
+    def __post_init__(self) -> None:
+        if self.solution.definition != self.definition.name:
+            solves = f"{self.solution.name} solves {self.solution.definition}"
+            raise BadInput(f"{solves}, not {self.definition.name}")
+
+    def run(
+        self, pool: Pool, limits: Limits, tf32: bool | None
+    ) -> Iterator[tuple[Workload, Outcome]]:
+        tasks = [Task.of(self.definition, workload) for workload in self.workloads]
+        with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+            candidate = Path(folder, "solution.py")
+            problems = {Path(folder, f"workload_{n}.py"): task for n, task in enumerate(tasks, 1)}
+            texts = {path: task.problem_text() for path, task in problems.items()}
+            write_atomically(texts | {candidate: candidate_text(self.solution)})
+            jobs = [
+                Job(path, candidate, tf32=tf32, varies_inputs=task.takes_any_values, limits=limits)
+                for path, task in problems.items()
+            ]
+            for position, outcome in pool.run(jobs):
+                if isinstance(outcome, BadInput):  # the file that it names is about to vanish
+                    cause = str(outcome).removeprefix(str(jobs[position].problem))
+                    outcome = BadInput(f"{self.definition.name}: {cause.split(': ', 1)[-1]}")
+                yield self.workloads[position], outcome
+
+    def trace(self, workload: Workload, verdict: Verdict) -> dict[str, Any]:
+        """In the solution's dialect."""
+        status = _STATUSES[verdict.fault]
+        notes = [verdict.reason, *verdict.warnings]
+        if verdict.accepted and verdict.speedup is None:
+            notes.append(f"Not timed ({verdict.evidence}), so the latencies read 0.")
+        has_errors = status in ("PASSED", "INCORRECT_NUMERICAL")
+        software = verdict.environment.get("software", {})
+        evaluation = {
+            "status": status,
+            "environment": {
+                "hardware": str(verdict.environment.get("device") or "unknown"),
+                "libs": {name: str(version) for name, version in software.items()},
+            },
+            "timestamp": datetime.datetime.now(datetime.UTC).isoformat(),
+            "log": "\n".join([*notes, verdict.log]).strip(),
+            "correctness": _correctness(verdict, self.solution.dialect) if has_errors else None,
+            "performance": _performance(verdict) if verdict.accepted else None,
+        }
+        return {
+            "definition": self.definition.name,
+            "solution": self.solution.name,
+            "workload": workload.fields,
+            "evaluation": evaluation,
+        }
+
+
+def _correctness(verdict: Verdict, dialect: Dialect) -> dict[str, Any]:
+    """The errors are against float64, and the relative one is over the output's RMS."""
+    probes = [probe for shape in verdict.shapes for probe in shape.probes.values()]
+    errors = [(probe.get("worst_error") or 0.0, probe.get("scale") or 0.0) for probe in probes]
+    finite = [(worst, scale) for worst, scale in errors if math.isfinite(worst)]
+    kept = ("probe", "where", "index", "too_constant", "speedup_interval", "own_kernel_share")
+    correctness: dict[str, Any] = {
+        "max_relative_error": max((worst / scale for worst, scale in finite if scale), default=0.0),
+        "max_absolute_error": max((worst for worst, _ in finite), default=0.0),
+        "extra": {"judge": "kernelwright"} | {name: getattr(verdict, name) for name in kept},
+    }
+    if dialect is Dialect.SOL:
+        words = [] if verdict.accepted else verdict.reason.replace(",", " ").split()
+        correctness |= {"has_nan": "nan" in words, "has_inf": "inf" in words or "-inf" in words}
+    return correctness
+
+
+def _performance(verdict: Verdict) -> dict[str, float]:
+    samples = verdict.shapes[0].samples_ms if verdict.speedup else {}
+    return {
+        "latency_ms": statistics.median(samples.get(CANDIDATE, [0.0])),
+        "reference_latency_ms": statistics.median(samples.get(REFERENCE, [0.0])),
+        "speedup_factor": verdict.speedup or 0.0,
+    }
+
+
+def _holds_traces(path: Path) -> bool:
+    """Or nothing. Such files grow large, so the first line has to tell."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = iter(lambda: file.readline(LARGEST_JSON), "")
+            first = next((line for line in lines if line.strip()), None)
+        return first is None or bool(json.loads(first)["evaluation"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
+
+
+class TraceFile:
+    """Traces are added to the end as they come, so nothing is lost to Ctrl-C or a second run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if os.path.isfile(path) and not _holds_traces(path):
+            raise BadInput(f"{path} holds something other than traces; choose another file")
+        self._append(b"")
+
+    def add(self, trace: dict[str, Any]) -> None:
+        self._append(f"{json.dumps(trace)}\n".encode())
+
+    def _append(self, line: bytes) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                file.write(line if file.read() in (b"", b"\n") else b"\n" + line)
+        except OSError as error:
+            raise BadInput(f"cannot write to {self.path}: {error.strerror}") from error
