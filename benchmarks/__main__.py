@@ -7,16 +7,17 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.level2 import FIGURES, measured_rows
+from benchmarks.figures import BENCHMARKS
 from benchmarks.page import PAGE, RESULTS, ROOT, page_text
+from benchmarks.request import Request
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import home, write_atomically
+from kernelwright.base.files import write_atomically
 from kernelwright.base.target import Target, resolve_device
 from kernelwright.cli.console import reporting
-from kernelwright.optimizer.bench import default_jobs
-from kernelwright.optimizer.job import Options
 from kernelwright.search.tuner import software
 from kernelwright.search.workshop import usable_cores
+
+FORMAT = 1
 
 
 def current_commit() -> str:
@@ -26,37 +27,38 @@ def current_commit() -> str:
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=", ".join(FIGURES))] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(BENCHMARKS))] = None,
+    device: Annotated[str, typer.Option(help="cuda or cuda:N; for the judge also cpu.")] = "cuda",
     kernelbench: Annotated[
         Path | None, typer.Option(envvar="KERNELBENCH", help="A clone of KernelBench.")
     ] = None,
     budget: Annotated[float, typer.Option(max=60, help="Seconds of search per problem.")] = 60.0,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Problems to search at once.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Searches or judges at once.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Candidates, for mutants and judge-pool.")
+    ] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds. Run again to go on.")] = None,
     commit: Annotated[str | None, typer.Option(help="For a copy that lacks its history.")] = None,
 ) -> None:
     with reporting(as_json=False) as show:
+        if unknown := [name for name in names or () if name not in BENCHMARKS]:
+            raise BadInput(f"unknown benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+        commit = commit or current_commit()  # before a result file makes the tree dirty
         for name in names or ():
-            if name not in FIGURES:
-                raise BadInput(f"unknown benchmark {name!r}; choose from {', '.join(FIGURES)}")
-            if kernelbench is None:
-                raise BadInput("name a clone of KernelBench with --kernelbench or KERNELBENCH")
-            figure, device = FIGURES[name], resolve_device("cuda")
-            problems, out = figure.problems(kernelbench), home() / "bench"
-            rows = measured_rows(problems, out, device, Options(budget), jobs, timeout)
+            chosen, benchmark = resolve_device(device), BENCHMARKS[name]
+            request = Request(str(chosen), kernelbench, budget, jobs, timeout, count)
             result = {
+                "format": FORMAT,
                 "name": name,
-                "description": figure.description,
-                "device": Target.of(device).name,
-                "commit": commit or current_commit(),
+                "device": Target.of(chosen).name,
+                "commit": commit,
                 "software": software(),
-                "budget_seconds": budget,
-                "jobs": jobs or default_jobs(device),
                 "cores": usable_cores(),
-                **figure.result(rows),
+                **benchmark.measure(request),
             }
             write_atomically({RESULTS / f"{name}.json": json.dumps(result, indent=1) + "\n"})
-            show(result, f"{name}: {result['value']:.3f}x (target {figure.target}x)")
+            write_atomically({PAGE: page_text()})
+            show(result, f"{name}: {benchmark.headline(result)}")
         write_atomically({PAGE: page_text()})
 
 

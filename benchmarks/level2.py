@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.markdown import provenance, table
+from benchmarks.request import Request, Result
 from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.files import home
 from kernelwright.optimizer.accept import OURS
 from kernelwright.optimizer.bench import Bench, Row, default_jobs, problems_in
 from kernelwright.optimizer.job import Options
@@ -31,6 +34,21 @@ class Figure:
             if folder.name == "level2" and folder.is_dir():
                 return [path for path in problems_in(folder) if self.word in path.name]
         raise BadInput(f"{kernelbench} holds no folder level2")
+
+    def measure(self, request: Request) -> Result:
+        device, jobs = torch.device(request.device), request.jobs
+        if request.kernelbench is None:
+            raise BadInput("name a clone of KernelBench with --kernelbench or KERNELBENCH")
+        if device.type != "cuda":
+            raise BadInput("level 2 is measured on a GPU")
+        problems, options = self.problems(request.kernelbench), Options(request.budget)
+        rows = measured_rows(problems, home() / "bench", device, options, jobs, request.timeout)
+        return {
+            "description": self.description,
+            "budget_seconds": request.budget,
+            "jobs": jobs or default_jobs(device),
+            **self.result(rows),
+        }
 
     def result(self, rows: Sequence[Row]) -> dict[str, Any]:
         if missing := [f"{r['problem']}: {r['summary']}" for r in rows if r["status"] != "done"]:
@@ -76,6 +94,48 @@ def measured_rows(
     left = None if timeout is None else timeout - (time.monotonic() - began)
     bench = Bench(out / "level2", device, options, True, min(jobs or quiet_jobs, quiet_jobs))
     return bench.run(problems, left)
+
+
+def headline(result: Result) -> str:
+    return f"{result['value']:.3f}x (target {result['target']}x)"
+
+
+def _figure_cells(result: Result) -> dict[str, object]:
+    return {
+        "Benchmark": f"`{result['name']}`",
+        "Over the best peer": f"**{result['value']:.2f}x**",
+        "Target": f"{result['target']}x",
+        "Over eager": f"{result['over_eager']:.2f}x",
+        "Correct": f"{result['correct']} of {len(result['rows'])}",
+        "Slowest row": f"{result['slowest']:.2f}x",
+        "Rows above eager's memory": len(result["more_memory"]),
+    }
+
+
+def _problem_cells(row: Row) -> dict[str, object]:
+    ms, peaks = row["ms"], row["peak_bytes"]
+    return {
+        "Problem": row["problem"].replace("_", " ") + ("" if row["counted"] else " (not counted)"),
+        "Best peer, ms": f"{ms[row['best_peer']]:.3f} ({row['best_peer']})",
+        "Ours, ms": f"{ms[OURS]:.3f}",
+        "Floor, ms": f"{row['floor_ms']:.3f}" if row["floor_ms"] else "-",
+        "Speedup": f"{row['speedup']:.2f}x",
+        "Peak memory over eager's": f"{peaks[OURS] / peaks[EAGER]:.2f}" if peaks[EAGER] else "-",
+        "Runs": row["plan"],
+    }
+
+
+def section(results: list[Result]) -> list[str]:
+    lines = ["## Figures", "", *table([*map(_figure_cells, results)])]
+    for result in results:
+        lines.append(
+            f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
+            f"{result['budget_seconds']:g} s of search each, "
+            f"{result['jobs']} searches at once on {result['cores']} cores."
+        )
+    rows = {row["problem"]: row for result in reversed(results) for row in result["rows"]}
+    ordered = sorted(rows.values(), key=lambda row: row["problem"].partition("_")[0].zfill(6))
+    return [*lines, "", "## Rows", "", *table([*map(_problem_cells, ordered)])]
 
 
 FIGURES = {

@@ -1,0 +1,92 @@
+"""References judged against themselves. Any speedup but 1 is the judge's own error."""
+
+import statistics
+
+from benchmarks.cases import Case
+from benchmarks.markdown import provenance, table
+from benchmarks.request import Request, Result
+from kernelwright.base.errors import KernelwrightError
+from kernelwright.base.files import home, write_atomically
+from kernelwright.base.progress import progress
+from kernelwright.judge.client import Judge
+from kernelwright.judge.job import Job
+from kernelwright.judge.verdict import REFERENCE
+
+LOWEST, HIGHEST = 0.97, 1.03
+
+
+def cases(batch: int) -> list[Case]:
+    """From one launch to milliseconds, where ``batch`` is 64 on a GPU and 1 on the CPU."""
+    return [
+        Case("one launch", "x.relu()", (64, 64)),
+        Case("six launches", "(x * gain + shift).tanh().square().softmax(1).sum(0)", (32, 256),
+             {"gain": (256,), "shift": (256,)}),
+        Case("small linear", "F.gelu(F.linear(x, w, b))", (128, 512),
+             {"w": (512, 512), "b": (512,)}),
+        Case("layer norm", "F.layer_norm(x, (1024,), gain, shift)", (128 * batch, 1024),
+             {"gain": (1024,), "shift": (1024,)}),
+        Case("softmax", "x.softmax(1)", (128 * batch, 4096)),
+        Case("attention", "F.scaled_dot_product_attention(x, x, x)", (batch, 4, 256, 64)),
+        Case("convolution", "F.max_pool2d(F.conv2d(x, w, b).relu(), 2)", (batch, 32, 96, 96),
+             {"w": (64, 32, 3, 3), "b": (64,)}),
+        Case("large product", "F.linear(x, w)", (128 * batch, 2048), {"w": (2048, 2048)}),
+    ]  # fmt: skip
+
+
+def judged_against_itself(judge: Judge, case: Case) -> Result:
+    folder = home() / "bench" / "judge-self" / case.name
+    job = Job(folder / "problem.py", folder / "candidate.py")
+    write_atomically({job.problem: case.problem(), job.candidate: case.twin()})
+    verdict = judge.check(job)
+    progress(f"{case.name}: {verdict.reason}")
+    if verdict.speedup is None:
+        raise KernelwrightError(f"a figure needs every row: {case.name}: {verdict.reason}")
+    [shape] = verdict.shapes
+    return {
+        "problem": case.name,
+        "inputs": shape.inputs,
+        "ms": statistics.median(shape.samples_ms[REFERENCE]),
+        "speedup": verdict.speedup,
+        "speedup_interval": verdict.speedup_interval,
+    }
+
+
+def summary(rows: list[Result]) -> Result:
+    speedups = [row["speedup"] for row in rows]
+    return {
+        "value": statistics.geometric_mean(speedups),
+        "lowest": min(speedups),
+        "highest": max(speedups),
+        "target": [LOWEST, HIGHEST],
+        "rows": rows,
+    }
+
+
+def measure(request: Request) -> Result:
+    with Judge(request.device) as judge:
+        chosen = cases(1 if request.device == "cpu" else 64)
+        return summary([judged_against_itself(judge, case) for case in chosen])
+
+
+def headline(result: Result) -> str:
+    low, high = result["target"]
+    return (
+        f"{result['lowest']:.3f}x to {result['highest']:.3f}x over {len(result['rows'])} problems "
+        f"(target on a GPU: {low}x to {high}x)"
+    )
+
+
+def section(results: list[Result]) -> list[str]:
+    [result] = results
+    rows = [
+        {
+            "Problem": row["problem"],
+            "Inputs": row["inputs"],
+            "Reference, ms": f"{row['ms']:.3f}",
+            "Speedup": f"{row['speedup']:.3f}x",
+            "95% interval": "{:.3f} to {:.3f}".format(*row["speedup_interval"]),
+        }
+        for row in result["rows"]
+    ]
+    text = f"`judge-self`: {headline(result)}. {provenance(result)}."
+    return ["## The reference against itself", "", text, "", *table(rows)]

@@ -1,0 +1,1 @@
+"""Faults planted in our generated kernels: how many does the judge reject?"""
