@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.judge.probes import Probe
 from kernelwright.judge.values import Weights, is_float, leaves
 
 Seen = dict[str, Any]  # tensors and Python values, by path
@@ -25,6 +26,7 @@ class Batch:
     weights: Weights
     calls: list[Call]
     seed: int
+    probe: Probe  # that its inputs were drawn for
 
 
 def weight_path(name: str) -> str:

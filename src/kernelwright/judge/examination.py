@@ -15,13 +15,15 @@ from kernelwright.judge.calls import OUTPUT, Batch, Call, Seen, input_tensors, w
 from kernelwright.judge.contestant import Contestant, Performance
 from kernelwright.judge.draws import Draws, secret_seed
 from kernelwright.judge.job import Job
+from kernelwright.judge.leeway import FEW_VALUES, OTHER_CALLS, Leeway
 from kernelwright.judge.nursery import ChildFailed
 from kernelwright.judge.oracle import CPU, Oracle
+from kernelwright.judge.outcomes import BLIND_SHARE
 from kernelwright.judge.probes import Probe, private_rng
 from kernelwright.judge.problem import Problem, blamed_on_user
 from kernelwright.judge.ruling import Expected, Rejection, Ruler
 from kernelwright.judge.shapes import Shape
-from kernelwright.judge.values import Weights, is_float, tensors_within, unchanged, with_tensors
+from kernelwright.judge.values import Weights, tensors_within, unchanged, with_tensors
 from kernelwright.judge.verdict import ShapeResult
 from kernelwright.judge.weights import state_of
 from kernelwright.judge.window import room_for
@@ -39,7 +41,6 @@ MOST_OUTPUTS = 2**12
 # Copies of the inputs, outputs and weights that three processes may hold on a card at once, and
 # of the reference's temporaries. If they do not fit, the supervisor keeps its own on the host.
 COPIES_OF_TENSORS, COPIES_OF_TEMPORARIES = 20, 5
-NUDGE, NUDGES = 2.0**-19, 4
 
 
 class Examination:
@@ -54,6 +55,7 @@ class Examination:
             self.model = self.problem.model()
         self.result = ShapeResult(shape)
         self.ruler = Ruler(device)
+        self._other_calls: dict[Probe, list[Expected]] = {}
         self.check_seconds = 0.0  # what one call costs to check
 
     def study(self) -> None:
@@ -69,7 +71,8 @@ class Examination:
         if on_card:
             torch.cuda.reset_peak_memory_stats(self.device)
         with self._blamed():
-            (seen,) = self.oracle.plain(Batch(self.weights, [call], 0), [0])
+            (seen,) = self.oracle.plain(Batch(self.weights, [call], 0, AS_GIVEN), [0])
+        peak = torch.cuda.max_memory_allocated(self.device) if on_card else 0
         self.oracle.stateful = self.oracle.draws_random_numbers or any(
             weight_path(name) in seen for name in self.weights
         )
@@ -87,14 +90,22 @@ class Examination:
             self.output_room += given_room
             self.call_room += self.output_room
         del call, seen, outputs
-        self.crowded = on_card and self._is_crowded(given_room + self.output_room)
+        self.crowded = on_card and self._is_crowded(given_room + self.output_room, peak)
         if self.crowded:
             self.draws.kept_on = self.oracle.kept_on = CPU
             self.weights = with_tensors(state_of(self.model.to(CPU)), torch.Tensor.detach)
         self.timed_probe, self.timed_weights = AS_GIVEN, self.weights
+        batch = self.batch(AS_GIVEN, self.weights, 1)
+        with self._blamed():
+            first, second = (self.oracle.plain(batch, [0])[0] for _ in range(2))
+        if not self.ruler.repeats(first, second):
+            raise self._unjudgeable("two runs of Model from the same seed and state differ")
 
-    def _is_crowded(self, tensor_bytes: int) -> bool:
-        temporaries = torch.cuda.max_memory_allocated(self.device) - tensor_bytes
+    def _unjudgeable(self, why: str) -> BadInput:
+        return BadInput(f"{self.problem.path} cannot be judged: {why}")
+
+    def _is_crowded(self, tensor_bytes: int, peak_bytes: int) -> bool:
+        temporaries = peak_bytes - tensor_bytes
         torch.cuda.empty_cache()
         needed = COPIES_OF_TENSORS * tensor_bytes + COPIES_OF_TEMPORARIES * max(temporaries, 0)
         return needed > torch.cuda.mem_get_info(self.device)[0]
@@ -118,7 +129,7 @@ class Examination:
             gradients = {p: self.draws.output_gradient(t) for p, t in self._differentiable.items()}
             return Call(self.draws.inputs(probe), gradients)
 
-        return Batch(weights, [call() for _ in range(calls)], secret_seed())
+        return Batch(weights, [call() for _ in range(calls)], secret_seed(), probe)
 
     def perform(
         self, contestant: Contestant, batch: Batch, how: str, refill: bool = False
@@ -139,7 +150,7 @@ class Examination:
         if self.job.varies_inputs:
             probes += [*VARIED_INPUTS, *[OTHER_NUMBERS] * self.draws.has_numbers]
         first: Rejection | None = None
-        self._finite = self._telling = False
+        self._finite = self._telling = self._blind = False
         for probe in probes:
             # Outside the problem's domain, signs are kept, and then the weights too.
             kept_signs = replace(probe, signed=False)
@@ -158,6 +169,8 @@ class Examination:
         self.result.too_constant = not self._telling and first is None
         if first:
             raise first
+        if self.result.too_constant and self.oracle.draws_random_numbers and self._blind:
+            raise self._unjudgeable("its random numbers cannot be drawn alike in float64")
 
     def _probe(self, candidate: Contestant, probe: Probe) -> bool:
         """Two calls on new tensors, then one on the same tensors refilled. False if dropped."""
@@ -182,9 +195,11 @@ class Examination:
                 self._telling = self.ruler.can_tell(expected[0], earlier)
             earlier = None if self._telling else expected[0]
             performance = self.perform(candidate, batch, "probe", bool(refill))
-            errors += self.check(candidate, batch, performance, range(calls), expected, True)
-            del batch, expected, performance
+            observed = candidate.observations(performance, range(calls), with_weights=True)
+            errors += self._check(candidate, batch, range(calls), observed, expected)
+            del batch, expected, performance, observed
         self.result.probes[probe.name] = {"passed": True, **tightest(errors).errors}
+        self._blind |= any(c.rms_allowed > BLIND_SHARE * c.scale > 0 for c in errors)
         self.check_seconds = (time.monotonic() - began) / sum(sizes)
         if probe == NEW_WEIGHTS:  # so that no shortcut for initial weights is timed
             self.timed_probe, self.timed_weights = probe, weights
@@ -196,19 +211,17 @@ class Examination:
         """The last call and ``count`` others, chosen now that all have been made."""
         last = len(batch.calls) - 1
         indices = [*sorted(secrets.SystemRandom().sample(range(last), min(count, last))), last]
-        expected = self.expected(batch, indices)
-        self.check(contestant, batch, performance, indices, expected, self.oracle.stateful)
+        observed = contestant.observations(performance, indices, self.oracle.stateful)
+        self._check(contestant, batch, indices, observed, self.expected(batch, indices))
 
-    def check(
+    def _check(
         self,
         contestant: Contestant,
         batch: Batch,
-        performance: Performance,
         indices: Sequence[int],
+        observed: list[tuple[Seen, Seen]],
         expected: list[Expected],
-        with_weights: bool,
     ) -> list[Comparison]:
-        observed = contestant.observations(performance, indices, with_weights)
         weights = {weight_path(name): weight for name, weight in batch.weights.items()}
         comparisons = []
         for index, (got, left), wanted in zip(indices, observed, expected, strict=True):
@@ -223,28 +236,29 @@ class Examination:
         return comparisons
 
     def _rule(self, got: Seen, expected: Expected, batch: Batch, index: int) -> list[Comparison]:
-        try:
-            return self.ruler.rule(got, expected)
-        except Rejection as rejection:
-            if rejection.fault != "values":
-                raise
-            failure = rejection
-        # A near tie before a ReLU's gradient, a floor or an argmax may fall either way. If it
-        # does so for inputs a few ulps off, the reference's error there sets the tolerance.
-        seeds = [secret_seed() for _ in range(NUDGES)]
-        for seed, sign in ((seed, sign) for seed in seeds for sign in (1, -1)):
-            with self._blamed():
-                (nudged,) = self.oracle.nudged(batch, [index], seed, sign * NUDGE)
-            with suppress(Rejection):
-                return self.ruler.rule(got, Expected(nudged, expected.exact))
-        raise failure
+        def other_calls() -> list[Expected]:
+            if batch.probe not in self._other_calls:
+                batches = (self.batch(batch.probe, batch.weights, 1) for _ in range(OTHER_CALLS))
+                self._other_calls[batch.probe] = [
+                    self.expected(b, [0])[0].few(FEW_VALUES) for b in batches
+                ]
+            return self._other_calls[batch.probe]
+
+        def nudged_call(seed: int, size: float) -> Seen:
+            with suppress(Exception):  # it has left the problem's domain, and excuses nothing
+                return self.oracle.nudged(batch, [index], seed, size)[0]
+            return {}
+
+        leeway = Leeway(self.ruler, expected, other_calls, nudged_call)
+        return self.ruler.rule(got, expected, leeway.excuses)
 
     def _explain(self, rejection: Rejection, contestant: Contestant, got: Seen, last: Seen) -> None:
-        mine, later = got.get(rejection.where or ""), last.get(rejection.where or "")
         if rejection.fault != "values":
             return
-        if got is not last and is_float(mine) and is_float(later) and unchanged(mine, later):
-            rejection.message += ". It equals a later call's: is it constant, or a reused buffer?"
+        match got.get(rejection.where or ""), last.get(rejection.where or ""):
+            case torch.Tensor() as mine, torch.Tensor() as later if got is not last:
+                if unchanged(mine, later):
+                    rejection.message += ". The next call gave the same: is a buffer reused?"
         if contestant.unmatched:
             rejection.message += (
                 f". ModelNew has no weight for {', '.join(contestant.unmatched[:4])}"

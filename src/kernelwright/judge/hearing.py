@@ -135,7 +135,8 @@ class Hearing:
     def _baselines(self, exam: Examination, cleanup: ExitStack) -> dict[str, Contestant]:
         modes: dict[str, str | None] = {REFERENCE: None}
         if self.job.best_baseline:
-            modes |= COMPILE_MODES | (GRAPHED_MODE if self.device.type == "cuda" else {})
+            modes.update(COMPILE_MODES)
+            modes.update(GRAPHED_MODE if self.device.type == "cuda" else {})
         baselines = {}
         for name, mode in modes.items():
             baseline = self._contestant(BASELINE_LIMITS)
@@ -169,6 +170,8 @@ class Hearing:
         if len(message) > LONGEST_REASON:  # compilers state the first error early, Triton last
             message = f"{message[: LONGEST_REASON // 2]} ... {message[-LONGEST_REASON // 2 :]}"
         lines = [place[-1] for place in rejection.places if place[:1] == [str(self.job.candidate)]]
+        if fault == "runtime" and self.device.type == "cpu" and "Interpreter" in message:
+            self.warnings.append("Triton's interpreter lacks some of what a GPU can run")
         several = len(self.job.shapes) > 1 and self.results
         steps = [
             self.stage,

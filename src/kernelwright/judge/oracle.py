@@ -9,6 +9,7 @@ import torch
 from kernelwright.base.errors import is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.judge.calls import Batch, Call, Seen, input_tensors, perform, plain, weight_path
+from kernelwright.judge.draws import is_mask
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
 from kernelwright.judge.values import (
@@ -53,10 +54,10 @@ class Oracle:
         return self._observe(batch, indices, WithAllowedError(self.settings), _same, self.device)
 
     def nudged(self, batch: Batch, indices: Sequence[int], seed: int, size: float) -> list[Seen]:
-        """With every float32 input and weight off by up to ``size`` of itself."""
+        """With every float input and weight off by up to ``size`` of itself."""
 
         def nudge(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.dtype != torch.float32:
+            if not is_float(tensor) or is_mask(tensor):
                 return tensor
             values = storage(tensor := copied_tensor(tensor))
             values.mul_(torch.empty_like(values).uniform_(-1, 1).mul_(size).add_(1))

@@ -1,6 +1,6 @@
 """Rules on one call of someone else's kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from kernelwright.measure.compare import FLOOR_ULPS, Comparison, chunks_on
 # A plain loop over thousands of terms, or a fast exponential, is honest float32 too. This floor
 # is 1.5e-5 of the output's scale; one rounding to TF32 or float16 costs over ten times that.
 ANYONES_FLOOR_ULPS = FLOOR_ULPS | {torch.float64: 128, torch.float32: 128}
+REPEAT_SHARE = 0.05
+Excuses = Callable[[str, torch.Tensor, Comparison], bool]
 
 
 @dataclass
@@ -32,6 +34,12 @@ class Rejection(Exception):
 class Expected:
     allowed: Seen  # at the user's precision
     exact: Seen  # in float64
+
+    def few(self, most: int) -> "Expected":
+        """Only the tensors with fewer values than this."""
+        paths = [p for p, v in self.allowed.items() if is_float(v) and v.numel() < most]
+        allowed = {path: self.allowed[path] for path in paths}
+        return Expected(allowed, {path: self.exact.get(path, v) for path, v in allowed.items()})
 
     def is_finite(self) -> bool:
         floats = (value for value in self.allowed.values() if is_float(value))
@@ -51,7 +59,20 @@ class Ruler:
         options = {"floor_ulps": ANYONES_FLOOR_ULPS, "device": self.device}
         return compare_all(got, expected.allowed, expected.exact, {}, **options)
 
-    def rule(self, got: Seen, expected: Expected) -> list[Comparison]:
+    def compare_one(self, path: str, value: torch.Tensor, expected: Expected) -> Comparison:
+        return self._compare(
+            {path: value}, Expected({path: expected.allowed[path]}, expected.exact)
+        )[path]
+
+    def repeats(self, first: Seen, second: Seen) -> bool:
+        """Whether two runs differ by no more than the order of atomic additions can explain."""
+        return not any(
+            c.failure and not 0 < c.rms_error < REPEAT_SHARE * c.scale
+            for path, c in self._compare(second, Expected(first, first)).items()
+            if not isinstance(first.get(path), torch.Tensor) or is_float(first[path])
+        )
+
+    def rule(self, got: Seen, expected: Expected, excuses: Excuses) -> list[Comparison]:
         """Raises a Rejection for the first thing that is wrong."""
         for path, value in got.items():
             _check_form(path, value, expected.allowed)
@@ -62,6 +83,9 @@ class Ruler:
                 continue
             if path.startswith("weights") and path not in got and _is_counter(theirs):
                 self.warn(f"it does not update the counter {path}")
+                continue
+            tensors = isinstance(got.get(path), torch.Tensor) and isinstance(theirs, torch.Tensor)
+            if tensors and excuses(path, got[path], comparison):
                 continue
             fault: Fault = "shape" if path.startswith(OUTPUT) and path not in got else "values"
             raise Rejection(fault, comparison.failure, where=path, index=comparison.index)

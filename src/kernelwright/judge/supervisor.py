@@ -63,6 +63,11 @@ def _runners(device_name: str | None) -> _Runners:
     return runners
 
 
+def start(device: str | None) -> None:
+    """Ahead of the first job, which then finds torch imported."""
+    _runners(device)
+
+
 def check(job: dict[str, Any], device: str | None) -> dict[str, Any]:
     try:
         return _check(Job.from_json(job), _runners(device))

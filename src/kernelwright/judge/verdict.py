@@ -72,6 +72,7 @@ class Verdict:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Verdict":
-        known = {name: value for name, value in fields.items() if name != "format"}
+        known: dict[str, Any] = {name: value for name, value in fields.items() if name != "format"}
         shapes = [ShapeResult(**shape) for shape in fields["shapes"]]
-        return cls(**known | {"shapes": shapes})
+        known["shapes"] = shapes
+        return cls(**known)

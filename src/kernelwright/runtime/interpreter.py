@@ -29,7 +29,8 @@ def interpreting() -> Iterator[None]:
         # Triton's own library functions reach the language through `core`, not `tl`.
         scope = interpreter._patch_lang(tl.sum.fn)
         try:
-            interpreter.InterpretedFunction(kernel.fn).run(*args, grid=grid, warmup=warmup)
+            function = interpreter.InterpretedFunction(kernel.fn)
+            function.run(*args, grid=grid, warmup=warmup, **options)
         finally:
             scope.restore()
 

@@ -1,0 +1,93 @@
+"""A second look at values over the tolerance, where one run of the reference is a poor guide."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from kernelwright.judge.calls import Seen
+from kernelwright.judge.draws import secret_seed
+from kernelwright.judge.outcomes import BLIND_SHARE
+from kernelwright.judge.ruling import Expected, Ruler
+from kernelwright.judge.values import is_float
+from kernelwright.measure.compare import RMS_MULTIPLE, Comparison
+
+NOISE_MULTIPLE = 16
+FEW_VALUES, OTHER_CALLS = 64, 16
+NUDGES = 4
+FLIPPED_SHARE = 0.05  # of the output's scale: ties that fall otherwise change no more than this
+JUMP = 8  # times what a nudge moves a smooth function by
+
+
+@dataclass
+class Leeway:
+    ruler: Ruler
+    expected: Expected
+    other_calls: Callable[[], list[Expected]]  # on new inputs of the same kind
+    nudged_call: Callable[[int, float], Seen]  # from a seed, and a relative size
+
+    def excuses(self, path: str, ours: torch.Tensor, found: Comparison) -> bool:
+        if not is_float(ours):
+            return not ours.is_floating_point() and self._ties_explain_indices(path, ours)
+        if not found.worst_error:  # the fault is a NaN or an infinity
+            return False
+        # The true value cancels to nothing, so both results are rounding noise alone.
+        if (
+            found.rms_allowed > RMS_MULTIPLE * BLIND_SHARE * found.scale
+            and ours.numel() >= FEW_VALUES
+        ):
+            return found.worst_error <= NOISE_MULTIPLE * found.worst_allowed
+        # Among few values, the reference may be nearly exact by luck.
+        if ours.numel() < FEW_VALUES and found.worst_error <= self._usual_allowance(path):
+            return True
+        return found.rms_error < FLIPPED_SHARE * found.scale and self._ties_explain(
+            path, ours, found.scale
+        )
+
+    def _own_error(self, path: str, expected: Expected) -> Comparison:
+        return self.ruler.compare_one(path, expected.allowed[path], expected)
+
+    def _usual_allowance(self, path: str) -> float:
+        others = [other for other in self.other_calls() if is_float(other.allowed.get(path))]
+        return max((self._own_error(path, other).worst_allowed for other in others), default=0.0)
+
+    @functools.cached_property
+    def _nudge(self) -> float:
+        """Half of the relative error that the first output may have."""
+        floats = (path for path, value in self.expected.allowed.items() if is_float(value))
+        own = next((self._own_error(path, self.expected) for path in floats), Comparison())
+        return min(own.rms_allowed / own.scale / 2, 2.0**-7) if own.scale else 2.0**-17
+
+    def _nudged(self, path: str) -> Iterator[torch.Tensor]:
+        """A ReLU's gradient, a floor or an argmax may fall either way at a near tie.
+
+        Such places show when the inputs move by a rounding error, one way and then the other.
+        """
+        for seed in (secret_seed() for _ in range(NUDGES)):
+            for sign in (1, -1):
+                nudged = self.nudged_call(seed, sign * self._nudge).get(path)
+                if nudged is not None and nudged.shape == self.expected.allowed[path].shape:
+                    yield nudged
+
+    def _ties_explain(self, path: str, ours: torch.Tensor, scale: float) -> bool:
+        theirs = self.expected.allowed[path]
+        for nudged in self._nudged(path):
+            moved = (nudged - theirs).abs_().nan_to_num_(0.0, 0.0)
+            if float(moved.float().square().mean().sqrt()) > FLIPPED_SHARE * scale:
+                continue  # no tie: the reference tests its inputs for exact values
+            tied = (moved > JUMP * self._nudge * scale) & ((ours - theirs).abs() <= 2 * moved)
+            ours = torch.where(tied, theirs, ours)
+            if not self.ruler.compare_one(path, ours, self.expected).failure:
+                return True
+        return False
+
+    def _ties_explain_indices(self, path: str, ours: torch.Tensor) -> bool:
+        theirs = self.expected.allowed[path]
+        most = max(FLIPPED_SHARE * theirs.numel(), 1)
+        if ours.is_complex() or int((ours != theirs).sum()) > most:
+            return False
+        for nudged in self._nudged(path):
+            if int((nudged != theirs).sum()) <= most:
+                ours = torch.where(ours == nudged, theirs, ours)
+        return not self.ruler.compare_one(path, ours, self.expected).failure
