@@ -15,7 +15,8 @@ from kernelwright.search.tuner import software
 
 TARGET = 0.98
 MUTANTS = 300  # that change the result
-MOST_JUDGES = 12  # each has two CUDA contexts
+MOST_JUDGES = 12
+BYTES_PER_JUDGE = 5 * 2**30  # of the card; each holds up to four CUDA contexts
 
 
 def _tally(rows: list[Result]) -> dict[str, int]:
@@ -46,9 +47,18 @@ def summary(rows: list[Result]) -> Result:
     }
 
 
+def _judges_that_fit(device: str) -> int:
+    judges = min(len(os.sched_getaffinity(0)), MOST_JUDGES)
+    if device == "cpu":
+        return judges
+    return max(
+        min(judges, torch.cuda.get_device_properties(device).total_memory // BYTES_PER_JUDGE), 1
+    )
+
+
 def measure(request: Request) -> Result:
     conditions = f"{Target.of(torch.device(request.device)).name} {software()}"
-    judges = request.jobs or min(len(os.sched_getaffinity(0)), MOST_JUDGES)
+    judges = request.jobs or _judges_that_fit(request.device)
     study = Study(request.device, conditions, judges, request.timeout)
     return summary(study.rows(SUBJECTS, request.count or MUTANTS))
 
