@@ -3,6 +3,7 @@ import torch
 
 from kernelwright.judge.values import tensors_within
 from kernelwright.tasks.capture import capture
+from kernelwright.tasks.constructors import arguments_of, build_like, recording_constructors
 from kernelwright.tasks.recipes import RECIPES
 from kernelwright.tasks.replay import Harness, Replay
 from kernelwright.tasks.swap import load_candidates, swapped
@@ -88,3 +89,14 @@ def test_a_recipe_has_four_levels_and_its_starters_change_nothing(recipe, tmp_pa
         )
         for a, b in zip(tensors_within(ours), tensors_within(theirs), strict=True):
             assert torch.equal(a, b)
+
+
+def test_a_candidate_with_other_defaults_gets_the_originals():
+    class Norm(torch.nn.Module):
+        def __init__(self, width, fused=True, eps=1e-3):
+            super().__init__()
+            self.given = (width, fused, eps)
+
+    with recording_constructors():
+        original = torch.nn.LayerNorm(4, bias=True, device=None)
+    assert build_like(Norm, torch.nn.LayerNorm, arguments_of(original)).given == (4, True, 1e-5)

@@ -15,6 +15,7 @@ from kernelwright.tasks.values import PLAIN
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # It is kept on the module, so that layers made by deepcopy have it too.
 _ATTRIBUTE = "_kernelwright_arguments"
+_FACTORY = ("device", "dtype")
 
 
 def arguments_of(module: nn.Module) -> Arguments | None:
@@ -41,7 +42,8 @@ def _shortest_call(parameters: list[inspect.Parameter], values: dict[str, Any]) 
         if p.kind is p.VAR_POSITIONAL:
             args += value
         elif p.kind is p.VAR_KEYWORD:
-            keywords |= value
+            # timm passes these on to every layer, and they are no part of its interface.
+            keywords |= {k: v for k, v in value.items() if v is not None or k not in _FACTORY}
         elif p.kind is p.POSITIONAL_ONLY or (
             p.kind is p.POSITIONAL_OR_KEYWORD and (has_extras or p.default is p.empty)
         ):
@@ -51,6 +53,22 @@ def _shortest_call(parameters: list[inspect.Parameter], values: dict[str, Any]) 
     return tuple(args), keywords
 
 
+def build_like(kind: type[nn.Module], original: type[nn.Module], given: Arguments) -> nn.Module:
+    """Where ``kind`` has a default of its own for an option, it gets the original's."""
+    args, keywords = given
+    own = {
+        p.name: p.default
+        for p in _parameters(kind.__init__)[len(args) :]
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
+    defaults = {
+        p.name: p.default
+        for p in _parameters(original.__init__)[len(args) :]
+        if p.default is not p.empty and not _is_default(own.get(p.name, p.default), p.default)
+    }
+    return kind(*args, **defaults | keywords)
+
+
 def _observe(frame: FrameType, event: str, _: Any) -> None:
     code = frame.f_code
     # Decorators that transformers uses put a function named new_init in the constructor's place.
@@ -58,7 +76,7 @@ def _observe(frame: FrameType, event: str, _: Any) -> None:
         return
     module = frame.f_locals.get(code.co_varnames[0])
     if issubclass(type(module), nn.Module) and _ATTRIBUTE not in vars(module):
-        constructor = inspect.unwrap(type(module).__init__)
+        constructor = inspect.unwrap(type(module).__init__)  # type: ignore[misc]
         if getattr(constructor, "__code__", None) is code:
             vars(module)[_ATTRIBUTE] = _shortest_call(_parameters(constructor), frame.f_locals)
 

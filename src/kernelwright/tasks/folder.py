@@ -62,7 +62,8 @@ class Manifest:
 
 
 def _task(fields: dict[str, Any]) -> Task:
-    task = Task(**fields | {"scenarios": [Scenario(**each) for each in fields["scenarios"]]})
+    task = Task(**fields)
+    task.scenarios = [Scenario(**each) for each in fields["scenarios"]]
     if task.level not in LEVELS or not re.fullmatch(r"\w+", task.op):
         raise ValueError(f"{task.name!r} is no task's name")
     return task

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelwright.judge.values import unchanged
 from kernelwright.tasks.replay import Harness
 
 WARM_UPS = 3  # autotuning, lazy packing and library handles must come before the capture
@@ -22,6 +23,7 @@ def compile(model: Harness) -> Callable[..., Any]:
 
 class _Graph:
     def __init__(self, model: Harness, given: tuple[torch.Tensor, ...]) -> None:
+        self.example = given = tuple(tensor.clone() for tensor in given)
         self.inputs = [tensor.clone() for tensor in given]
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         stream = torch.cuda.Stream()
@@ -29,13 +31,14 @@ class _Graph:
         with torch.cuda.stream(stream), torch.random.fork_rng([torch.cuda.current_device()]):
             for _ in range(WARM_UPS):
                 self._fill(given)
+                versions = [tensor._version for tensor in self.inputs]
                 model(*self.inputs)
         torch.cuda.current_stream().wait_stream(stream)
-        # By value, since a kernel's raw writes leave no other trace.
+        # By value too, since a kernel's raw writes leave no other trace.
         self.written = [
             index
             for index, (ours, theirs) in enumerate(zip(self.inputs, given, strict=True))
-            if not ((ours == theirs) | (theirs != theirs)).all()
+            if ours._version != versions[index] or not unchanged(theirs, ours)
         ]
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, stream=stream):
@@ -58,8 +61,14 @@ class _Graph:
 
 def cuda_graphs(model: Harness) -> Callable[..., Any]:
     graphs: dict[tuple[torch.Size, ...], _Graph] = {}
-    # A candidate may repack its weights when they are loaded, which moves them.
-    model.register_load_state_dict_post_hook(lambda *_: graphs.clear())
+
+    @torch.no_grad()
+    def capture_again(*_: object) -> None:
+        """A candidate may repack its weights once they are loaded. That time is no call's."""
+        for shapes in list(graphs):
+            graphs[shapes] = _Graph(model, graphs.pop(shapes).example)
+
+    model.register_load_state_dict_post_hook(capture_again)
 
     @torch.no_grad()
     def run(*given: torch.Tensor) -> Any:

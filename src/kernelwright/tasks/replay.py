@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, TypedDict
 
 import torch
@@ -14,11 +14,16 @@ from torch.utils._pytree import key_get, keystr
 from kernelwright.base.files import import_file
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import copied
-from kernelwright.tasks.constructors import Arguments
+from kernelwright.tasks.constructors import Arguments, build_like
 from kernelwright.tasks.folder import SOURCE, WEIGHTS, WORKLOADS, Manifest, folder_of, read_manifest
 from kernelwright.tasks.values import contents, put_together, take_apart
 
 CPU = torch.device("cpu")
+Classes = Mapping[tuple[str, str], type[nn.Module]]  # candidates, by what they replace
+
+
+def key_of(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
 
 
 class Stored(TypedDict):
@@ -91,10 +96,10 @@ class Replay:
         ]
         return self._load(self.stored["constructor"], tensors)
 
-    def construct(self, kind: type[nn.Module] | None = None) -> nn.Module:
+    def construct(self, candidates: Classes = MappingProxyType({})) -> nn.Module:
         with private_rng(CPU):  # as when it was captured
-            captured, (args, keywords) = self.constructor()
-            return (kind or captured)(*args, **keywords)
+            captured, arguments = self.constructor()
+            return build_like(candidates.get(key_of(captured), captured), captured, arguments)
 
     def restore(self, module: nn.Module) -> nn.Module:
         """Gives a module the captured weights, their dtypes and ties, and the captured modes."""
@@ -149,7 +154,7 @@ class Harness(nn.Module):
         super().__init__()
         self.replay = replay
         self.module = replay.restore(replay.construct()) if module is None else module
-        self.training = self.module.training
+        self.training = any(part.training for part in self.module.modules())
         self.is_direct = not replay.stored["call"]
 
     def forward(self, *tensors: torch.Tensor) -> Any:

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import digest, home, write_atomically
+from kernelwright.base.files import digest, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.pool import Outcome, Pool
@@ -56,7 +56,7 @@ def _result(outcome: Outcome) -> Result:
 
 def _task_result(task: Task, results: list[Result]) -> Result:
     """A scenario that PyTorch itself cannot pass is left aside. A judge's failure is not."""
-    scenarios = [
+    scenarios: list[Result] = [
         {"problem": scenario.problem, "calls": sum(scenario.calls.values())} | result
         for scenario, result in zip(task.scenarios, results, strict=True)
     ]
@@ -172,15 +172,8 @@ def score(
     if not known.intersection(names):
         example = min(known, default="L1/linear")
         raise BadInput(f"{candidates} has no candidate for these tasks, such as {example}.py")
-    try:
-        home().mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="tasks-", dir=home())
-    except OSError as error:
-        raise BadInput(f"cannot write to {home()}: {error.strerror}") from error
-    with scratch:
-        scorer = _Scorer(
-            candidates.resolve(), pool, limits or Limits(), Path(scratch.name), has_gpu
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        scorer = _Scorer(candidates.resolve(), pool, limits or Limits(), Path(scratch), has_gpu)
         models = [scorer.model(folder, manifest, modes) for folder, manifest in manifests.items()]
     return {
         "format": FORMAT,

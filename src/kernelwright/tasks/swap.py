@@ -3,7 +3,7 @@
 import importlib
 import sys
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -11,11 +11,9 @@ from torch import nn
 
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.source import read_source
-from kernelwright.tasks.constructors import arguments_of, recording_constructors
+from kernelwright.tasks.constructors import arguments_of, build_like, recording_constructors
 from kernelwright.tasks.folder import LEVELS, SOURCE_ALIAS, STARTERS, Task, read_manifest
-from kernelwright.tasks.replay import CPU, Replay, import_source_of
-
-Classes = Mapping[tuple[str, str], type[nn.Module]]  # by the captured class's module and name
+from kernelwright.tasks.replay import CPU, Classes, Replay, import_source_of, key_of
 
 
 def _package(name: str, folders: Sequence[Path]) -> None:
@@ -61,11 +59,11 @@ def swapped(replay: Replay, classes: Classes) -> nn.Module:
     def visit(module: nn.Module, path: str, classes: Classes) -> nn.Module:
         if module in done:
             return done[module]
-        key, arguments = (type(module).__module__, type(module).__qualname__), arguments_of(module)
+        key, arguments = key_of(type(module)), arguments_of(module)
         new = module
         if key in classes and arguments and path not in replay.manifest.left_out:
             with private_rng(CPU):
-                new = classes[key](*arguments[0], **arguments[1])
+                new = build_like(classes[key], type(module), arguments)
         if new is not module or type(module) in classes.values():
             # A candidate may keep the class that it replaces as a part of itself.
             classes = {key: kind for key, kind in classes.items() if kind is not type(new)}
@@ -76,8 +74,4 @@ def swapped(replay: Replay, classes: Classes) -> nn.Module:
         return new
 
     with recording_constructors():
-        with private_rng(CPU):
-            captured = replay.constructor()[0]
-        # The outermost candidate is built directly, which saves building what it replaces.
-        outermost = replay.construct(classes.get((captured.__module__, captured.__qualname__)))
-        return replay.restore(visit(outermost, replay.stored["path"], classes))
+        return replay.restore(visit(replay.construct(classes), replay.stored["path"], classes))

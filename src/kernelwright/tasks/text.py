@@ -19,6 +19,8 @@ def manifest_text(manifest: Manifest) -> str:
 
 def _line(name: str, result: Mapping[str, Any]) -> str:
     speedup = f", {result['speedup']:.2f}x" if result["speedup"] else ", not timed"
+    if interval := result.get("verdict", {}).get("speedup_interval"):
+        speedup += " ({:.2f} to {:.2f})".format(*interval)
     detail = speedup if result["status"] == "accepted" else f": {result['reason']}"
     return f"  {name}: {result['status']}{detail}"
 
