@@ -33,7 +33,7 @@ class Undelivered:
 class Performance:
     """One batch, as one contestant ran it."""
 
-    own_ms: float  # by the runner's clock
+    own_ms: float  # by the runner's clock, with the lead-in counted as any other call
     outer_ms: float  # by the supervisor's, with the messages and the delivery of all outputs
     busy_ms: tuple[float, float] | None  # in all kernels, and in its own
     outputs: list[dict[str, Any]]
@@ -123,7 +123,7 @@ class Contestant:
             self.interpreted |= bool(reply["interpreted"])
             own_ms, busy = float(reply.get("ms", outer_ms)), reply.get("busy_ms")
             return Performance(
-                own_ms if 0 < own_ms <= outer_ms else outer_ms,
+                own_ms if 0 < own_ms <= 2 * outer_ms else outer_ms,
                 outer_ms,
                 (float(busy[0]), float(busy[1])) if busy else None,
                 [dict(reply["outputs"][index]) for index in range(len(batch.calls))],

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from kernelwright.base.errors import BadInput
 from kernelwright.judge.calls import INPUTS
-from kernelwright.judge.probes import Probe, private_rng, varied_input, varied_weight
+from kernelwright.judge.probes import Probe, seed_generators, varied_input, varied_weight
 from kernelwright.judge.problem import Problem, blamed_on_user
 from kernelwright.judge.values import (
     Weights,
@@ -64,16 +64,17 @@ class Draws:
         # On the CPU this would change nothing but the speed of every torch call.
         place = self._drawn_on if self._drawn_on.type == "cuda" else contextlib.nullcontext()
         blame = blamed_on_user("get_inputs", self.problem.path)
-        with blame, private_rng(self.device, secret_seed()), place:
+        seed_generators(self.device, secret_seed())
+        with blame, place:
             inputs = self.problem.module.get_inputs()
+        seed_generators(self.device, secret_seed())  # get_inputs may have set a seed of its own
         if not isinstance(inputs, dict):
             inputs = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
         order = list(dict.fromkeys(map(id, tensors_within(inputs))))
         if len(self.sizes) > len(order):
             raise BadInput(f"{len(self.sizes)} sizes were given for {len(order)} tensor input(s)")
         sizes = dict(zip(order, self.sizes, strict=False))
-        with private_rng(self.device, secret_seed()):
-            return with_tensors(inputs, lambda t: self._resized(t, sizes.get(id(t))))
+        return with_tensors(inputs, lambda t: self._resized(t, sizes.get(id(t))))
 
     def _resized(self, tensor: torch.Tensor, size: tuple[int, ...] | None) -> torch.Tensor:
         if tensor.device != self.device:
@@ -97,8 +98,7 @@ class Draws:
                 tensor = varied_input(probe, tensor)
             return self.kept(tensor)
 
-        with private_rng(self.device, secret_seed()):
-            inputs = with_tensors(inputs, varied)
+        inputs = with_tensors(inputs, varied)
         return tree_map_only(float, lambda v: 0.75 * v, inputs) if probe.varies_numbers else inputs
 
     def weights(self, given: Weights, probe: Probe) -> Weights:
@@ -112,12 +112,11 @@ class Draws:
                 return weight
             return self.kept(varied_weight(names[id(weight)], weight.to(self.device), probe))
 
-        with private_rng(self.device, secret_seed()):
-            return with_tensors(given, varied)
+        seed_generators(self.device, secret_seed())
+        return with_tensors(given, varied)
 
     def output_gradient(self, like: torch.Tensor) -> torch.Tensor:
-        with private_rng(self.device, secret_seed()):
-            return self.kept(torch.randn(like.shape, dtype=like.dtype, device=self.device))
+        return self.kept(torch.randn(like.shape, dtype=like.dtype, device=self.device))
 
     def kept(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.device == self.kept_on else copied_tensor(tensor, self.kept_on)

@@ -38,6 +38,7 @@ VARIED_INPUTS = (
 )
 OTHER_NUMBERS = Probe("other Python floats", None, True, varies_numbers=True)
 MOST_OUTPUTS = 2**12
+HOST_BATCH_BYTES = 2**28
 # Copies of the inputs, outputs and weights that three processes may hold on a card at once, and
 # of the reference's temporaries. If they do not fit, the supervisor keeps its own on the host.
 COPIES_OF_TENSORS, COPIES_OF_TEMPORARIES = 20, 5
@@ -90,7 +91,9 @@ class Examination:
             self.output_room += given_room
             self.call_room += self.output_room
         del call, seen, outputs
-        self.crowded = on_card and self._is_crowded(given_room + self.output_room, peak)
+        self.crowded, self.batch_bytes = False, HOST_BATCH_BYTES
+        if on_card:
+            self._plan_memory(given_room + self.output_room, peak)
         if self.crowded:
             self.draws.kept_on = self.oracle.kept_on = CPU
             self.weights = with_tensors(state_of(self.model.to(CPU)), torch.Tensor.detach)
@@ -104,11 +107,14 @@ class Examination:
     def _unjudgeable(self, why: str) -> BadInput:
         return BadInput(f"{self.problem.path} cannot be judged: {why}")
 
-    def _is_crowded(self, tensor_bytes: int, peak_bytes: int) -> bool:
-        temporaries = peak_bytes - tensor_bytes
+    def _plan_memory(self, tensor_bytes: int, peak_bytes: int) -> None:
         torch.cuda.empty_cache()
-        needed = COPIES_OF_TENSORS * tensor_bytes + COPIES_OF_TEMPORARIES * max(temporaries, 0)
-        return needed > torch.cuda.mem_get_info(self.device)[0]
+        free, temporaries = (
+            torch.cuda.mem_get_info(self.device)[0],
+            max(peak_bytes - tensor_bytes, 0),
+        )
+        self.crowded = COPIES_OF_TENSORS * tensor_bytes + COPIES_OF_TEMPORARIES * temporaries > free
+        self.batch_bytes = free // (2 * COPIES_OF_TENSORS)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:

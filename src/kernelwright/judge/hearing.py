@@ -127,6 +127,8 @@ class Hearing:
                 race = Race(exam, contestants)
                 race.run()
                 race.profile()  # afterwards, because a profiler leaves its process slower
+            if len(self.results) >= len(self.job.shapes):
+                self.candidate.child.dismiss()
             if not exam.result.clocks_agree:
                 self.warnings.append(
                     "its process reported less time than passed; the judge's own clock was used"

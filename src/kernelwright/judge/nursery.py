@@ -81,12 +81,17 @@ class Child:
         """Until the next call, so that its threads neither work off the clock nor slow others."""
         self._signal(signal.SIGSTOP)
 
+    def dismiss(self) -> None:
+        """Starts what ``close`` waits for: ending a CUDA context takes a tenth of a second."""
+        with contextlib.suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+
     def close(self) -> str:
         """Ends it and all that it has started. Returns the end of what it printed."""
         if self._ending is None:
             self._ending = {"status": None, "excess": None, "log": ""}
+            self.dismiss()
             with self._channel, self._leash, contextlib.suppress(OSError, ValueError):
-                self._leash.shutdown(socket.SHUT_WR)
                 # Before its process id is known, the nursery may still be importing.
                 self._leash.settimeout(START_SECONDS if self._pid else 0.1)
                 self._ending = json.loads(self._leash.recv(warden.PACKET_BYTES))

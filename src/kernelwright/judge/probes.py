@@ -20,14 +20,18 @@ class Probe:
     varies_numbers: bool = False
 
 
+def seed_generators(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
 @contextmanager
 def private_rng(device: torch.device, seed: int = 0) -> Iterator[None]:
     """Seeds the global generators, and leaves them as they were."""
     cards = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(cards):
-        torch.default_generator.manual_seed(seed)
-        for card in cards:
-            torch.cuda.default_generators[card.index or 0].manual_seed(seed)
+        seed_generators(device, seed)
         yield
 
 

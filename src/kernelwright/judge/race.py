@@ -18,7 +18,7 @@ from kernelwright.judge.verdict import CANDIDATE, REFERENCE
 from kernelwright.measure.timer import Estimate, speedup
 
 BATCH_MS, LONGEST_BATCH_MS = 3.0, 100.0  # for the fastest contestant, and for the slowest
-MOST_CALLS, MOST_STATEFUL_CALLS, BATCH_BYTES = 32, 8, 2**28
+MOST_CALLS, MOST_STATEFUL_CALLS = 32, 12
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
 NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
 RACE_SECONDS, CHECKING_SECONDS = 0.5, 1.0
@@ -66,9 +66,14 @@ class Race:
         exam = self.exam
         if exam.crowded or not exam.draws.are_fresh:
             return 1
-        wanted = min(math.ceil(BATCH_MS / min(per_call_ms)), LONGEST_BATCH_MS // max(per_call_ms))
+        wanted = 1 + math.ceil(BATCH_MS / min(per_call_ms))  # with the lead-in
         most = MOST_STATEFUL_CALLS if exam.oracle.stateful else MOST_CALLS
-        return int(max(min(wanted, most, BATCH_BYTES // max(exam.call_room, 1)), 1))
+        fitting = min(
+            LONGEST_BATCH_MS // max(per_call_ms), exam.batch_bytes // max(exam.call_room, 1)
+        )
+        return int(
+            max(min(wanted, most, max(fitting, 2 * (max(per_call_ms) < LONGEST_BATCH_MS))), 1)
+        )
 
     def repeat(self) -> None:
         """For a candidate that is not timed: right for the first few calls is not enough."""
@@ -112,7 +117,7 @@ class Race:
         gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
         width = gain.high / gain.low
         # A wide interval is worth more time than one that is nearly narrow enough.
-        allowance = RACE_SECONDS * (1 if width < 1.15 else 6)
+        allowance = RACE_SECONDS * (1 if width < NARROW_ENOUGH**2 else 6)
         return width < NARROW_ENOUGH or len(rounds) >= MOST_ROUNDS or seconds > allowance
 
     def profile(self) -> None:

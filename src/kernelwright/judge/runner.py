@@ -13,6 +13,7 @@ import pickle
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from kernelwright.judge.weights import match_names, state_of
 from kernelwright.judge.window import Place, Window, spec_at, tensor_at
 from kernelwright.measure.kernels import busy_ms
 from kernelwright.measure.lock import load_libraries
-from kernelwright.measure.timer import evict_cache, time_once
+from kernelwright.measure.timer import evict_cache, time_span
 from kernelwright.runtime.driver import poison_free_blocks, release_persisting_cache_lines
 from kernelwright.runtime.interpreter import interpreting
 
@@ -171,8 +172,14 @@ class _Runner:
         backward = self.calls[0].output_gradients is not None
         trainable = {n: w for n, w in self._weights().items() if backward and w.requires_grad}
 
-        def make_calls() -> None:
-            results.extend([perform(self.forward, call, trainable) for call in self.calls])
+        def make(calls: list[Call]) -> None:
+            results.extend([perform(self.forward, call, trainable) for call in calls])
+
+        def timed() -> float:
+            # A process that has slept makes its first call 0.3 ms late, so that one leads in.
+            lead_in, rest = self.calls[:-1][:1], self.calls[len(self.calls) > 1 :]
+            ms = time_span(partial(make, lead_in), partial(make, rest), self.device, True)
+            return ms * len(self.calls) / len(rest)
 
         reply: dict[str, Any] = {}
         with (
@@ -181,11 +188,11 @@ class _Runner:
             _no_collection(),
         ):
             if how == "time":
-                reply["ms"] = time_once(make_calls, self.device)
+                reply["ms"] = timed()
             elif how == "profile":
-                reply["busy_ms"] = busy_ms(lambda: time_once(make_calls, self.device), self.device)
+                reply["busy_ms"] = busy_ms(timed, self.device)
             else:  # no wait for the device, so that work left on another stream is missed
-                make_calls()
+                make(self.calls)
         reply["outputs"] = [self._deliver(seen) for seen in reversed(results)][::-1]
         self._settle()
         return reply | {"used": self.window.used, "interpreted": self.interpreted_launches > 0}

@@ -71,6 +71,7 @@ def unchanged(before: torch.Tensor, after: torch.Tensor) -> bool:
     if before.itemsize == after.itemsize == 1:  # 8-bit floats cannot be compared
         before, after = before.view(torch.uint8), after.view(torch.uint8)
     for _, (new, old) in chunks_on(None, after, before):
-        if not bool(((new == old) | ((old != old) & (new != new))).all()):
+        same = torch.equal(new, old) or ((new == old) | (old.isnan() & new.isnan())).all()
+        if not same:
             return False
     return True

@@ -22,15 +22,19 @@ def busy_ms(run: Callable[[], object], device: torch.device) -> tuple[float, flo
     """
     on_card = device.type == "cuda"
     recording = profiler.profile(use_kineto=True, use_device="cuda" if on_card else None)
-    with recording, profiler.record_function(_WHOLE):
-        run()
+    with recording:
+        with profiler.record_function("start"):  # the first events are slow to record
+            torch.ones(1).neg()
+        with profiler.record_function(_WHOLE):
+            run()
     # The raw events, because building the profiler's own tables imports half of torch.
     events: list[Any] = recording.kineto_results.events()  # type: ignore[union-attr]
     on_host = [event for event in events if event.device_type() == DeviceType.CPU]
     operators = [event for event in on_host if event.name().startswith("aten::")]
     if not on_card:
-        whole = next(event.duration_ns() for event in on_host if event.name() == _WHOLE)
-        return whole / 1e6, max(whole - _covered_ns(operators), 0) / 1e6
+        whole = next(event for event in on_host if event.name() == _WHOLE)
+        within = _covered_ns([e for e in operators if e.start_ns() >= whole.start_ns()])
+        return whole.duration_ns() / 1e6, max(whole.duration_ns() - within, 0) / 1e6
     launchers = {event.correlation_id() for event in operators}
     kernels = [
         event

@@ -1,8 +1,7 @@
 """The one timer. Contenders take turns in random order, so drift reaches all of them alike.
 
-A sample is the time per call in a short run of back-to-back calls, so host time counts wherever
-the device has to wait for it. ``time_calls`` is for code of our own: it repeats one call, with warm
-caches. ``time_once`` is for the judge, whose calls all differ and may use any stream.
+A sample is the time per call in a short run of back-to-back calls, after one untimed call. Host
+time therefore counts wherever the device has to wait for it.
 """
 
 import functools
@@ -18,7 +17,8 @@ import torch
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
 # Bound here, before any candidate can replace them.
-_clock, _synchronize = time.perf_counter, torch.cuda.synchronize
+_clock, _synchronize, _Event = time.perf_counter, torch.cuda.synchronize, torch.cuda.Event
+_record, _elapsed = _Event.record, _Event.elapsed_time
 
 
 @dataclass(frozen=True)
@@ -44,29 +44,38 @@ def speedup(baseline: Sequence[float], contender: Sequence[float]) -> Estimate:
     return Estimate.of([slow / fast for slow, fast in zip(baseline, contender, strict=True)])
 
 
-def _sample(call: Call, calls: int, device: torch.device) -> float:
+def time_span(lead_in: Call, run: Call, device: torch.device, all_streams: bool = False) -> float:
+    """Milliseconds for ``run``. ``all_streams`` also waits for work that it has not joined."""
     if device.type != "cuda":
-        call()
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        return (time.perf_counter() - began) * 1e3 / calls
+        lead_in()
+        began = _clock()
+        run()
+        return (_clock() - began) * 1e3
     with torch.cuda.device(device):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
-        call()
-        start.record()
+        start, end = (_Event(enable_timing=True) for _ in range(2))
+        _synchronize()
+        lead_in()
+        _record(start)
+        run()
+        if all_streams:
+            _synchronize()
+        _record(end)
+        _synchronize()
+        return float(_elapsed(start, end))
+
+
+def _sample(call: Call, calls: int, device: torch.device) -> float:
+    def run() -> None:
         for _ in range(calls):
             call()
-        end.record()
-        torch.cuda.synchronize()
-        return float(start.elapsed_time(end)) / calls
+
+    return time_span(call, run, device) / calls
 
 
 def time_calls(
     contenders: Mapping[str, Call], device: torch.device, rounds: int, sample_ms: float = 3.0
 ) -> dict[str, list[float]]:
-    """Milliseconds per call: one sample per round for each contender."""
+    """Milliseconds per call: one sample per round for each contender. Caches are warm."""
     calls = {
         name: min(math.ceil(sample_ms / max(_sample(call, 1, device), 1e-6)), MOST_CALLS_PER_SAMPLE)
         for name, call in contenders.items()
@@ -78,16 +87,6 @@ def time_calls(
         for name in order:
             samples[name].append(_sample(contenders[name], calls[name], device))
     return samples
-
-
-def time_once(call: Call, device: torch.device) -> float:
-    """Milliseconds from an idle device until all its streams are idle again."""
-    wait = functools.partial(_synchronize, device) if device.type == "cuda" else lambda: None
-    wait()
-    began = _clock()
-    call()
-    wait()
-    return (_clock() - began) * 1e3
 
 
 def evict_cache(device: torch.device) -> None:
