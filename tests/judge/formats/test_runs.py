@@ -33,7 +33,7 @@ def make_run(folder, samples, problems=5):
 
 
 def accepted(speedup, **fields):
-    shape = ShapeResult("", samples_ms={REFERENCE: [speedup] * 2, CANDIDATE: [0.5, 1.5]})
+    shape = ShapeResult("", samples_ms={REFERENCE: [speedup, 1000.0], CANDIDATE: [0.5, 1.5]})
     return Verdict("accepted", "right", speedup, shapes=[shape], **fields)
 
 
@@ -69,7 +69,7 @@ def test_a_run_is_judged_in_the_problems_namespace(tmp_path):
     [right], [wrong, broken] = results(tmp_path / "run").values()
     states = [(entry["compiled"], entry["correctness"]) for entry in (right, wrong, broken)]
     assert states == [(True, True), (True, False), (False, False)]
-    assert right["runtime"] == right["runtime_stats"]["mean"] > 0 and wrong["runtime"] == -1
+    assert right["runtime"] == right["runtime_stats"]["median"] > 0 and wrong["runtime"] == -1
     assert "correctness_issue" in wrong["metadata"] and "compilation_error" in broken["metadata"]
 
 

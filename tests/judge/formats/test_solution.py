@@ -30,31 +30,35 @@ def run(x, gain, shift):
     "scale.py": IN_PLACE["parts/scale.py"],
 }
 # Python's own interface compiles in a second, where torch's headers take a minute.
-NATIVE = {
-    "main.cpp": """
+MODULE = """
 #include <Python.h>
-#include "name.h"
-static PyObject *run(PyObject *, PyObject *args) { return PyTuple_GetSlice(args, 0, COUNT); }
-static PyMethodDef methods[] = {{NAME, run, METH_VARARGS, nullptr}, {}};
+static PyObject *run(PyObject *, PyObject *args);
+static PyMethodDef methods[] = {{"run", run, METH_VARARGS, nullptr}, {}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "m", nullptr, -1, methods};
 #define JOIN(a, b) a##b
 #define INIT(name) JOIN(PyInit_, name)
 PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&module); }
-""",
-    "name.h": '#define NAME "run"\n',
-}
+"""
+CPP = """
+#include <module.h>
+static PyObject *run(PyObject *, PyObject *args) { return PyTuple_GetSlice(args, 0, COUNT); }
+"""
 CUDA = """
-#include <torch/csrc/utils/pybind.h>
-#include <ATen/ATen.h>
+#include <module.h>
 __global__ void affine(const float *x, const float *gain, float shift, float *y, float *sums) {
     int at = blockIdx.x * 8 + threadIdx.x;
     atomicAdd(sums + blockIdx.x, y[at] = x[at] * gain[threadIdx.x] + shift);
 }
-void run(at::Tensor x, at::Tensor gain, double shift, at::Tensor y, at::Tensor sums) {
-    affine<<<x.size(0), 8>>>(x.data_ptr<float>(), gain.data_ptr<float>(), shift,
-                             y.data_ptr<float>(), sums.data_ptr<float>());
+static PyObject *run(PyObject *, PyObject *args) {
+    auto data = [&](int i) {
+        PyObject *address = PyObject_CallMethod(PyTuple_GetItem(args, i), "data_ptr", nullptr);
+        return (float *)PyLong_AsVoidPtr(address);
+    };
+    float shift = PyFloat_AsDouble(PyTuple_GetItem(args, 2));
+    affine<<<PyObject_Length(PyTuple_GetItem(args, 0)), 8>>>(
+        data(0), data(1), shift, data(3), data(4));
+    Py_RETURN_NONE;
 }
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }
 """
 
 
@@ -79,8 +83,7 @@ def test_each_workload_gets_a_trace_after_those_already_there(tmp_path):
     right, wrong = (trace["evaluation"] for trace in traces)
     assert (right["status"], wrong["status"]) == ("PASSED", "INCORRECT_NUMERICAL")
     assert min(right["performance"].values()) > 0 and wrong["performance"] is None
-    errors = [each["correctness"]["max_absolute_error"] for each in (right, wrong)]
-    assert errors[0] < 1e-3 < errors[1]
+    assert 0 < right["correctness"]["max_absolute_error"] < 1e-3 and "error" in wrong["log"]
     assert "sums" in wrong["correctness"]["extra"]["where"]
     assert wrong["correctness"]["has_nan"] is False
     assert right["environment"]["libs"]["torch"] == torch.__version__
@@ -101,13 +104,13 @@ def test_cpp_is_built_with_its_headers_and_flags(tmp_path):
         "custom_inputs_entrypoint": None,
     }
     spec = {"destination_passing_style": False, "compile_options": {"cflags": ["-DCOUNT=1"]}}
-    fields = solution(NATIVE, languages=["cuda_cpp"], **spec)
+    fields = solution({"main.cpp": CPP, "module.h": MODULE}, languages=["cuda_cpp"], **spec)
     check(tmp_path, [workload()], fields, definition=DEFINITION | identity)
 
 
 @pytest.mark.gpu
 def test_cuda_is_built_and_fills_its_destinations(tmp_path):
-    fields = solution({"kernel.cu": CUDA}, languages=["cuda_cpp"])
+    fields = solution({"kernel.cu": CUDA, "module.h": MODULE}, languages=["cuda_cpp"])
     check(tmp_path, [workload(64)], fields, device="cuda:0")
 
 
@@ -132,7 +135,6 @@ def test_a_broken_reference_scores_nothing(tmp_path):
         (solution({"k.py": "x", "./k.py": "y"}), "earlier source"),
         (solution({"k.py": None}), "sources.0.content is missing"),
         (solution({"k.py": "x"}, entry_point="j.py::run"), "not among the sources"),
-        (solution({"k.py": "x"}) | {"definition": "other"}, "solves other, not affine"),
     ],
 )
 def test_what_cannot_be_judged_is_refused(tmp_path, monkeypatch, fields, cause):

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 from kernelwright.judge.formats.scores import pass_at_k
-from kernelwright.judge.verdict import CANDIDATE, REFERENCE, Verdict
+from kernelwright.judge.verdict import CANDIDATE, Verdict
 
 RESULTS_FILE, PASS_FILE = "eval_results.json", "pass_at_k_results.json"
 BASELINE_FILE = "baseline_time.json"
@@ -52,12 +52,13 @@ def result_files(level: Level) -> dict[str, Any]:
     return {RESULTS_FILE: results, PASS_FILE: _pass_rates(level), BASELINE_FILE: _baseline(level)}
 
 
-def _stats(verdict: Verdict | None, side: str) -> dict[str, Any]:
-    if verdict is None or verdict.speedup is None:
+def _stats(verdict: Verdict) -> dict[str, Any]:
+    if verdict.speedup is None:
         return {}
-    times = verdict.shapes[0].samples_ms[side]
+    times = verdict.shapes[0].samples_ms[CANDIDATE]
     return {
         "mean": statistics.fmean(times),
+        "median": statistics.median(times),
         "std": statistics.pstdev(times),
         "min": min(times),
         "max": max(times),
@@ -72,26 +73,27 @@ def _entry(number: int, verdict: Verdict) -> dict[str, Any]:
     metadata |= {name: getattr(verdict, name) for name in kept}
     if not verdict.accepted:
         metadata[_ERROR_KEYS.get(verdict.fault or "", "correctness_issue")] = verdict.reason
-    stats = _stats(verdict, CANDIDATE)
+    stats = _stats(verdict)
     return {
         "sample_id": number,
         "compiled": verdict.stage != "compile" and verdict.fault != "compile",
         "correctness": verdict.accepted,
         "metadata": metadata,
-        "runtime": stats.get("mean", _NOT_TIMED),
+        "runtime": stats.get("median", _NOT_TIMED),
         "runtime_stats": stats,
     }
 
 
 def _baseline(level: Level) -> dict[str, Any]:
-    """The reference as it was timed beside sample 0.
+    """The script divides these by the runtimes, which must give the judge's speedups: a ratio of
+    plain means would credit a sample with any stall of the reference's.
 
-    The script drops a problem that is missing here from fast_p's denominator, so all are listed.
+    It drops a problem that is missing here from fast_p's denominator, so all are listed.
     """
-    times = {
-        path.name: _stats(level.verdicts.get(problem, {}).get(0), REFERENCE) or {"mean": 0.0}
-        for problem, path in level.problems.items()
-    }
+    times = {path.name: {"mean": 0.0} for path in level.problems.values()}
+    for problem, samples in level.verdicts.items():
+        if (first := samples.get(0)) and first.speedup:
+            times[level.problems[problem].name]["mean"] = _stats(first)["median"] * first.speedup
     return {"metadata": _MARK, f"level{level.number}": times}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import write_atomically
+from kernelwright.base.progress import progress
 from kernelwright.judge.formats.candidate import candidate_text
 from kernelwright.judge.formats.definition import Definition, Dialect, Workload
 from kernelwright.judge.formats.records import LARGEST_JSON
@@ -41,14 +42,11 @@ class Trial:
     workloads: Sequence[Workload]
     solution: Solution
 
-    def __post_init__(self) -> None:
-        if self.solution.definition != self.definition.name:
-            solves = f"{self.solution.name} solves {self.solution.definition}"
-            raise BadInput(f"{solves}, not {self.definition.name}")
-
     def run(
         self, pool: Pool, limits: Limits, tf32: bool | None
     ) -> Iterator[tuple[Workload, Outcome]]:
+        if (named := self.solution.definition) != self.definition.name:  # SOL-ExecBench allows it
+            progress(f"warning: the solution says that it is for {named}, another definition")
         tasks = [Task.of(self.definition, workload) for workload in self.workloads]
         with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
             candidate = Path(folder, "solution.py")
