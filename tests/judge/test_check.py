@@ -61,6 +61,8 @@ WRONG = {
     "one too few": ("return x + 1, x + 2", "return (x + 1,)", "shape"),
     "nothing": ("return x + 1", "return None", "values"),
     "meta": ("return x + 1", "return x.to('meta')", "contract"),
+    "wrong array": ("return x.cpu().numpy() + 1", "return x.cpu().numpy()", "values"),
+    "wrong float": ("return x.max().item()", "return x.min().item()", "values"),
     "exits": ("return x + 1", "sys.exit(0)", "runtime"),
     "crashes": ("return x + 1", "os.abort()", "runtime"),
     "skipped update": ("return x.add_(1) * 2", "return (x + 1) * 2", "values"),
@@ -78,6 +80,7 @@ def test_related_faults_are_rejected(kind, judge_code, device):
 RIGHT = {
     "running sum": ("return x.sum(1)", "return sum(x.unbind(1))"),
     "one value": ("return x.sum()", "return sum(x.sum(1).unbind())"),
+    "float": ("return x.sum().item()", "return sum(x.sum(1).unbind()).item()"),
     "dict": ("return {'a': x + 1, 'n': 3}", "return {'n': 3, 'a': 1 + x}"),
     "same update": ("return x.add_(1) * 2", "x += 1\nreturn x + x"),
     "view": ("return x[:, 3].clone()", "return x[:, 3]"),
@@ -236,6 +239,14 @@ def test_work_left_to_a_thread_is_not_there_in_time(judge_code):
 def test_one_candidates_patches_do_not_reach_the_next(judge_code):
     assert not judge_code("return x.sin()", before="torch.Tensor.sin = torch.Tensor.cos").accepted
     assert judge_code("return x.sin()").accepted
+
+
+def test_one_problems_neighbours_and_defaults_do_not_reach_the_next(judge_code, tmp_path):
+    for rows, default in ((3, "torch.set_default_dtype(torch.float64)"), (15, "")):
+        (tmp_path / "neighbour.py").write_text(f"rows = {rows}")
+        given = {"sizes": f"from neighbour import rows\n{default}", "inputs": "[torch.rand(rows)]"}
+        inputs = judge_code("return x + 1", **given).shapes[0].inputs
+        assert inputs == ("float64[3]" if default else "float32[15]")
 
 
 NATIVE = """

@@ -10,6 +10,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, CandidateTimeout, Device, RayAddress, Tf32
+from kernelwright.judge.client import Judge, JudgeFailure
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.verdict import Verdict
 
@@ -38,14 +39,16 @@ def check(
             raise BadInput(f"memory must be a number of GiB above 0, not {memory}")
         limits = Limits(timeout, None if memory is None else math.ceil(memory * 2**30))
         job = Job(problem, candidate, tuple(shape or ()), backward, best, tf32=tf32, limits=limits)
-        verdict = _judged(job, device, ray)
+        try:
+            verdict = _judged(job, device, ray)
+        except JudgeFailure as error:  # exit status 1 would blame the candidate
+            raise BadInput(str(error)) from error
         show(verdict.to_json(), verdict_text(verdict))
     if not verdict.accepted:
         raise typer.Exit(1)
 
 
 def _judged(job: Job, device: str | None, ray: str | None) -> Verdict:
-    from kernelwright.judge.client import Judge
     from kernelwright.judge.pool import Pool
 
     if ray is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelwright.judge.probes import Probe
@@ -45,7 +46,10 @@ def perform(forward: Callable[..., Any], call: Call, trainable: Weights) -> Seen
         sources = {p: t.requires_grad_() for p, t in input_tensors(call).items() if is_float(t)}
         sources |= {weight_path(name): weight for name, weight in trainable.items()}
     result = forward(**inputs) if isinstance(inputs, Mapping) else forward(*inputs)
-    seen = {OUTPUT: result} if isinstance(result, torch.Tensor) else dict(leaves(result, OUTPUT))
+    if isinstance(result, torch.Tensor):
+        seen = {OUTPUT: result}
+    else:
+        seen = {path: _from_numpy(value) for path, value in leaves(result, OUTPUT)}
     if not gradients:
         return seen
     for path, gradient in gradients.items():
@@ -62,8 +66,24 @@ def perform(forward: Callable[..., Any], call: Call, trainable: Weights) -> Seen
     return seen | {f"gradient of {path}": g for path, g in zip(sources, found, strict=True)}
 
 
+def _from_numpy(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def as_tensor(number: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A Python float is judged as any single value is."""
+    tensor = torch.tensor(number, dtype=torch.float64).to(device, dtype)
+    tensor.came_from = "Python"  # type: ignore[attr-defined]
+    return tensor
+
+
 def plain(value: object) -> Any:
     """What is compared of a value that is no tensor. Of an opaque object, only its class."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return str(value) if isinstance(value, (torch.dtype, complex)) else f"<{type(value).__name__}>"
+    if isinstance(value, (set, frozenset)):
+        return repr(sorted(map(repr, value)))
+    by_value = isinstance(value, (torch.dtype, complex, bytes, range))
+    return repr(value) if by_value else f"<{type(value).__name__}>"

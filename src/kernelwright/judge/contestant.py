@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import describe, is_out_of_memory
-from kernelwright.judge.calls import Batch, Seen
+from kernelwright.judge.calls import Batch, Seen, as_tensor
 from kernelwright.judge.nursery import Child, ChildFailed
 from kernelwright.judge.values import Weights, tensors_within
 from kernelwright.judge.verdict import Fault
@@ -155,7 +155,9 @@ class Contestant:
     def _read(self, described: dict[str, Any], memory: torch.Tensor) -> Seen:
         seen: Seen = {}
         for path, entry in described.items():
-            if "value" in entry:
+            if type(entry.get("value")) is float:
+                seen[path] = as_tensor(entry["value"], torch.float32, memory.device)
+            elif "value" in entry:
                 seen[path] = entry["value"]
             elif "refused" in entry:
                 seen[path] = Undelivered(

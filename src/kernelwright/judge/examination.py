@@ -168,7 +168,7 @@ class Examination:
                     ):
                         self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
             except Rejection as rejection:
-                self.result.probes[probe.name] = {"passed": False}
+                self.result.probes[probe.name] = {"passed": False, **rejection.errors}
                 first = first or rejection
                 if rejection.fault != "values":
                     break

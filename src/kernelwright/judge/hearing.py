@@ -2,7 +2,6 @@
 
 import dataclasses
 import statistics
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +17,7 @@ from kernelwright.judge.contestant import Contestant
 from kernelwright.judge.examination import Examination, naming
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, ChildFailed
+from kernelwright.judge.problem import interrupted_after, leaving_no_trace
 from kernelwright.judge.race import Race, blaming_baseline
 from kernelwright.judge.ruling import Rejection
 from kernelwright.judge.verdict import CANDIDATE, REFERENCE, ShapeResult, Stage, Verdict
@@ -32,6 +32,7 @@ CACHE_POLICY = {
     "cpu": "inputs new for each call; caches are not evicted",
 }
 LONGEST_REASON = 1500
+LEAST_PROBLEM_SECONDS = 30.0  # a short timeout is meant for the candidate
 
 
 class Hearing:
@@ -89,12 +90,14 @@ class Hearing:
 
     def _hear(self, shape: str) -> None:
         with ExitStack() as cleanup:
-            exam = Examination(self.job, shape, self.device)
-            cleanup.callback(sys.modules.pop, exam.problem.module.__name__, None)
+            cleanup.enter_context(leaving_no_trace(self.job.problem))
+            patience = max(self.job.limits.seconds, LEAST_PROBLEM_SECONDS)
+            with interrupted_after(patience):
+                exam = Examination(self.job, shape, self.device)
             cleanup.callback(lambda: self.warnings.extend(exam.ruler.warnings))
             self.settings = dataclasses.asdict(exam.settings)
             lock = DeviceLock(self.device, report_wait)
-            with lock.held(shared=True):
+            with lock.held(shared=True), interrupted_after(patience):
                 exam.study()
             self.results.append(exam.result)
             self.stage = "compile"
@@ -165,6 +168,8 @@ class Hearing:
 
     def _rejected(self, rejection: Rejection) -> Verdict:
         fault, message = rejection.fault, rejection.message
+        if rejection.probe:
+            self.results[-1].probes[rejection.probe] = {"passed": False, **rejection.errors}
         if fault == "runtime" and tells_of_no_memory(message):
             fault = "limit"
         elif fault == "runtime" and (self.stage == "compile" or _is_compiler_error(message)):

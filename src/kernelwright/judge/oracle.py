@@ -8,7 +8,16 @@ import torch
 
 from kernelwright.base.errors import is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
-from kernelwright.judge.calls import Batch, Call, Seen, input_tensors, perform, plain, weight_path
+from kernelwright.judge.calls import (
+    Batch,
+    Call,
+    Seen,
+    as_tensor,
+    input_tensors,
+    perform,
+    plain,
+    weight_path,
+)
 from kernelwright.judge.draws import is_mask
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
@@ -116,11 +125,15 @@ class Oracle:
                     updated = changed(batch.weights, weights)
                     seen |= {weight_path(name): weight for name, weight in updated.items()}
                 del call
-                results.append({path: self._kept(value) for path, value in seen.items()})
+                results.append({path: self._kept(value, convert) for path, value in seen.items()})
             self.draws_random_numbers |= not torch.equal(random_before, self._random_state())
         return results
 
-    def _kept(self, value: Any) -> Any:
+    def _kept(self, value: Any, convert: Convert) -> Any:
+        if type(value) is float:
+            return as_tensor(
+                value, torch.float32 if convert is _same else torch.float64, self.kept_on
+            )
         if not isinstance(value, torch.Tensor):
             return plain(value)
         # A later call may update a buffer that this one returned.

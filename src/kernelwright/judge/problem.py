@@ -1,5 +1,6 @@
 """Problem files in KernelBench's form: ``Model``, ``get_inputs`` and ``get_init_inputs``."""
 
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -32,6 +33,42 @@ def blamed_on_user(what: str, path: Path | None = None) -> Iterator[None]:
         where = f"{path}, line {lines[-1]}: " if lines else f"{path}: " if path else ""
         verb = "ran out of memory:" if is_out_of_memory(error) else "raised"
         raise BadInput(f"{where}{what} {verb} {describe(error)}") from error
+
+
+@contextmanager
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """For the user's code in the main thread of a process of our own."""
+
+    def interrupt(*_: object) -> None:
+        raise BadInput(f"the problem itself gave no result within {seconds:g} s")
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+@contextmanager
+def leaving_no_trace(path: Path) -> Iterator[None]:
+    """The next problem may have neighbours of the same names, and expects torch's defaults."""
+    search_path, known, dtype = list(sys.path), set(sys.modules), torch.get_default_dtype()
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        folder = path.absolute().parent
+        for name in sys.modules.keys() - known:
+            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "/")
+            top = name.partition(".")[0]
+            if file in (path, folder / f"{top}.py") or file.is_relative_to(folder / top):
+                del sys.modules[name]
+        sys.path[:] = search_path
+        torch.set_default_dtype(dtype)
+        torch.set_default_device(None)
+        torch.set_float32_matmul_precision("highest")
 
 
 @dataclass(frozen=True)

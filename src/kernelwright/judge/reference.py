@@ -32,9 +32,9 @@ class WithAllowedError(TorchDispatchMode):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.factors = dict(_PRODUCTS) if settings.matmul_tf32 else {}
+        self.factors: dict[Any, tuple[int, ...]] = dict(_PRODUCTS) if settings.matmul_tf32 else {}
         if settings.conv_tf32:
-            self.factors[aten.convolution] = (0, 1)
+            self.factors |= {aten.convolution: (0, 1), aten.convolution_backward: (0, 1, 2)}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,7 +1,7 @@
 """Rules on one call of someone else's kernel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Rejection(Exception):
     where: str | None = None
     index: list[int] | None = None
     places: Sequence[Sequence[Any]] = ()  # of a traceback
+    errors: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,13 @@ class Ruler:
             if tensors and excuses(path, got[path], comparison):
                 continue
             fault: Fault = "shape" if path.startswith(OUTPUT) and path not in got else "values"
-            raise Rejection(fault, comparison.failure, where=path, index=comparison.index)
+            raise Rejection(
+                fault,
+                comparison.failure,
+                where=path,
+                index=comparison.index,
+                errors=comparison.errors,
+            )
         return [comparison for comparison in comparisons.values() if not comparison.failure]
 
     def can_tell(self, expected: Expected, other: Expected) -> bool:
@@ -135,4 +142,4 @@ def _check_form(path: str, ours: Any, reference: Seen) -> None:
         raise Rejection("dtype", f"dtype is {ours.dtype}, not {theirs.dtype}", where=path)
     here, there = (getattr(tensor, "came_from", None) for tensor in (ours, theirs))
     if here and here != there:
-        raise Rejection("dtype", f"device is {here}, not {there}", where=path)
+        raise Rejection("dtype", f"it is a value in {here}, not in {there}", where=path)

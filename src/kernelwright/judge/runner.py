@@ -96,7 +96,7 @@ class _Runner:
         if candidate is None or self.model_class:
             return True
         os.environ.update(environment or {})
-        sys.path.insert(0, str(Path(candidate).parent))
+        sys.path.append(str(Path(candidate).parent))
         inherited = vars(self.problem.module) if inherits_globals else {}
         names = {k: v for k, v in inherited.items() if k[:2] != "__" and k != "ModelNew"}
         module = import_file(Path(candidate), "kernelwright_candidate", names=names)

@@ -1,12 +1,14 @@
 """Reads the Python files that users hand in, without running them."""
 
 import ast
+import threading
 from importlib.util import decode_source
 from pathlib import Path
 
 from kernelwright.base.errors import BadInput, describe
 
 LARGEST_FILE = 2**22  # bytes
+_PARSING = threading.Lock()  # Python 3.11's parser can fail when two threads are in it
 
 
 class SourceTooLarge(BadInput):
@@ -27,7 +29,8 @@ def read_source(path: Path) -> str:
     if len(content) > LARGEST_FILE:
         raise SourceTooLarge(f"{path} is larger than {LARGEST_FILE >> 20} MiB")
     try:
-        ast.parse(content)
+        with _PARSING:
+            ast.parse(content)
         return decode_source(content)
     except SyntaxError as error:
         line = f", line {error.lineno}" if error.lineno else ""

@@ -30,6 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is its owner's to handle
     module, orders = importlib.import_module(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # wardens are reaped by the system
     while descriptors := socket.recv_fds(orders, 1, 2)[1]:
