@@ -4,6 +4,8 @@ These functions wreck the process that calls them, which must be a throwaway one
 """
 
 import contextlib
+import importlib
+import logging
 import os
 import sys
 import sysconfig
@@ -31,6 +33,8 @@ _loaded: dict[str, Any] = {}
 
 # Once, before the fork.
 os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
+logging.getLogger("torch.utils.cpp_extension").disabled = True  # it remarks that it finds no card
+importlib.import_module("torch.utils.cpp_extension")
 triton_key()  # it hashes the whole of Triton
 
 
