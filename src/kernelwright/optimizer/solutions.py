@@ -61,6 +61,7 @@ def load(name):
     return module.run if name == "reference" else module.ModelNew()
 
 
+@torch.no_grad()  # as when it was planned
 def run(*inputs):
     """Inputs that were not among the workloads go to the reference."""
     key = tuple(tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in inputs)

@@ -164,7 +164,7 @@ def test_our_solution_has_a_plan_for_each_workload_and_needs_no_kernelwright(tmp
         "axes": DEFINITION["axes"],
         "inputs": DEFINITION["inputs"] | {"gain": {"shape": ["8", "8"], "dtype": "float32"}},
         "outputs": {"y": DEFINITION["outputs"]["y"]},
-        "reference": "import torch\nModel = 2\n"
+        "reference": "import torch\nModel = 2\n@torch.no_grad()\n"
         "def run(x, gain, shift): return torch.tanh(x @ gain + shift) * Model",
     }
     given = [
