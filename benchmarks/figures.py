@@ -20,6 +20,7 @@ BENCHMARKS = {
     "mutants": Benchmark(mutants.measure, mutants.headline, mutants.section),
     "judge-self": Benchmark(judge_self.measure, judge_self.headline, judge_self.section),
     "judge-pool": Benchmark(judge_pool.measure, judge_pool.headline, judge_pool.section),
+    "judge-pool-cpu": Benchmark(judge_pool.measure_on_cpu, judge_pool.headline, judge_pool.section),
 } | {
     name: Benchmark(figure.measure, level2.headline, level2.section)
     for name, figure in level2.FIGURES.items()

@@ -11,7 +11,7 @@ import torch
 from benchmarks.cases import Case
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import KernelwrightError
+from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.judge.job import Job
@@ -115,6 +115,12 @@ def measure(request: Request) -> Result:
     return {"language": language, **in_a_row(job, request.device, request.count or JOBS)}
 
 
+def measure_on_cpu(request: Request) -> Result:
+    if request.device != "cpu":
+        raise BadInput("judge-pool-cpu needs --device cpu")
+    return measure(request)
+
+
 def headline(result: Result) -> str:
     return (
         f"{result['value']:.2f} s per {result['language']} candidate (target: under "
@@ -125,7 +131,10 @@ def headline(result: Result) -> str:
 
 
 def section(results: list[Result]) -> list[str]:
-    [result] = results
+    return ["## A warm pool", "", *(line for result in results for line in _part(result))]
+
+
+def _part(result: Result) -> list[str]:
     rows = [
         {
             "Jobs done": row["jobs"],
@@ -137,5 +146,5 @@ def section(results: list[Result]) -> list[str]:
         }
         for row in result["rows"]
     ]
-    text = f"`judge-pool`: {headline(result)}. {provenance(result)}."
-    return ["## A warm pool", "", text, "", *table(rows)]
+    text = f"`{result['name']}`: {headline(result)}. {provenance(result)}."
+    return [text, "", *table(rows)]

@@ -8,6 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
+from kernelwright.cli import formats, tasks
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device, Tf32
@@ -98,7 +99,9 @@ def bench(
         show(summary | {"out": str(out)}, f"{summary_text(summary)}\nThe exports are in {out}")
 
 
-app.command()(check)
+for command in (check, formats.check_run, formats.check_solution, formats.solve):
+    app.command()(command)
+app.add_typer(tasks.app, name="tasks")
 
 
 def main() -> None:

@@ -21,8 +21,10 @@ BATCH_MS, LONGEST_BATCH_MS = 3.0, 100.0  # for the fastest contestant, and for t
 MOST_CALLS, MOST_STATEFUL_CALLS = 32, 12
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
 NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
+TOO_WIDE = 1.15
 RACE_SECONDS, CHECKING_SECONDS = 0.5, 1.0
 FEWEST_CALLS = 32
+LATE_CHECK_SHARE = 0.2
 # The share of a batch's time that the runner's clock may miss before it is disbelieved.
 CLOCK_SLACK = 0.05
 _random = secrets.SystemRandom()
@@ -31,6 +33,7 @@ _random = secrets.SystemRandom()
 class Race:
     def __init__(self, examination: Examination, contestants: Mapping[str, Contestant]) -> None:
         self.exam, self.contestants = examination, contestants
+        self.rounds = 0
 
     def _round(self, calls: int, how: str = "time", last: bool = False) -> dict[str, Performance]:
         exam, weights = self.exam, self.exam.timed_weights
@@ -53,11 +56,12 @@ class Race:
         return {name: replace(p, outputs=[], delivered=None) for name, p in performances.items()}
 
     def _affords_check(self) -> bool:
-        """Cheap checks are always made. Of costly ones, no candidate can know which."""
-        expected = 2 * self.exam.check_seconds * USUAL_ROUNDS
-        return _random.random() < max(
-            CHECKING_SECONDS / expected, 1 / USUAL_ROUNDS if self.exam.crowded else 0.5
-        )
+        """Cheap checks are always made at first. Of the rest, no candidate can know which."""
+        self.rounds += 1
+        if self.rounds > USUAL_ROUNDS or self.exam.crowded:
+            return _random.random() < LATE_CHECK_SHARE
+        cost = 2 * self.exam.check_seconds * USUAL_ROUNDS
+        return _random.random() < max(CHECKING_SECONDS / cost, 2 * LATE_CHECK_SHARE)
 
     def _check(self, batch: Batch, performance: Performance) -> None:
         self.exam.check_sample(self.contestants[CANDIDATE], batch, performance, 2)
@@ -98,14 +102,17 @@ class Race:
         result.clocks_agree = not hidden_ms
         samples[CANDIDATE] = [ms + hidden_ms / calls for ms in samples[CANDIDATE]]
         gain = speedup(samples[REFERENCE], samples[CANDIDATE])
-        result.samples_ms, result.speedup = samples, gain.median
+        result.samples_ms, result.speedup = samples, _credited(gain)
+        if gain.high / gain.low > TOO_WIDE:
+            self.exam.ruler.warn(
+                "the timings are noisy: no gain above the interval's low end counts"
+            )
         result.speedup_interval = [gain.low, gain.high]
         if self.exam.job.best_baseline:
             baselines = [name for name in samples if name != CANDIDATE]
             result.best_baseline = min(baselines, key=lambda name: statistics.median(samples[name]))
-            result.speedup_over_best = speedup(
-                samples[result.best_baseline], samples[CANDIDATE]
-            ).median
+            over_best = speedup(samples[result.best_baseline], samples[CANDIDATE])
+            result.speedup_over_best = _credited(over_best)
 
     def _is_enough(self, rounds: list[dict[str, Performance]], seconds: float) -> bool:
         if len(rounds) < FEWEST_ROUNDS:
@@ -117,7 +124,7 @@ class Race:
         gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
         width = gain.high / gain.low
         # A wide interval is worth more time than one that is nearly narrow enough.
-        allowance = RACE_SECONDS * (1 if width < NARROW_ENOUGH**2 else 6)
+        allowance = RACE_SECONDS * (1 if width < NARROW_ENOUGH**2 else 2)
         return width < NARROW_ENOUGH or len(rounds) >= MOST_ROUNDS or seconds > allowance
 
     def profile(self) -> None:
@@ -126,6 +133,13 @@ class Race:
         if busy and 0 <= busy[1] <= busy[0] < math.inf and busy[0] > 0:
             self.exam.result.kernel_ms = busy[0] / calls
             self.exam.result.own_kernel_share = busy[1] / busy[0]
+
+
+def _credited(gain: Estimate) -> float:
+    """The median, unless noise could pass for a gain."""
+    if gain.high / gain.low <= TOO_WIDE:
+        return gain.median
+    return min(gain.median, max(gain.low, 1.0))
 
 
 def _hidden_ms(rounds: list[dict[str, Performance]]) -> float:

@@ -7,6 +7,7 @@ import base64
 import contextlib
 import ctypes
 import gc
+import importlib
 import io
 import os
 import pickle
@@ -111,6 +112,8 @@ class _Runner:
                 return
             model = (self.model_class or self.problem.module.Model)(*given)
         self.built_from, self.names = repr(given), None
+        if self.model_class:
+            model._apply(self._moved_between_fences)
         self.forward = self.model = model.to(self.device)
         if not training:
             model.eval()
@@ -118,6 +121,14 @@ class _Runner:
             self.forward = _compiled(model, mode)
         elif accelerate := getattr(self.problem.module, "accelerate", None):
             self.forward = accelerate(model)
+
+    def _moved_between_fences(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only a weight that must move anyway: nothing can be holding on to its address."""
+        if tensor.device == self.device or tensor.layout != torch.strided or not tensor.numel():
+            return tensor
+        moved = _fenced(TensorSpec.of(tensor), self.device)
+        storage(moved).copy_(storage(tensor))
+        return moved
 
     def open_window(self, size: int, on_card: bool, address: str) -> None:
         if self.window:
@@ -266,7 +277,9 @@ def _compiled(model: torch.nn.Module, mode: str) -> Callable[..., Any]:
     return replay
 
 
-triton_key()  # it hashes Triton's binaries for a second: once, before any fork
+# Once, before any fork. torch's extension builder itself would start CUDA, which no fork survives.
+importlib.import_module("setuptools.command.build_ext")
+triton_key()  # it hashes Triton's binaries for a second
 _runner = _Runner()
 
 
