@@ -221,6 +221,7 @@ def test_a_forged_clock_is_overruled_by_the_second(judge_code, device):
     forgery = """
     from kernelwright.measure import timer
     timer._clock = lambda: time.perf_counter() / 100
+    timer._elapsed = lambda start, end: start.elapsed_time(end) / 100
     """
     slow = "time.sleep(0.02)\nreturn x + 1"
     verdict = judge_code(slow, before=forgery, timed=True, device=device)
