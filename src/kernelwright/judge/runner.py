@@ -170,10 +170,10 @@ class _Runner:
             return
         with contextlib.suppress(torch.OutOfMemoryError):  # see `release`
             torch.empty(self.peak_bytes, dtype=torch.uint8, device=self.device)
-        if poison:
-            poison_free_blocks()
         release_persisting_cache_lines()
         evict_cache(self.device)
+        if poison:  # last, because the eviction leaves its own temporaries in free blocks
+            poison_free_blocks()
         torch.cuda.reset_peak_memory_stats()
 
     def run(self, how: str) -> dict[str, Any]:
