@@ -126,7 +126,7 @@ def _problem_cells(row: Row) -> dict[str, object]:
 
 
 def section(results: list[Result]) -> list[str]:
-    lines = ["## Figures", "", *table([*map(_figure_cells, results)])]
+    lines = ["## KernelBench level 2", "", *table([*map(_figure_cells, results)])]
     for result in results:
         lines.append(
             f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
