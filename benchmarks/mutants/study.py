@@ -20,11 +20,10 @@ from benchmarks.request import Result
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import digest, home, package_digest, write_atomically
 from kernelwright.base.progress import progress
-from kernelwright.judge import builds
 from kernelwright.judge.client import build_environment, build_folder
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, ChildFailed, Nursery
-from kernelwright.judge.pool import Pool
+from kernelwright.judge.pool import Pool, builds
 from kernelwright.judge.workers import child_environment
 
 CHANGES = ("values", "non-finite", "crash")  # the other effects are "none" and "invalid"

@@ -113,6 +113,13 @@ def test_probes_stay_within_the_problems_domain(judge_code):
     assert not judge_code(*codes).accepted
 
 
+def test_float64_allows_another_order_but_not_float32(judge_code):
+    given = {"inputs": "[torch.randn(48, 512).double()]"}
+    reference = "return (x @ x.T).tanh()"
+    assert judge_code(reference, "return (x.flip(1) @ x.flip(1).T).tanh()", **given).accepted
+    assert not judge_code(reference, f"{reference}.float().double()", **given).accepted
+
+
 def test_python_floats_are_varied(judge_code):
     given = {"inputs": "{'x': torch.randn(99), 'gain': 0.5}", "arguments": "x, gain"}
     assert judge_code("return x * gain", "return x / 2", **given).probe == "other Python floats"

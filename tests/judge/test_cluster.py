@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import ipaddress
+import json
 import socket
 import sys
 import tempfile
@@ -10,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from kernelwright.base.errors import BadInput
+from kernelwright.cli.main import app
 from kernelwright.judge.pool import Pool
 from tests.judge.pool_jobs import doubling, eventually, is_gone, job_of, noting
 
@@ -107,6 +110,11 @@ def test_no_job_is_lost_or_counted_twice_when_a_node_dies(cluster, tmp_path):
     assert ours
     eventually(lambda: all(map(is_gone, ours)), seconds=30)
 
+    files = map(str, (jobs[0].problem, jobs[0].candidate))
+    done = CliRunner().invoke(app, ["check", *files, "--ray", cluster.address, "--json"])
+    assert (done.exit_code, json.loads(done.stdout)["evidence"]) == (0, "measured")
+    assert not (tmp_path / "client").exists()
+
 
 @needs_ray
 def test_a_cluster_that_cannot_be_used_is_refused():
@@ -123,6 +131,6 @@ def test_a_cluster_that_cannot_be_used_is_refused():
 
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "kernelwright.judge.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "kernelwright.judge.pool.cluster", raising=False)
     with pytest.raises(BadInput, match=r"kernelwright\[ray\]"):
         Pool(ray="")

@@ -11,14 +11,13 @@ import psutil
 import pytest
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.judge import builds
 from kernelwright.judge import pool as pools
 from kernelwright.judge.client import JudgeFailure, build_environment, build_folder
-from kernelwright.judge.crew import Crew
 from kernelwright.judge.job import Job, Limits
-from kernelwright.judge.pool import Pool
-from kernelwright.judge.precompile import Build, Compiler, Toolchain
-from kernelwright.judge.staff import Staff
+from kernelwright.judge.pool import Pool, builds
+from kernelwright.judge.pool.crew import Crew
+from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain
+from kernelwright.judge.pool.staff import Staff
 from kernelwright.judge.verdict import Verdict
 from tests.judge.pool_jobs import doubling, eventually, is_gone, job_of, noting
 

@@ -118,11 +118,9 @@ class Hearing:
                 exam.probe_all(self.candidate)
                 self._note_settings()
                 contestants = {CANDIDATE: self.candidate}
-                timed = self.job.timed and not self.candidate.interpreted
-                with naming("repeated calls"):
-                    if not timed:
-                        Race(exam, contestants).repeat()
-                        return
+                if not self.job.timed or self.candidate.interpreted:
+                    with naming("repeated calls"):
+                        return Race(exam, contestants).repeat()
                 self.stage = "timing"
                 contestants |= self._baselines(exam, cleanup)
             self.quiet()
@@ -161,9 +159,8 @@ class Hearing:
         return baselines
 
     def _note_settings(self) -> None:
-        if changed := [
-            name for name, was in self.settings.items() if self.candidate.settings.get(name) != was
-        ]:
+        now = self.candidate.settings
+        if changed := [name for name, was in self.settings.items() if now.get(name) != was]:
             self.warnings.append(f"it changed PyTorch's settings: {', '.join(changed)}")
 
     def _rejected(self, rejection: Rejection) -> Verdict:

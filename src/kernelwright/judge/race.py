@@ -22,7 +22,7 @@ MOST_CALLS, MOST_STATEFUL_CALLS = 32, 12
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
 NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
 TOO_WIDE = 1.15
-RACE_SECONDS, CHECKING_SECONDS = 0.5, 1.0
+RACE_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 0.5, 10.0, 1.0
 FEWEST_CALLS = 32
 LATE_CHECK_SHARE = 0.2
 # The share of a batch's time that the runner's clock may miss before it is disbelieved.
@@ -45,9 +45,8 @@ class Race:
         for name in _random.sample(names, len(names)):
             with blaming_baseline(name):
                 performances[name] = exam.perform(self.contestants[name], batch, how, refill)
-                if (
-                    exam.crowded and name == CANDIDATE and checked
-                ):  # before it lets go of its inputs
+                # On a crowded card, a runner that rests lets go of its inputs.
+                if checked and exam.crowded and name == CANDIDATE:
                     self._check(batch, performances[name])
                 self.contestants[name].rest()
         if checked and not exam.crowded:
@@ -72,12 +71,9 @@ class Race:
             return 1
         wanted = 1 + math.ceil(BATCH_MS / min(per_call_ms))  # with the lead-in
         most = MOST_STATEFUL_CALLS if exam.oracle.stateful else MOST_CALLS
-        fitting = min(
-            LONGEST_BATCH_MS // max(per_call_ms), exam.batch_bytes // max(exam.call_room, 1)
-        )
-        return int(
-            max(min(wanted, most, max(fitting, 2 * (max(per_call_ms) < LONGEST_BATCH_MS))), 1)
-        )
+        in_time = math.ceil(LONGEST_BATCH_MS / max(per_call_ms))
+        in_memory = max(exam.batch_bytes // max(exam.call_room, 1), 2)
+        return min(wanted, most, in_time, in_memory)
 
     def repeat(self) -> None:
         """For a candidate that is not timed: right for the first few calls is not enough."""
@@ -87,9 +83,8 @@ class Race:
 
     def run(self) -> None:
         result, calls = self.exam.result, 1
-        for _ in range(
-            1 if self.exam.crowded else 2
-        ):  # these also warm the allocators and the card up
+        # These rounds also warm up the allocators and the card.
+        for _ in range(1 if self.exam.crowded else 2):
             calls = self._calls_per_batch([p.own_ms / calls for p in self._round(calls).values()])
         self._round(calls)
         rounds: list[dict[str, Performance]] = []
@@ -118,9 +113,8 @@ class Race:
         if len(rounds) < FEWEST_ROUNDS:
             return False
         if len(rounds) < USUAL_ROUNDS or self.exam.result.calls < FEWEST_CALLS:
-            return seconds > min(
-                20 * RACE_SECONDS, self.contestants[CANDIDATE].child.seconds_left / 4
-            )
+            left = self.contestants[CANDIDATE].child.seconds_left
+            return seconds > min(SLOW_RACE_SECONDS, left / 4)
         gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
         width = gain.high / gain.low
         # A wide interval is worth more time than one that is nearly narrow enough.

@@ -15,7 +15,8 @@ from kernelwright.measure.compare import FLOOR_ULPS, Comparison, chunks_on
 
 # A plain loop over thousands of terms, or a fast exponential, is honest float32 too. This floor
 # is 1.5e-5 of the output's scale; one rounding to TF32 or float16 costs over ten times that.
-ANYONES_FLOOR_ULPS = FLOOR_ULPS | {torch.float64: 128, torch.float32: 128}
+# A float64 reference has nothing better to be measured against, so its floor is all it gets.
+ANYONES_FLOOR_ULPS = FLOOR_ULPS | {torch.float64: 2**16, torch.float32: 128}
 REPEAT_SHARE = 0.05
 Excuses = Callable[[str, torch.Tensor, Comparison], bool]
 

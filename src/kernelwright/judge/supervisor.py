@@ -1,11 +1,13 @@
 """The process that decides. It holds the seeds and the reference, and never imports a candidate."""
 
+import contextlib
 import functools
 import gc
 import os
 from typing import Any
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
+from kernelwright.base.memory import host_memory_capped
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, Nursery
 
@@ -88,7 +90,8 @@ def _check(job: Job, runners: _Runners) -> dict[str, Any]:
 
     try:
         hearing = Hearing(job, torch.device(runners.device), runners.take, runners.await_spares)
-        return hearing.verdict().to_json()
+        with host_memory_capped() if runners.device == "cpu" else contextlib.nullcontext():
+            return hearing.verdict().to_json()
     finally:
         runners.has_served = True
         runners.restock()

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import digest
-from kernelwright.judge import builds
 from kernelwright.judge.client import JudgeFailure, build_folder, claimed
 from kernelwright.judge.job import Job
 from kernelwright.judge.nursery import Child, ChildFailed, Nursery
+from kernelwright.judge.pool import builds
 
 REHEARSAL_SHARE = 0.5  # of the time limit; what it has compiled by then is kept
 
@@ -38,7 +38,7 @@ class Toolchain:
         with self._lock:
             if self._nursery is None:
                 hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-                self._nursery = Nursery("kernelwright.judge.rehearsal", hidden)
+                self._nursery = Nursery("kernelwright.judge.pool.rehearsal", hidden)
             return self._nursery
 
     def close(self) -> None:

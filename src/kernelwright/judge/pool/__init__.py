@@ -9,10 +9,10 @@ from typing import Self, TypeVar
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.progress import progress
 from kernelwright.judge.client import JudgeFailure, refusal
-from kernelwright.judge.crew import POLL_SECONDS, Batch
 from kernelwright.judge.job import Job
-from kernelwright.judge.precompile import Build
-from kernelwright.judge.staff import local_staff
+from kernelwright.judge.pool.crew import POLL_SECONDS, Batch
+from kernelwright.judge.pool.precompile import Build
+from kernelwright.judge.pool.staff import local_staff
 from kernelwright.judge.verdict import Verdict
 
 ATTEMPTS = 3
@@ -40,7 +40,7 @@ class Pool:
         if ray is None:
             self._staff = local_staff(device, judges_per_device)
         else:
-            from kernelwright.judge.cluster import cluster_staff
+            from kernelwright.judge.pool.cluster import cluster_staff
 
             self._staff = cluster_staff(ray, device)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kernelwright.judge.client import Judge
-from kernelwright.judge.crew import POLL_SECONDS, Crew, Station, Turns
 from kernelwright.judge.job import Job
-from kernelwright.judge.precompile import Build, Compiler, Toolchain
+from kernelwright.judge.pool.crew import POLL_SECONDS, Crew, Station, Turns
+from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain
 from kernelwright.judge.verdict import Verdict
 from kernelwright.judge.workers import START_SECONDS, WorkerError
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from kernelwright.base.errors import BadInput, KernelwrightError, describe
 from kernelwright.base.files import digest
 from kernelwright.base.version import VERSION
-from kernelwright.judge import builds
 from kernelwright.judge.client import JudgeFailure, build_folder
-from kernelwright.judge.crew import POLL_SECONDS, Batch, Crew
 from kernelwright.judge.job import Job
-from kernelwright.judge.precompile import Build, Compiler, Toolchain, content_of
-from kernelwright.judge.staff import MOST_COMPILERS, LocalJudge, Staff, local_devices
+from kernelwright.judge.pool import builds
+from kernelwright.judge.pool.crew import POLL_SECONDS, Batch, Crew
+from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain, content_of
+from kernelwright.judge.pool.staff import MOST_COMPILERS, LocalJudge, Staff, local_devices
 from kernelwright.judge.verdict import Verdict
 
 try:
