@@ -125,7 +125,7 @@ def test_a_broken_reference_scores_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (solution({"k.cu": "x"}, language="cuda"), "binding is tvm-ffi"),
+        (solution({"k.cu": "x"}, language="cuda", binding="swig"), "must be torch or tvm-ffi"),
         (solution({"k.cu": "x"}, languages=["cuda_cpp"]), "needs a GPU"),
         (solution({"k.cu": "x"}, languages=["cutlass"]), "set CUTLASS_DIR"),
         (solution({"k.py": "x"}, languages=["cutile"]), "cuda.tile is not installed|needs a GPU"),

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -49,7 +48,7 @@ def load_solution(text: str) -> Callable[[tuple[Any, ...], Outputs], Any]:
     # A file that is written again would be compiled again.
     write_atomically({path: source for path, source in files.items() if not path.exists()})
     load = _import if solution.entry_file.endswith(".py") else _compile
-    function = getattr(load(solution, folder), solution.entry_function)
+    function = load(solution, folder)
     if not solution.passes_destinations:
         return lambda inputs, outputs: named_outputs(function(*inputs), outputs, inputs)
     allocate: Any = torch.zeros if solution.dialect == Dialect.SOL else torch.empty  # as each does
@@ -66,27 +65,33 @@ def load_solution(text: str) -> Callable[[tuple[Any, ...], Outputs], Any]:
     return fill
 
 
-def _import(solution: Solution, folder: Path) -> ModuleType:
+def _import(solution: Solution, folder: Path) -> Callable[..., Any]:
     """flashinfer-bench's sources form a package, and SOL-ExecBench's are top-level modules."""
     sys.path[:0] = [str(folder), str(folder.parent)]
     importlib.invalidate_caches()
     name = solution.entry_file.removesuffix(".py").replace("/", ".")
-    return importlib.import_module(f"{folder.name}.{name}")
+    return getattr(importlib.import_module(f"{folder.name}.{name}"), solution.entry_function)
 
 
-def _compile(solution: Solution, folder: Path) -> Any:
+def _compile(solution: Solution, folder: Path) -> Callable[..., Any]:
     from torch.utils import cpp_extension
 
     options, headers = solution.compile_options, [folder]
     if (cutlass := cutlass_folder()).is_dir():
         headers += [cutlass / "include", cutlass / "tools/util/include"]
+    sources = [str(folder / path) for path in solution.sources if path.endswith(_COMPILED_SUFFIXES)]
+    if solution.binding == "tvm-ffi":
+        from kernelwright.judge.formats import ffi
+
+        return ffi.build(solution, sources, list(map(str, headers)))
     libraries = [f for f in options.get("ld_flags", []) if solution.needs_gpu or f != "-lcuda"]
-    return cpp_extension.load(
+    module = cpp_extension.load(
         folder.name,
-        [str(folder / path) for path in solution.sources if path.endswith(_COMPILED_SUFFIXES)],
+        sources,
         extra_cflags=options.get("cflags"),
         extra_cuda_cflags=options.get("cuda_cflags"),
         extra_ldflags=libraries,
         extra_include_paths=list(map(str, headers)),
         with_cuda=solution.needs_gpu,
     )
+    return getattr(module, solution.entry_function)

@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.files import home
 from kernelwright.judge.formats.definition import Dialect
 from kernelwright.judge.formats.records import Record, read_record, read_text
 
@@ -35,6 +37,7 @@ class Solution:
     entry_function: str
     passes_destinations: bool = False  # the outputs follow the inputs, and are written in place
     compile_options: dict[str, list[str]] = field(default_factory=dict)
+    binding: str = "torch"  # or "tvm-ffi"; it says how C++ is built and called
 
     @classmethod
     def read(cls, path: Path) -> "Solution":
@@ -49,8 +52,10 @@ class Solution:
         if len({language in _COMPILED_LANGUAGES for language in languages}) > 1:
             raise spec.refuse(key, "mixes C++ and Python")
         binding = spec.get("binding", str, "torch" if is_sol else "tvm-ffi")
-        if languages[0] in _COMPILED_LANGUAGES and binding != "torch":
-            raise spec.refuse("binding", f"is {binding}, and only torch extensions can be judged")
+        if languages[0] not in _COMPILED_LANGUAGES:
+            binding = "torch"
+        elif binding not in ("torch", "tvm-ffi"):
+            raise spec.refuse("binding", "must be torch or tvm-ffi")
         sources = _sources(record, path.parent)
         file, _, function = spec.get("entry_point", str).partition("::")
         if not function.isidentifier():
@@ -69,6 +74,7 @@ class Solution:
             function,
             spec.get("destination_passing_style", bool, True),
             _compile_options(spec),
+            binding,
         )
 
     @property
@@ -81,6 +87,8 @@ class Solution:
         for language in self.languages:
             if (module := _PYTHON_LANGUAGES.get(language)) and not _is_installed(module):
                 raise BadInput(f"{self.name} is in {language}, and {module} is not installed")
+        if self.binding == "tvm-ffi":
+            _check_tvm_ffi(self.name)
         if "cutlass" in self.languages and not (cutlass_folder() / "include").is_dir():
             raise BadInput(f"{self.name} needs CUTLASS: set CUTLASS_DIR to its folder")
         if self.needs_gpu and not on_gpu:
@@ -112,6 +120,15 @@ class Solution:
 
 def cutlass_folder() -> Path:
     return Path(os.environ.get("CUTLASS_DIR") or "/usr/local/cutlass")
+
+
+def _check_tvm_ffi(name: str) -> None:
+    if not _is_installed("tvm_ffi"):
+        raise BadInput(f"{name} has the tvm-ffi binding: pip install 'kernelwright[formats]'")
+    folder = str(home().resolve())
+    if any(c.isascii() and shlex.quote(c) != c for c in folder):  # its build files quote nothing
+        advice = "set KERNELWRIGHT_HOME to a path without spaces or shell characters"
+        raise BadInput(f"tvm-ffi cannot build {name} in {folder}: {advice}")
 
 
 def _is_installed(module: str) -> bool:
