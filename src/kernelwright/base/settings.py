@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+_MKL_FUNCTIONS = (
+    *("sin", "cos", "tan", "asin", "acos", "atan", "tanh", "sqrt", "trunc"),
+    *("exp", "log", "log2", "log10", "erf", "erfc", "erfinv"),
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -27,6 +32,18 @@ class Settings:
         torch.backends.cuda.matmul.allow_tf32 = self.matmul_tf32
         torch.backends.cudnn.allow_tf32 = self.conv_tf32
         torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        _choose_vector_kernels()
+
+
+def _choose_vector_kernels() -> None:
+    """If several threads make MKL's first call, one may get a kernel that is 4,000 ulps off.
+
+    See pytorch/pytorch#188792. A single element is computed by a single thread.
+    """
+    for dtype in (torch.float32, torch.float64):
+        one = torch.ones(1, dtype=dtype, device="cpu")
+        for name in _MKL_FUNCTIONS:
+            getattr(one, name)()
 
 
 @contextmanager
