@@ -56,3 +56,23 @@ def test_integers_are_exact():
     reference = torch.arange(10)
     assert compare(reference.clone(), reference, reference).failure is None
     assert compare(reference.clamp(max=8), reference, reference).failure
+
+
+@pytest.mark.parametrize("chunk", [2**26, 700])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_fill_value_hides_no_error_beside_it(exact, fill, chunk, monkeypatch):
+    monkeypatch.setattr(comparing, "CHUNK_ELEMENTS", chunk)
+    exact += torch.full_like(exact, fill).triu(1)
+    got = exact.float().nextafter(torch.zeros(()))
+    assert compare(got, exact.float(), exact).failure is None
+    got[40, 3] += 1e-3
+    assert compare(got, exact.float(), exact).index == [40, 3]
+
+
+def test_large_values_that_are_no_fill_set_the_scale():
+    points = torch.randn(64, 256) * 64
+    squares = points.square().sum(1)
+    expanded = squares[:, None] + squares - 2 * points @ points.T
+    direct, exact = ((p[:, None] - p).square().sum(2) for p in (points, points.double()))
+    assert expanded.diagonal().abs().max() > 0.01
+    assert compare(expanded, direct, exact).failure is None

@@ -13,6 +13,9 @@ WORST_MULTIPLE = 8
 # Units in the last place that are always allowed, for references that happen to be nearly exact.
 FLOOR_ULPS = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
 CHUNK_ELEMENTS = 2**26
+# A fill value, such as a mask's -1e9, is at least this large, and this many times all other values.
+LEAST_FILL, FILL_MULTIPLE = 1e3, 100
+LEAST_FILLED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,38 @@ def compare(
         got, reference, exact = map(torch.view_as_real, (got, reference, exact))
     if not got.is_floating_point():
         return _compare_discrete(got, reference, exact, device)
+    ulps = floor_ulps.get(got.dtype, 1) * torch.finfo(got.dtype).eps
+    whole, peak = _compare_floats(got, reference, exact, least_scale, ulps, device)
+    if whole.failure or not (fill := _fill_value(exact, peak, device)):
+        return whole
+    # Beside a fill value, any error in the others would be less than an ulp.
+    return _compare_floats(got, reference, exact, 1.0, ulps, device, below=fill / 2)[0]
 
+
+def _fill_value(exact: torch.Tensor, peak: float, device: torch.device | None) -> float:
+    """``peak``, if many values are that large to within 1% and all others far smaller. Else 0."""
+    if peak < LEAST_FILL:
+        return 0.0
+    filled = 0
+    for _, (values,) in chunks_on(device, exact):
+        sizes = values.double().abs().nan_to_num_(0.0, 0.0)
+        fills = sizes > 0.99 * peak
+        if (~fills & (sizes > peak / FILL_MULTIPLE)).any():
+            return 0.0
+        filled += int(fills.sum())
+    return peak if LEAST_FILLED_SHARE <= filled / exact.numel() < 1 else 0.0
+
+
+def _compare_floats(
+    got: torch.Tensor,
+    reference: torch.Tensor,
+    exact: torch.Tensor,
+    least_scale: float,
+    ulps: float,
+    device: torch.device | None,
+    below: float | None = None,
+) -> tuple[Comparison, float]:
+    """With the largest finite exact value. ``below`` leaves out those that are not below it."""
     squares, worst = [0.0] * 3, [0.0] * 3  # of our error, the reference's, and the exact values
     worst_at, worst_index = "", None
     for corner, (ours, theirs, truth) in chunks_on(device, got, reference, exact):
@@ -98,16 +132,16 @@ def compare(
         if got.itemsize == 1:  # 8-bit floats have no arithmetic
             ours, theirs = ours.float(), theirs.float()
         gaps = [ours - truth, theirs - truth, truth]
+        if below:
+            gaps = [gap.where(truth.abs() < below, 0.0) for gap in gaps]
         norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
         if not all(map(math.isfinite, norms)):
             special = ~(ours.isfinite() & theirs.isfinite() & truth.isfinite())
             agrees = _same(ours, theirs) | _same(ours, truth) | (ours.isfinite() & truth.isfinite())
             if (special & ~agrees).any():
                 local, index = _where(corner, (special & ~agrees).byte())
-                return Comparison(
-                    f"{ours[local]:.6g} at {index}, where PyTorch has {theirs[local]:.6g}",
-                    index=index,
-                )
+                special_at = f"{ours[local]:.6g} at {index}, where PyTorch has {theirs[local]:.6g}"
+                return Comparison(special_at, index=index), worst[2]
             gaps = [gap.nan_to_num(0.0, 0.0, 0.0) for gap in gaps]
             norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
         peaks = torch.stack([torch.linalg.vector_norm(gap, math.inf) for gap in gaps]).tolist()
@@ -118,7 +152,6 @@ def compare(
         worst = [max(pair) for pair in zip(worst, peaks, strict=True)]
 
     rms, reference_rms, scale = (math.sqrt(total / got.numel()) for total in squares)
-    ulps = floor_ulps.get(got.dtype, 1) * torch.finfo(got.dtype).eps
     rms_allowed = RMS_MULTIPLE * reference_rms + ulps * max(scale, least_scale)
     worst_allowed = WORST_MULTIPLE * worst[1] + 2 * ulps * max(worst[2], least_scale)
     failure = None
@@ -126,9 +159,8 @@ def compare(
         failure = f"worst error {worst[0]:.3g} is over {worst_allowed:.3g}: {worst_at}"
     elif not rms <= rms_allowed:
         failure = f"RMS error {rms:.3g} is over {rms_allowed:.3g}; the worst is {worst_at}"
-    return Comparison(
-        failure, rms, worst[0], rms_allowed, worst_allowed, scale, worst_index if failure else None
-    )
+    named = worst_index if failure else None
+    return Comparison(failure, rms, worst[0], rms_allowed, worst_allowed, scale, named), worst[2]
 
 
 def _compare_discrete(
