@@ -91,14 +91,18 @@ class Trial:
 
 
 def _correctness(verdict: Verdict, dialect: Dialect) -> dict[str, Any]:
-    """The errors are against float64, and the relative one is over the output's RMS."""
-    probes = [probe for shape in verdict.shapes for probe in shape.probes.values()]
-    errors = [(probe.get("worst_error") or 0.0, probe.get("scale") or 0.0) for probe in probes]
-    finite = [(worst, scale) for worst, scale in errors if math.isfinite(worst)]
+    """The errors are those of the probe that failed, or else of the first, on the inputs as given.
+
+    They are against float64, and the relative one is over the output's RMS.
+    """
+    probes = verdict.shapes[0].probes if verdict.shapes else {}
+    errors = probes.get(verdict.probe or "") or next(iter(probes.values()), {})
+    worst, scale = (errors.get(name) or 0.0 for name in ("worst_error", "scale"))
+    worst = worst if math.isfinite(worst) else 0.0
     kept = ("probe", "where", "index", "too_constant", "speedup_interval", "own_kernel_share")
     correctness: dict[str, Any] = {
-        "max_relative_error": max((worst / scale for worst, scale in finite if scale), default=0.0),
-        "max_absolute_error": max((worst for worst, _ in finite), default=0.0),
+        "max_relative_error": worst / scale if scale else 0.0,
+        "max_absolute_error": worst,
         "extra": {"judge": "kernelwright"} | {name: getattr(verdict, name) for name in kept},
     }
     if dialect is Dialect.SOL:
