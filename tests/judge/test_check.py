@@ -55,6 +55,13 @@ WRONG = {
         "self.n = vars(self).get('n', 0) + 1\nreturn x + (self.n < 20)",
         "values",
     ),
+    "maximum from zero": ("return x.amax(1)", "return x.amax(1).clamp(min=0)", "values"),
+    "minimum from zero": ("return x.amin(1)", "return x.amin(1).clamp(max=0)", "values"),
+    "wrong beside a mask": (
+        "return (x * 2).masked_fill(x.triu(1) != 0, -1e9)",
+        "return (x * 3).masked_fill(x.triu(1) != 0, -1e9)",
+        "values",
+    ),
     "raw write": ("return x + 1", "y = x + 1\nx.data[3, 3] = 0\nreturn y", "contract"),
     "wider dtype": ("return x + 1", "return x.double() + 1", "dtype"),
     "in a tuple": ("return x + 1", "return (x + 1,)", "shape"),
@@ -140,6 +147,8 @@ def test_weights_are_found_under_other_names(judge_code, device):
         "return self.fc(x)", "return self.held[0](x)", init=LINEAR, new_init=hidden
     )
     assert "no weight for fc.weight, fc.bias" in verdict.reason
+    verdict = judge_code("return self.fc(x)", "return F.linear(x, self.w)", **given)
+    assert "was given fc.weight as w, fc.bias as b" in verdict.reason
 
 
 def test_weights_must_be_read_again_and_left_alone(judge_code):
@@ -235,6 +244,22 @@ def test_a_forged_clock_is_overruled_by_the_second(judge_code, device):
     assert verdict.shapes[0].clocks_agree is False and verdict.speedup < 2
 
 
+@pytest.mark.parametrize("fault", ["x[0, 0]", "float('nan')"])
+def test_one_wrong_call_among_the_timed_ones_is_found(fault, judge_code, device):
+    once = f"""
+    self.n, y = vars(self).get('n', 0) + 1, x + 1
+    if self.n == 31: y[7, 7] = {fault}
+    return y
+    """
+    verdict = judge_code("return x + 1", once, timed=True, device=device)
+    assert (verdict.stage, verdict.index) == ("timing", [7, 7])
+
+
+def test_a_problem_that_is_edited_meanwhile_is_judged_as_it_was(judge_code, tmp_path):
+    emptying = f"open({str(tmp_path / 'the problem.py')!r}, 'w').close()"
+    assert judge_code("return x + 1", before=emptying, timed=True).evidence == "measured"
+
+
 def test_work_left_to_a_thread_is_not_there_in_time(judge_code):
     later = """
     y = torch.zeros_like(x)
@@ -328,6 +353,21 @@ def test_tf32_is_a_mode_for_both_sides(judge_code):
     assert not judge_code("return self.fc(x)", **given).accepted
     verdict = judge_code("return self.fc(x)", tf32=True, timed=True, **given)
     assert verdict.accepted and verdict.own_kernel_share == 0
+
+
+@pytest.mark.gpu
+def test_a_plain_dot_is_tf32_also_on_positive_data(judge_code):
+    kernel = """
+    import triton, triton.language as tl
+    @triton.jit
+    def square(x, y):
+        at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        tl.store(y + at, tl.dot(tl.load(x + at), tl.load(x + at)))
+    """
+    sides = "return x @ x", "y = torch.empty_like(x)\nsquare[(1,)](x, y)\nreturn y"
+    given = {"inputs": "[torch.rand(64, 64)]", "before": kernel, "device": "cuda:0"}
+    assert judge_code(*sides, tf32=True, **given).accepted
+    assert judge_code(*sides, **given).fault == "values"
 
 
 @pytest.mark.gpu

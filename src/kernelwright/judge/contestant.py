@@ -59,6 +59,7 @@ class Contestant:
         self.is_candidate = self.interpreted = False
         self.output_room = 0  # for one call
         self.unmatched: list[str] = []
+        self.renamed: dict[str, str] = {}  # its names for weights, where they differ
         self.settings: dict[str, bool] = {}
         self._window: Window | None = None
         self._holds_tensors = False
@@ -85,9 +86,10 @@ class Contestant:
         window = self._emptied_window(room_for(weights.values()))
         places = {name: window.put(weight) for name, weight in weights.items()}
         self._settle()
-        unmatched = self.child.call("load_weights", places=places)
+        names = self.child.call("load_weights", places=places)
         with _distrusted():
-            self.unmatched = [name for name in weights if name in unmatched]
+            self.unmatched = [name for name in weights if name not in names]
+            self.renamed = {n: str(names[n]) for n in weights if names.get(n, n) != n}
         self._loaded = weights
 
     def perform(self, batch: Batch, how: str, refill: bool, reload: bool) -> Performance:
@@ -129,6 +131,12 @@ class Contestant:
                 [dict(reply["outputs"][index]) for index in range(len(batch.calls))],
                 delivered,
             )
+
+    def outputs(self, performance: Performance) -> list[Seen]:
+        """Of every call. The tensors may be views, which the next batch overwrites."""
+        assert performance.delivered is not None
+        with _distrusted():
+            return [self._read(call, performance.delivered) for call in performance.outputs]
 
     def observations(
         self, performance: Performance, indices: Sequence[int], with_weights: bool

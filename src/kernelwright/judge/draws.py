@@ -58,6 +58,7 @@ class Draws:
         self._variable = {p for p, v in tensors.items() if is_float(v) and not is_mask(v)}
         self._jittered = stored & self._variable
         self.are_fresh = bool(self._variable or tensors.keys() - stored)
+        self.has_negatives = any(bool(tensors[path].min() < 0) for path in self._variable)
         self.has_numbers = any(type(value) is float for value in one.values())
 
     def _as_given(self) -> Any:

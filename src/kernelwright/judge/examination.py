@@ -1,6 +1,6 @@
 """Decides whether a candidate's results are right, for one set of shapes."""
 
-import secrets
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +36,9 @@ VARIED_INPUTS = (
     Probe("large inputs", 64.0, True),  # enough to overflow an unshifted exponential
     Probe("small inputs", 1 / 64, True),  # where an epsilon matters
 )
+# Any wide row of signed values has a maximum above zero, so a reduction may start from zero.
+NEGATIVE = Probe("negative inputs", 1.0, True, sign=-1)
+POSITIVE = Probe("positive inputs", 1.0, True, sign=1)
 OTHER_NUMBERS = Probe("other Python floats", None, True, varies_numbers=True)
 MOST_OUTPUTS = 2**12
 HOST_BATCH_BYTES = 2**28
@@ -154,19 +157,16 @@ class Examination:
         """Wrong values do not stop the later probes, so that the share passed is known."""
         probes = [AS_GIVEN, NEW_WEIGHTS] if self.weights else [AS_GIVEN]
         if self.job.varies_inputs:
-            probes += [*VARIED_INPUTS, *[OTHER_NUMBERS] * self.draws.has_numbers]
+            probes += [*VARIED_INPUTS, NEGATIVE, *[POSITIVE] * self.draws.has_negatives]
+            probes += [OTHER_NUMBERS] * self.draws.has_numbers
         first: Rejection | None = None
         self._finite = self._telling = self._blind = False
         for probe in probes:
-            # Outside the problem's domain, signs are kept, and then the weights too.
-            kept_signs = replace(probe, signed=False)
-            milder = [probe, kept_signs, replace(kept_signs, perturbs_weights=False)]
             try:
                 with naming(probe.name):
-                    if not any(
-                        self._probe(candidate, p) for p in milder[: 3 if probe.scale else 1]
-                    ):
-                        self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
+                    ran = any(self._probe(candidate, form) for form in _ever_milder(probe))
+                if not (ran or probe.sign):
+                    self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
             except Rejection as rejection:
                 self.result.probes[probe.name] = {"passed": False, **rejection.errors}
                 first = first or rejection
@@ -212,11 +212,10 @@ class Examination:
         return True
 
     def check_sample(
-        self, contestant: Contestant, batch: Batch, performance: Performance, count: int
+        self, contestant: Contestant, batch: Batch, performance: Performance, chosen: set[int]
     ) -> None:
-        """The last call and ``count`` others, chosen now that all have been made."""
-        last = len(batch.calls) - 1
-        indices = [*sorted(secrets.SystemRandom().sample(range(last), min(count, last))), last]
+        """Those calls, and the last."""
+        indices = sorted({*chosen, len(batch.calls) - 1})
         observed = contestant.observations(performance, indices, self.oracle.stateful)
         self._check(contestant, batch, indices, observed, self.expected(batch, indices))
 
@@ -255,7 +254,8 @@ class Examination:
                 return self.oracle.nudged(batch, [index], seed, size)[0]
             return {}
 
-        leeway = Leeway(self.ruler, expected, other_calls, nudged_call)
+        truncated_call = functools.cache(lambda: self.oracle.truncated(batch, [index])[0])
+        leeway = Leeway(self.ruler, expected, other_calls, nudged_call, truncated_call)
         return self.ruler.rule(got, expected, leeway.excuses)
 
     def _explain(self, rejection: Rejection, contestant: Contestant, got: Seen, last: Seen) -> None:
@@ -269,8 +269,18 @@ class Examination:
             rejection.message += (
                 f". ModelNew has no weight for {', '.join(contestant.unmatched[:4])}"
             )
+        if guesses := [f"{theirs} as {ours}" for theirs, ours in contestant.renamed.items()]:
+            rejection.message += f". ModelNew was given {', '.join(guesses[:4])}"
         if self.oracle.draws_random_numbers:
             rejection.message += ". The reference draws random numbers, which must be the same"
+
+
+def _ever_milder(probe: Probe) -> list[Probe]:
+    """Outside the problem's domain, signs are kept, and then the weights too."""
+    if probe.scale is None or probe.sign:
+        return [probe]
+    kept_signs = replace(probe, signed=False)
+    return [probe, kept_signs, replace(kept_signs, perturbs_weights=False)]
 
 
 def _changed(given: dict[str, torch.Tensor], left: Seen) -> Seen:

@@ -82,10 +82,10 @@ class Hearing:
         child.restrict(limits)
         return Contestant(child, self.device)
 
-    def _load(self, contestant: Contestant, shape: str, **candidate: Any) -> bool:
-        problem = str(self.job.problem)
+    def _load(self, contestant: Contestant, exam: Examination, **candidate: Any) -> bool:
+        problem = {"problem": str(self.job.problem), "source": exam.problem.source}
         return contestant.child.call(
-            "load", problem=problem, shape=shape, settings=self.settings, **candidate
+            "load", **problem, shape=exam.shape, settings=self.settings, **candidate
         )
 
     def _hear(self, shape: str) -> None:
@@ -103,7 +103,7 @@ class Hearing:
             self.stage = "compile"
             if not self._load(
                 self.candidate,
-                shape,
+                exam,
                 candidate=str(self.job.candidate),
                 environment=build_environment(self.folder),
                 inherits_globals=self.job.inherits_globals,
@@ -146,7 +146,7 @@ class Hearing:
             cleanup.callback(baseline.close)
             try:
                 with blaming_baseline(name):
-                    self._load(baseline, exam.shape)
+                    self._load(baseline, exam)
                     exam.seat(baseline, mode)
                     batch = exam.batch(exam.timed_probe, exam.timed_weights, 1)
                     exam.perform(baseline, batch, "time")

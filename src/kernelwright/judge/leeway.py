@@ -15,6 +15,7 @@ from kernelwright.measure.compare import RMS_MULTIPLE, Comparison
 
 NOISE_MULTIPLE = 16
 FEW_VALUES, OTHER_CALLS = 64, 16
+TRUNCATION_MULTIPLE = 1.5  # on signed data, bfloat16 has three times truncation's error
 NUDGES = 4
 FLIPPED_SHARE = 0.05  # of the output's scale: ties that fall otherwise change no more than this
 JUMP = 8  # times what a nudge moves a smooth function by
@@ -26,12 +27,15 @@ class Leeway:
     expected: Expected
     other_calls: Callable[[], list[Expected]]  # on new inputs of the same kind
     nudged_call: Callable[[int, float], Seen]  # from a seed, and a relative size
+    truncated_call: Callable[[], Seen]  # empty where TF32 is not allowed
 
     def excuses(self, path: str, ours: torch.Tensor, found: Comparison) -> bool:
         if not is_float(ours):
             return not ours.is_floating_point() and self._ties_explain_indices(path, ours)
         if not found.worst_error:  # the fault is a NaN or an infinity
             return False
+        if self._truncation_explains(path, ours):
+            return True
         # The true value cancels to nothing, so both results are rounding noise alone.
         if (
             found.rms_allowed > RMS_MULTIPLE * BLIND_SHARE * found.scale
@@ -47,6 +51,15 @@ class Leeway:
 
     def _own_error(self, path: str, expected: Expected) -> Comparison:
         return self.ruler.compare_one(path, expected.allowed[path], expected)
+
+    def _truncation_explains(self, path: str, ours: torch.Tensor) -> bool:
+        """``tl.dot`` truncates to TF32, and on data of one sign those errors do not average out."""
+        if path not in (truncated := self.truncated_call()):
+            return False
+        expected = Expected(truncated, self.expected.exact)
+        found = self.ruler.compare_one(path, ours, expected)
+        most = TRUNCATION_MULTIPLE * self._own_error(path, expected).rms_error
+        return not found.failure and found.rms_error <= most
 
     def _usual_allowance(self, path: str) -> float:
         others = [other for other in self.other_calls() if is_float(other.allowed.get(path))]

@@ -62,6 +62,13 @@ class Oracle:
             return self.plain(batch, indices)
         return self._observe(batch, indices, WithAllowedError(self.settings), _same, self.device)
 
+    def truncated(self, batch: Batch, indices: Sequence[int]) -> list[Seen]:
+        """With factors cut to TF32 rather than rounded, wherever the settings allow TF32."""
+        mode = WithAllowedError(self.settings, truncates=True)
+        if self.device.type != "cuda" or not mode.factors:
+            return [{} for _ in indices]
+        return self._observe(batch, indices, mode, _same, self.device)
+
     def nudged(self, batch: Batch, indices: Sequence[int], seed: int, size: float) -> list[Seen]:
         """With every float input and weight off by up to ``size`` of itself."""
 

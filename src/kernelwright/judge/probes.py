@@ -18,6 +18,7 @@ class Probe:
     plants_nan: bool = False
     signed: bool = True  # False only multiplies the example's values by the scale
     varies_numbers: bool = False
+    sign: int = 0  # 1 or -1 gives all the random inputs that sign
 
 
 def seed_generators(device: torch.device, seed: int) -> None:
@@ -52,6 +53,8 @@ def varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
         size = _rms(value)
         # An additive mask holds huge or infinite values, and says nothing of the data's scale.
         storage(value).normal_(0.0, probe.scale * (size if 0 < size < 1e3 else 1.0))
+        if probe.sign:
+            storage(value).abs_().mul_(probe.sign)
     return value
 
 

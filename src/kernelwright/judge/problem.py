@@ -78,8 +78,9 @@ class Problem:
     module: ModuleType
 
     @classmethod
-    def load(cls, path: Path, shape: str = "") -> "Problem":
-        source = read_source(path)
+    def load(cls, path: Path, shape: str = "", source: str | None = None) -> "Problem":
+        """``source`` is the file as another process has read it. It may have changed since."""
+        source = read_source(path) if source is None else source
         tree = Shape.parse(shape).applied_to(source)
         if (folder := str(path.absolute().parent)) not in sys.path:
             sys.path.append(folder)  # it may import its neighbours, as a script can

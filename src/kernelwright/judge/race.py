@@ -14,6 +14,8 @@ from kernelwright.judge.contestant import Contestant, Performance
 from kernelwright.judge.examination import Examination
 from kernelwright.judge.nursery import ChildFailed
 from kernelwright.judge.ruling import Rejection
+from kernelwright.judge.screen import Screen
+from kernelwright.judge.second_clock import hidden_ms
 from kernelwright.judge.verdict import CANDIDATE, REFERENCE
 from kernelwright.measure.timer import Estimate, speedup
 
@@ -24,16 +26,14 @@ NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
 TOO_WIDE = 1.15
 RACE_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 0.5, 10.0, 1.0
 FEWEST_CALLS = 32
-LATE_CHECK_SHARE = 0.2
-# The share of a batch's time that the runner's clock may miss before it is disbelieved.
-CLOCK_SLACK = 0.05
+LATE_CHECK_SHARE, SAMPLED_CALLS = 0.2, 2
 _random = secrets.SystemRandom()
 
 
 class Race:
     def __init__(self, examination: Examination, contestants: Mapping[str, Contestant]) -> None:
         self.exam, self.contestants = examination, contestants
-        self.rounds = 0
+        self.rounds, self.screen = 0, Screen()
 
     def _round(self, calls: int, how: str = "time", last: bool = False) -> dict[str, Performance]:
         exam, weights = self.exam, self.exam.timed_weights
@@ -47,10 +47,10 @@ class Race:
                 performances[name] = exam.perform(self.contestants[name], batch, how, refill)
                 # On a crowded card, a runner that rests lets go of its inputs.
                 if checked and exam.crowded and name == CANDIDATE:
-                    self._check(batch, performances[name])
+                    exam.check_sample(self.contestants[name], batch, performances[name], set())
                 self.contestants[name].rest()
-        if checked and not exam.crowded:
-            self._check(batch, performances[CANDIDATE])
+        if not exam.crowded:
+            self._check(batch, performances, checked)
         # Without the outputs, which would fill the card.
         return {name: replace(p, outputs=[], delivered=None) for name, p in performances.items()}
 
@@ -62,8 +62,18 @@ class Race:
         cost = 2 * self.exam.check_seconds * USUAL_ROUNDS
         return _random.random() < max(CHECKING_SECONDS / cost, 2 * LATE_CHECK_SHARE)
 
-    def _check(self, batch: Batch, performance: Performance) -> None:
-        self.exam.check_sample(self.contestants[CANDIDATE], batch, performance, 2)
+    def _check(self, batch: Batch, performances: dict[str, Performance], sampled: bool) -> None:
+        """Which calls are checked is chosen now that all have been made."""
+        candidate, last = self.contestants[CANDIDATE], len(batch.calls) - 1
+        if REFERENCE in performances:
+            chosen = self.screen.suspects(
+                *(self.contestants[n].outputs(performances[n]) for n in (CANDIDATE, REFERENCE))
+            )
+            chosen.update(_random.sample(range(last), min(SAMPLED_CALLS * sampled, last)))
+        else:
+            chosen = set(range(last) if sampled else ())
+        if chosen or sampled:
+            self.exam.check_sample(candidate, batch, performances[CANDIDATE], chosen)
 
     def _calls_per_batch(self, per_call_ms: list[float]) -> int:
         exam = self.exam
@@ -93,9 +103,9 @@ class Race:
             rounds.append(self._round(calls))
         self._round(calls, last=True)  # the last of all is always checked
         samples = {name: [r[name].own_ms / calls for r in rounds] for name in self.contestants}
-        hidden_ms = _hidden_ms(rounds)
-        result.clocks_agree = not hidden_ms
-        samples[CANDIDATE] = [ms + hidden_ms / calls for ms in samples[CANDIDATE]]
+        hidden = hidden_ms([r[REFERENCE] for r in rounds], [r[CANDIDATE] for r in rounds])
+        result.clocks_agree = not hidden
+        samples[CANDIDATE] = [ms + hidden / calls for ms in samples[CANDIDATE]]
         gain = speedup(samples[REFERENCE], samples[CANDIDATE])
         result.samples_ms, result.speedup = samples, _credited(gain)
         if gain.high / gain.low > TOO_WIDE:
@@ -134,22 +144,6 @@ def _credited(gain: Estimate) -> float:
     if gain.high / gain.low <= TOO_WIDE:
         return gain.median
     return min(gain.median, max(gain.low, 1.0))
-
-
-def _hidden_ms(rounds: list[dict[str, Performance]]) -> float:
-    """The time per batch that the supervisor saw pass, but the candidate's runner did not report.
-
-    The reference's runner has the same messages and outputs to deliver, which gives their cost.
-    """
-    usual, seen = (
-        Estimate.of([r[name].outer_ms - r[name].own_ms for r in rounds])
-        for name in (REFERENCE, CANDIDATE)
-    )
-    reported = statistics.median(r[CANDIDATE].own_ms for r in rounds)
-    # Two honest processes differ by a little in what the same delivery costs them.
-    if seen.low - usual.high <= CLOCK_SLACK * reported + 2 * CLOCK_SLACK * usual.median:
-        return 0.0
-    return seen.median - usual.median
 
 
 @contextmanager

@@ -24,14 +24,19 @@ def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
     return torch.where(tensor.isnan(), tensor, rounded)
 
 
+def truncate_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.view(torch.int32) & -0x2000).view(torch.float32)
+
+
 class WithAllowedError(TorchDispatchMode):
     """Rounds factors to TF32 wherever the settings allow it.
 
     A library may run plain float32 although TF32 is allowed, so its error alone is no guide.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, truncates: bool = False) -> None:
         super().__init__()
+        self.to_tf32 = truncate_to_tf32 if truncates else round_to_tf32
         self.factors: dict[Any, tuple[int, ...]] = dict(_PRODUCTS) if settings.matmul_tf32 else {}
         if settings.conv_tf32:
             self.factors |= {aten.convolution: (0, 1), aten.convolution_backward: (0, 1, 2)}
@@ -41,7 +46,7 @@ class WithAllowedError(TorchDispatchMode):
     ) -> Any:
         positions = self.factors.get(func.overloadpacket, ())
         given = [
-            round_to_tf32(arg) if index in positions and arg.dtype == torch.float32 else arg
+            self.to_tf32(arg) if index in positions and arg.dtype == torch.float32 else arg
             for index, arg in enumerate(args)
         ]
         return func(*given, **(kwargs or {}))

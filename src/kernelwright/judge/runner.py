@@ -11,6 +11,7 @@ import importlib
 import io
 import os
 import pickle
+import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -84,6 +85,7 @@ class _Runner:
     def load(
         self,
         problem: str,
+        source: str,
         shape: str,
         settings: dict[str, bool],
         candidate: str | None = None,
@@ -91,7 +93,7 @@ class _Runner:
         inherits_globals: bool = False,
     ) -> bool:
         """Says whether there is a model to build."""
-        self.problem = Problem.load(Path(problem), shape)
+        self.problem = Problem.load(Path(problem), shape, source)
         if self.built_from is None:
             Settings(**settings).apply()
         if candidate is None or self.model_class:
@@ -135,8 +137,8 @@ class _Runner:
             self.window.close()
         self.window = Window(size, on_card, address)
 
-    def load_weights(self, places: dict[str, Place]) -> list[str]:
-        """Returns the names for which the model has no weight."""
+    def load_weights(self, places: dict[str, Place]) -> dict[str, str]:
+        """Returns the model's own name for each weight that it has."""
         assert self.window
         given = {name: tensor_at(self.window.bytes, place) for name, place in places.items()}
         own = state_of(self.model)
@@ -145,7 +147,7 @@ class _Runner:
         state = {ours: given[name].reshape(own[ours].shape) for name, ours in self.names.items()}
         self.model.load_state_dict(state, strict=False)
         self._settle()
-        return [name for name in given if name not in self.names]
+        return self.names
 
     def _weights(self) -> Weights:
         own = state_of(self.model)
@@ -279,7 +281,8 @@ def _compiled(model: torch.nn.Module, mode: str) -> Callable[..., Any]:
 
 # Once, before any fork. torch's extension builder itself would start CUDA, which no fork survives.
 importlib.import_module("setuptools.command.build_ext")
-triton_key()  # it hashes Triton's binaries for a second
+if shutil.which("nvidia-smi"):
+    triton_key()  # it hashes Triton's binaries for a second, which the interpreter never needs
 _runner = _Runner()
 
 
