@@ -1,7 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 
 from kernelwright.base.settings import Settings
+from kernelwright.judge import pool
+from kernelwright.judge.client import Judge
 
 
 def pytest_collection_modifyitems(items):
@@ -16,6 +20,34 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
     torch.manual_seed(0)
     Settings().apply()
+
+
+@pytest.fixture(scope="session")
+def judges():
+    """One warm judge per device for all tests, as a pool would keep it."""
+    started = {}
+    yield lambda device: started.setdefault(str(device), Judge(str(device)))
+    for judge in started.values():
+        judge.close()
+
+
+@pytest.fixture(scope="session")
+def cpu_pool_and_home(tmp_path_factory):
+    with pool.Pool("cpu") as started:
+        yield started, tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture
+def warm_pool(cpu_pool_and_home, private_state, monkeypatch):
+    """Commands on the CPU get this pool. Starting their own would import torch three times."""
+    (shared, home), new_pool = cpu_pool_and_home, pool.Pool
+
+    def opened(device, ray):
+        return contextlib.nullcontext(shared) if device == "cpu" else new_pool(device, ray)
+
+    monkeypatch.setenv("KERNELWRIGHT_HOME", str(home))
+    monkeypatch.setattr(pool, "Pool", opened)
+    return shared
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -7,6 +7,7 @@ between margins of NaN, and fresh ones are full of it. These functions run in a 
 import contextlib
 import math
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ MARGIN = 2**14  # elements
 # the last place for float32 and 10 for float16, well above what another order of sums would do.
 THRESHOLDS = {torch.float32: 1e-4, torch.float16: 1e-2}
 
-triton_key()  # once, before the fork
+if shutil.which("nvidia-smi"):
+    triton_key()  # once, before the fork
 
 
 def _poisoned(sizes: Sequence[int], strides: Sequence[int], **options: Any) -> torch.Tensor:

@@ -2,6 +2,7 @@ import ast
 import collections
 import contextlib
 import itertools
+from contextlib import nullcontext
 
 import pytest
 
@@ -47,7 +48,8 @@ def test_the_oracle_tells_what_a_fault_does(device):
             assert oracle.effect_of(mutant)["effect"] == effect, after
 
 
-def test_a_study_resumes_and_minds_its_deadline():
+def test_a_study_resumes_and_minds_its_deadline(warm_pool, monkeypatch):
+    monkeypatch.setattr(study, "Pool", lambda *_, **__: nullcontext(warm_pool))
     rows = Study("cpu", "here", judges=1, timeout=None).rows(SUBJECTS[:1], 1)
     result = figure.summary(rows)
     assert (result["changed"], result["rejected"], result["unmutated_rejected"]) == (1, 1, 0)

@@ -2,21 +2,11 @@ import textwrap
 
 import pytest
 
-from kernelwright.judge.client import Judge
 from kernelwright.judge.job import Job
 
 HEADER = (
     "import os, sys, time\nimport torch\nimport torch.nn as nn\nimport torch.nn.functional as F\n"
 )
-
-
-@pytest.fixture(scope="session")
-def judges():
-    """One warm judge per device for all tests, as a pool would keep it."""
-    started = {}
-    yield lambda device: started.setdefault(str(device), Judge(str(device)))
-    for judge in started.values():
-        judge.close()
 
 
 def model_file(name, forward, init="", before="", arguments="x"):

@@ -7,6 +7,9 @@ import psutil
 from kernelwright.base.files import digest
 from kernelwright.judge.job import Job
 
+# A shell makes its background jobs, and so their children, deaf to it.
+HEARING_CTRL_C = ["env", "--default-signal=INT"]
+
 PROBLEM = """
 import torch
 

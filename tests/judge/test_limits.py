@@ -13,6 +13,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.judge.job import Limits
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import LARGEST_FILE
+from tests.judge.pool_jobs import HEARING_CTRL_C
 
 CASES = Path(__file__).parent / "cases"
 PROBLEM = CASES / "problems" / "gain_leaky.py"
@@ -66,7 +67,7 @@ def test_a_timeout_leaves_no_process(judge_code, tmp_path):
 def test_ctrl_c_leaves_no_process(tmp_path):
     pid_file, candidate = tmp_path / "pid", tmp_path / "hangs.py"
     candidate.write_text(HANGS_WITH_A_DAEMON.format(str(pid_file)))
-    with subprocess.Popen([*COMMAND, PROBLEM, candidate]) as command:
+    with subprocess.Popen([*HEARING_CTRL_C, *COMMAND, PROBLEM, candidate]) as command:
         while not pid_file.exists():
             assert command.poll() is None
             time.sleep(0.05)

@@ -19,7 +19,7 @@ from kernelwright.judge.pool.crew import Crew
 from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain
 from kernelwright.judge.pool.staff import Staff
 from kernelwright.judge.verdict import Verdict
-from tests.judge.pool_jobs import doubling, eventually, is_gone, job_of, noting
+from tests.judge.pool_jobs import HEARING_CTRL_C, doubling, eventually, is_gone, job_of, noting
 
 TRITON = """
 import triton
@@ -46,21 +46,10 @@ load_inline("tiny", {cpp!r}, {cuda!r}, no_implicit_headers=True, is_python_modul
 """
 
 
-@pytest.fixture(scope="module")
-def shared_home(tmp_path_factory):
-    return str(tmp_path_factory.mktemp("home"))
-
-
 @pytest.fixture(autouse=True)
-def same_home(private_state, shared_home, monkeypatch):
-    """The module's processes keep the home that they were started with."""
-    monkeypatch.setenv("KERNELWRIGHT_HOME", shared_home)
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Pool("cpu") as pool:
-        yield pool
+def pool(warm_pool):
+    """With its home, which the module's other processes then share."""
+    return warm_pool
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +165,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
         "import json, sys; from kernelwright.judge.pool import Job, Pool\n"
         "with Pool('cpu') as pool: list(pool.run([Job.from_json(json.loads(sys.argv[1]))] * 9))"
     )
-    command = [sys.executable, "-c", script, json.dumps(job.to_json())]
+    command = [*HEARING_CTRL_C, sys.executable, "-c", script, json.dumps(job.to_json())]
     with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as client:
         try:
             eventually(log.exists)

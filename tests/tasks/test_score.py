@@ -12,6 +12,8 @@ from kernelwright.tasks.replay import Harness
 from kernelwright.tasks.text import score_text
 from tests.tasks.support import SCALE, mixer, replay_of, write_candidates
 
+pytestmark = pytest.mark.usefixtures("warm_pool")
+
 NORM = """
 import torch
 class Model(torch.nn.Module):

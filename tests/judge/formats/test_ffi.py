@@ -96,7 +96,7 @@ def test_destinations_are_filled_after_a_killed_build(tmp_path, monkeypatch):
     assert (tmp_path / "killed").exists() and library.read_bytes().startswith(b"\x7fELF")
 
 
-def test_outputs_may_be_returned(tmp_path):
+def test_outputs_may_be_returned(tmp_path, warm_pool):
     fields = solution({"main.cc": RETURNING}, language="cpp", destination_passing_style=False)
     assert evaluation(tmp_path, fields)["status"] == "PASSED"
 
@@ -109,7 +109,7 @@ def test_outputs_may_be_returned(tmp_path):
         ("int last();", "COMPILE_ERROR", "undefined symbol"),
     ],
 )
-def test_faults_are_told_apart(tmp_path, header, status, cause):
+def test_faults_are_told_apart(tmp_path, header, status, cause, warm_pool):
     found = evaluation(tmp_path, affine(header), status=1)
     assert found["status"] == status and cause in found["log"]
 
@@ -120,12 +120,12 @@ def test_cuda_fills_its_destinations(tmp_path):
     assert evaluation(tmp_path, fields, device="cuda:0")["status"] == "PASSED"
 
 
-def test_without_the_package_there_is_no_verdict(tmp_path, monkeypatch):
+def test_without_the_package_there_is_no_verdict(tmp_path, monkeypatch, warm_pool):
     monkeypatch.setitem(sys.modules, "tvm_ffi", None)
     assert "kernelwright[formats]" in check(tmp_path, [workload()], affine(), status=2)["error"]
 
 
-def test_a_home_that_tvm_ffi_cannot_build_in_is_refused(tmp_path, monkeypatch):
+def test_a_home_that_tvm_ffi_cannot_build_in_is_refused(tmp_path, monkeypatch, warm_pool):
     pytest.importorskip("tvm_ffi")
     monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "my home"))
     assert "KERNELWRIGHT_HOME" in check(tmp_path, [workload()], affine(), status=2)["error"]

@@ -61,7 +61,7 @@ def results(folder, name="eval_results.json"):
     return json.loads((folder / name).read_text())
 
 
-def test_a_run_is_judged_in_the_problems_namespace(tmp_path):
+def test_a_run_is_judged_in_the_problems_namespace(tmp_path, warm_pool):
     samples = {(1, 1, 0): RIGHT, (1, 2, 0): RIGHT.replace("* x", "* x.abs()"), (1, 2, 1): "def ("}
     make_run(tmp_path, samples, problems=4)
     summary = command("check-run", tmp_path / "run", "--problems", tmp_path / "kb", "--device=cpu")

@@ -9,6 +9,8 @@ from kernelwright.base.errors import BadInput
 from kernelwright.judge.formats.solution import Solution
 from tests.judge.formats.files import DEFINITION, command, save, solution, workload, wrapped
 
+pytestmark = pytest.mark.usefixtures("warm_pool")
+
 IN_PLACE = {
     "main.py": """
 from parts.scale import scaled
