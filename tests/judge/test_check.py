@@ -164,6 +164,15 @@ def test_running_statistics_must_be_updated(judge_code, device):
     assert verdict.where == "weights['bn.running_mean']"
 
 
+def test_a_tensor_attribute_may_be_written_and_replaced(judge_code, device):
+    step = "self.h = self.h.to(x.device)\nself.h.copy_(x)\nself.h = self.h.tanh()\nreturn "
+    given = {"init": f"{LINEAR}\nself.h = torch.zeros(48, 64)", "device": device}
+    assert judge_code(step + "self.fc(self.h)", **given).accepted
+    assert not judge_code(
+        step + "self.fc(self.h)", step + "self.fc(self.h) + 1e-3", **given
+    ).accepted
+
+
 def test_a_mask_is_kept_as_it_is(judge_code):
     mask = "self.register_buffer('mask', torch.ones(48, 64).tril())"
     assert judge_code("return x * self.mask", "return x.tril()", init=mask).accepted

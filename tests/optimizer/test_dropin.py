@@ -170,6 +170,19 @@ def test_a_branch_that_was_not_seen_falls_back():
     pair.planned(rows() + 1)
 
 
+def test_a_tensor_attribute_may_be_moved_by_the_forward():
+    class Moving(Mlp):
+        def forward(self, x):
+            self.shift = self.shift.to(x.device)
+            return self.features(x + self.shift)
+
+    model = Moving().eval()
+    model.shift = torch.randn(WIDTH)
+    fast = kw.optimize(model, (rows(),), force=True)
+    assert "Verified against float64" in str(kw.report(fast))
+    torch.testing.assert_close(fast(x := rows()), model(x))
+
+
 def test_structured_inputs_and_outputs():
     @dataclass
     class Batch:

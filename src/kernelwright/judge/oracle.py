@@ -20,7 +20,7 @@ from kernelwright.judge.calls import (
 )
 from kernelwright.judge.draws import is_mask
 from kernelwright.judge.probes import private_rng
-from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
+from kernelwright.judge.reference import InFloat64, WithAllowedError, attributes_widened, widened
 from kernelwright.judge.values import (
     Weights,
     copied_tensor,
@@ -86,13 +86,18 @@ class Oracle:
         """In float64: on the host, if that takes more memory than the card has."""
         floats = [tensor for tensor in tensors_within(batch) if is_float(tensor)]
         mode = InFloat64(max(floats, key=torch.numel).dtype if floats else torch.float32)
+
+        def observed(on: torch.device) -> list[Seen]:
+            with attributes_widened(self.model):
+                return self._observe(batch, indices, mode, widened, on)
+
         try:
-            return self._observe(batch, indices, mode, widened, self.device)
+            return observed(self.device)
         except RuntimeError as error:
             if self.device == CPU or not is_out_of_memory(error):
                 raise
         torch.cuda.empty_cache()
-        return self._observe(batch, indices, mode, widened, CPU)
+        return observed(CPU)
 
     def _observe(
         self, batch: Batch, indices: Sequence[int], mode: Any, convert: Convert, on: torch.device

@@ -1,6 +1,7 @@
 """Runs PyTorch twice to judge a result: in float64, and with all the error that settings allow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,6 +57,24 @@ def widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
         return value.double()
     return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+@contextmanager
+def attributes_widened(model: torch.nn.Module) -> Iterator[None]:
+    """For tensors that are neither parameters nor buffers, which a forward may write or replace.
+
+    Float64 must be able to write to them, and may not leave its own values behind.
+    """
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    for live, saved in before:
+        live.update({n: widened(v) for n, v in saved.items() if isinstance(v, torch.Tensor)})
+    try:
+        yield
+    finally:
+        for live, saved in before:
+            for name in [n for n, v in live.items() if isinstance(v, torch.Tensor)]:
+                del live[name]
+            live.update({n: v for n, v in saved.items() if n not in live or torch.is_tensor(v)})
 
 
 class InFloat64(TorchFunctionMode):

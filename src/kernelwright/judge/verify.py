@@ -12,7 +12,7 @@ from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.judge.outcomes import BLIND_SHARE, compare_all
 from kernelwright.judge.probes import Probe, private_rng, varied_input, varied_weight
-from kernelwright.judge.reference import InFloat64, WithAllowedError, widened
+from kernelwright.judge.reference import InFloat64, WithAllowedError, attributes_widened, widened
 from kernelwright.judge.values import (
     Weights,
     copied_tensor,
@@ -68,13 +68,17 @@ def verify(
     device: torch.device,
     settings: Settings,
     probes: Sequence[Probe] = PROBES,
+    model: torch.nn.Module | None = None,
 ) -> Verdict:
-    """Nothing that is passed in changes. ``settings`` says where TF32's error is allowed."""
+    """Nothing that is passed in changes. ``settings`` says where TF32's error is allowed.
+
+    ``model`` is the one that ``reference`` runs, if any.
+    """
     floats = [leaf for _, leaf in leaves((weights, inputs), "") if is_float(leaf)]
     dtype = max(floats, key=torch.numel).dtype if floats else torch.get_default_dtype()
 
     def in_float64(weights: Weights, inputs: tuple[Any, ...]) -> Any:
-        with InFloat64(dtype):
+        with attributes_widened(torch.nn.Module() if model is None else model), InFloat64(dtype):
             return reference(weights, inputs)
 
     def with_allowed_error(weights: Weights, inputs: tuple[Any, ...]) -> Any:

@@ -87,7 +87,9 @@ class Job:
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         subjects = _subject(module), _subject(self.model)
         with self.lock.held():
-            return verify(*subjects, dict(weights), self.example, self.device, self.settings)
+            return verify(
+                *subjects, dict(weights), self.example, self.device, self.settings, model=self.model
+            )
 
 
 def _subject(module: torch.nn.Module) -> Subject:
