@@ -22,8 +22,9 @@ class RandomModel:
         self.inputs, self.steps, self.values = [], [], []
         self.add(self.convolution() if rng.random() < 0.75 else self.product())
         kinds = [self.unary, self.operand, self.reduction, self.softmax, self.pool, self.norm]
+        kinds += [self.pool, self.norm, self.residual, self.reshape, self.larger_operand]
         for _ in range(rng.randint(1, 4)):
-            if step := rng.choice([*kinds, self.pool, self.norm, self.residual, self.reshape])():
+            if step := rng.choice(kinds)():
                 self.add(step)
 
     def __call__(self, *inputs):
@@ -90,6 +91,19 @@ class RandomModel:
         other = self.tensor(*shape[self.rng.randint(0, len(shape)) :], any_layout=True)
         function = self.rng.choice([torch.add, torch.mul, torch.sub, torch.maximum])
         return lambda x, _, given: function(x, given[other])
+
+    def larger_operand(self):
+        """It adds a dimension, or brings back one that a reduction has just removed."""
+        rng, shape = self.rng, list(self.shape)
+        dim = rng.randint(0, len(shape))
+        restores = dim < len(shape) and rng.random() < 0.6
+        size = shape[dim] if restores and rng.random() < 0.6 else rng.choice([2, 3, 17])
+        shape[dim : dim + restores] = [size]
+        sizes = [n if at == dim or rng.random() < 0.5 else 1 for at, n in enumerate(shape)]
+        other = self.tensor(*sizes, any_layout=True)
+        if restores:
+            return lambda x, _, given: x.mean(dim, keepdim=True) * given[other]
+        return lambda x, _, given: x.unsqueeze(dim) + given[other]
 
     def residual(self):
         alike = [index for index, value in enumerate(self.values) if value.shape == self.shape]

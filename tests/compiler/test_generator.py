@@ -107,6 +107,26 @@ def test_recomputing_stores_no_intermediate(device):
     assert "kept" not in check(region, inputs, "tile(16,16,16) split recompute").launcher
 
 
+def test_an_operand_that_brings_back_a_reduced_axis_stays_in_the_product(device):
+    def function(x, weight, gain):
+        h = F.linear(x, weight)
+        return h * (gain * (h * h).mean(1, keepdim=True).rsqrt())
+
+    given = [torch.randn(shape, device=device) for shape in ((20, 16), (24, 16), (24,))]
+    assert len(check(*region_of(function, given), "tile(32,32,16)").kernels) == 1
+
+
+@pytest.mark.parametrize("shape", [(20, 40), (7, 1, 1), (3, 2, 1, 40), (1, 24, 1, 1)])
+def test_an_operand_that_adds_axes_does_not_repeat_the_product(shape, device):
+    def function(x, weight, other):
+        return (F.linear(x, weight).amin(1, keepdim=True) + other).tanh()
+
+    given = [torch.randn(each, device=device) for each in ((20, 16), (24, 16), shape)]
+    product, sweep = check(*region_of(function, given), "tile(32,32,16)").kernels
+    assert "tanh" in sweep.source
+    assert "tanh" not in product.source
+
+
 def test_tf32_factors_are_rounded_and_not_truncated(device):
     # Truncation would lose 2**-11 or so from every positive factor.
     x, weight = (torch.rand(64, 256, device=device) + 1 for _ in range(2))

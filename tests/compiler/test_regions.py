@@ -31,6 +31,15 @@ def test_a_tail_stops_at_what_is_not_covered_and_says_why():
     assert site.stopped_by.startswith("cumsum")
 
 
+def test_an_expanded_operand_cannot_add_an_axis():
+    def function(x, weight, other):
+        return (F.conv2d(x, weight).mean(1, keepdim=True) + other).sum(1)
+
+    _, [site], _ = sites_of(function, (X, WEIGHT, torch.ones(1).expand(5, 1, 1)))
+    assert site.region.operations == ["conv2d", "mean"]
+    assert "expanded" in site.stopped_by
+
+
 def test_a_value_that_is_used_outside_becomes_an_output():
     def function(x, weight):
         h = F.conv2d(x, weight)

@@ -36,7 +36,7 @@ def is_library(name: str) -> bool:
 def library_candidates(region: Region) -> list[Candidate]:
     anchor, name = region.computation.anchor, program_name(region)
     rank = len(region.inputs[anchor.rows].shape)
-    if not (isinstance(anchor, Convolution) and rank == len(anchor.axes) and rank in _LAYOUTS):
+    if not (isinstance(anchor, Convolution) and rank == anchor.rank and rank in _LAYOUTS):
         layouts = {LIBRARY: ""}
     else:
         layouts = {f"{LIBRARY}(channels_last)": _LAYOUTS[rank]}

@@ -258,7 +258,7 @@ def _matmul_factors(
         ("input", inputs[anchor.rows], anchor.row_strides, schedule.pack_input),
         ("weight", inputs[anchor.columns], anchor.column_strides, schedule.pack_weight),
     ):
-        sizes = {axis: span.count for axis, span in enumerate(anchor.spans) if strides[axis]}
+        sizes = {axis: size for axis, size in enumerate(anchor.output.shape) if strides[axis]}
         steps = [strides[axis] for axis in sizes] + [strides[-1]]
         if pack:
             extents = [_Extent(anchor.axes[a], n, strides[a], 0, n) for a, n in sizes.items()]

@@ -46,7 +46,8 @@ def generate(region: Region, schedule: Schedule) -> Program:
     memory, outputs = _allocate(region.computation, passes)
     launches = _write_kernels(region, schedule, passes, memory, wide=False)
     reach = max(buffer.spec.reach for launch in launches for buffer in launch.buffers)
-    if max(reach, region.computation.anchor.numel) > writing.LARGEST_32_BIT_REACH:
+    largest = max(value.numel for value in region.computation.values)
+    if max(reach, largest) > writing.LARGEST_32_BIT_REACH:
         launches = _write_kernels(region, schedule, passes, memory, wide=True)
     launcher = _write_launcher(region, schedule, launches, list(memory.inputs.values()), outputs)
     return Program(program_name(region), launcher, tuple(launch.kernel for launch in launches))

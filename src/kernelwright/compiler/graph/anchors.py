@@ -9,7 +9,16 @@ from torch.fx import Node
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import Builder, apply, arguments, operation, tensor_of
-from kernelwright.compiler.graph.ir import UNIFORM, Anchor, Convolution, Matmul, Slide, Span, Value
+from kernelwright.compiler.graph.ir import (
+    SPARE_AXES,
+    UNIFORM,
+    Anchor,
+    Convolution,
+    Matmul,
+    Slide,
+    Span,
+    Value,
+)
 from kernelwright.compiler.graph.lowering import per_axis
 from kernelwright.compiler.graph.views import View, plain_dim
 
@@ -41,7 +50,7 @@ def lower_anchor(node: Node) -> tuple[Anchor, Builder]:
     anchor = _convolution(node) if name in CONVOLUTIONS else _matmul(node)
     builder = Builder(len(anchor.axes), result.device)
     dims = tuple(plain_dim(axis, span) for axis, span in enumerate(anchor.spans))
-    dims = dims[len(dims) - result.dim() :]
+    dims = dims[anchor.rank - result.dim() : anchor.rank]
 
     value: Value = anchor
     if getattr(given, "alpha", 1) != 1:
@@ -57,7 +66,8 @@ def lower_anchor(node: Node) -> tuple[Anchor, Builder]:
 
 
 def _spans(output: TensorSpec) -> tuple[Span, ...]:
-    return tuple(Span(1, size) if size > 1 else UNIFORM for size in output.shape)
+    sizes = (*output.shape, *[1] * len(SPARE_AXES))
+    return tuple(Span(1, size) if size > 1 else UNIFORM for size in sizes)
 
 
 def _batched(tensor: torch.Tensor, rank: int) -> TensorSpec:
@@ -85,7 +95,7 @@ def _convolution(node: Node) -> Convolution:
         spans=_spans(output),
         args=(),
         space=0,
-        axes=("n", "c", *"dhw"[-len(sizes) :]),
+        axes=("n", "c", *"dhw"[-len(sizes) :], *SPARE_AXES),
         output=output,
         rows=given.input.name,
         columns=given.weight.name,
@@ -121,7 +131,7 @@ def _matmul(node: Node) -> Matmul:
         spans=_spans(TensorSpec.of(output)),
         args=(),
         space=0,
-        axes=(*(f"b{axis}" for axis in range(batch_rank)), *names),
+        axes=(*(f"b{axis}" for axis in range(batch_rank)), *names, *SPARE_AXES),
         output=TensorSpec.of(output),
         rows=left_node.name,
         columns=right_node.name,

@@ -1,7 +1,7 @@
 """Builds IR values from the nodes of an ATen graph."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,16 @@ from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.compiler.graph import views
-from kernelwright.compiler.graph.ir import UNIFORM, Map, Operand, Reduce, ReduceKind, Span, Value
+from kernelwright.compiler.graph.ir import (
+    SPARE_AXES,
+    UNIFORM,
+    Map,
+    Operand,
+    Reduce,
+    ReduceKind,
+    Span,
+    Value,
+)
 from kernelwright.compiler.graph.views import Dims, View
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -106,6 +115,22 @@ class Builder:
         if node not in self.views:
             raise Unsupported("the anchor's result used as a parameter")
         return self.views[node]
+
+    def broadcast(self, inside: Sequence[View], shape: Sequence[int]) -> Dims:
+        """The dimensions of a pointwise result.
+
+        Those that only an operand has go back onto the axes that they were reduced from, as in
+        ``x * (weight / x.sum(1, True))``, so that the result can meet ``x`` again.
+        """
+        dims = views.broadcast(inside, len(shape))
+        if list(map(views.size_of, dims)) == list(shape):
+            return dims
+        for earlier in reversed(self.views.values()):
+            same_space = earlier.value.space == inside[0].value.space
+            if same_space and (found := views.restored(dims, shape, earlier.dims)):
+                return found
+        taken = {p.axis for view in self.views.values() for dim in view.dims for p in dim}
+        return views.extended(dims, shape, range(self.rank - len(SPARE_AXES), self.rank), taken)
 
     def term(self, source: Any, dims: Dims) -> Input:
         """Anything that broadcasts against ``dims``: a number, a region value or an input."""

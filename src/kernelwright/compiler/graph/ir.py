@@ -2,7 +2,8 @@
 
 Every value lives on the axes of the anchor's output. Pooling and grouping make no new axis; they
 make a value *coarser* along one. So a 2x2 pool, a group norm's statistics and a sum over channels
-are the same operation, and reshapes vanish.
+are the same operation, and reshapes vanish. A few spare axes, along which the anchor is uniform,
+take the dimensions that an operand adds.
 """
 
 import math
@@ -25,6 +26,8 @@ class Span(NamedTuple):
 
 
 UNIFORM = Span(0, 1)  # the value does not vary along the axis
+# The last axes of every anchor. The first two are slower in memory than its own, the others faster.
+SPARE_AXES = ("p", "q", "u", "v")
 
 
 @dataclass(frozen=True)
@@ -117,9 +120,16 @@ class Anchor(Value):
     depth: int  # products behind each output element, at most
 
     @property
+    def rank(self) -> int:
+        """Of the output, and so without the spare axes."""
+        return len(self.output.shape)
+
+    @property
     def memory_order(self) -> list[int]:
         """The axes from the slowest to the fastest in the output."""
-        return sorted(range(len(self.axes)), key=lambda axis: -self.output.strides[axis])
+        own = sorted(range(self.rank), key=lambda axis: -self.output.strides[axis])
+        spare = range(self.rank, len(self.axes))
+        return [*spare[:2], *own, *spare[2:]]
 
 
 @dataclass(frozen=True, eq=False)

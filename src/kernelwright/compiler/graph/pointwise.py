@@ -132,8 +132,8 @@ def lower_pointwise(builder: Builder, node: Node) -> View | None:
     if result.device != builder.device or boolean != (dtype == torch.bool):
         raise Unsupported("a change of device, or arithmetic on booleans")
     inside = [builder.views[arg] for arg in node.all_input_nodes if arg in builder.views]
-    dims = views.broadcast(inside, result.shape)
-    views.spans_of(dims, builder.rank)  # refuses an axis that is paired with itself
+    dims = builder.broadcast(inside, result.shape)
+    spans = views.spans_of(dims, builder.rank)  # refuses an axis that is paired with itself
 
     fields = list(dict.fromkeys(f for _, f, _, _ in string.Formatter().parse(expression) if f))
     terms, slots = [], {}
@@ -147,4 +147,7 @@ def lower_pointwise(builder: Builder, node: Node) -> View | None:
             term = apply("as_float", "{0}.to(tl.float32)", term)
         terms.append(term)
         slots[field] = f"{{{position}}}"
-    return View(apply(name.strip("_"), expression.format(**slots), *terms, boolean=boolean), dims)
+    value = apply(name.strip("_"), expression.format(**slots), *terms, boolean=boolean)
+    if [span.grain for span in value.spans] != [span.grain for span in spans]:
+        raise Unsupported("an expanded operand that only repeats the result")
+    return View(value, dims)

@@ -86,16 +86,41 @@ def spans_of(dims: Dims, rank: int) -> tuple[Span, ...]:
     return tuple(spans)
 
 
-def broadcast(views: Sequence[View], shape: Sequence[int]) -> Dims:
-    """The dimensions of a pointwise result of this shape."""
+def broadcast(views: Sequence[View], rank: int) -> Dims:
+    """The dimensions that these give a pointwise result. Operands may enlarge the empty ones."""
     result = []
-    for position in range(-len(shape), 0):
+    for position in range(-rank, 0):
         options = {view.dims[position] for view in views if len(view.dims) >= -position} - {()}
         if len(options) > 1:
             raise Unsupported("an operation that pairs different axes")
         result.append(options.pop() if options else ())
-        if size_of(result[-1]) != shape[position]:
-            raise Unsupported("a broadcast that adds an axis")
+    return tuple(result)
+
+
+def restored(dims: Dims, shape: Sequence[int], earlier: Dims) -> Dims | None:
+    """``dims`` enlarged to ``shape`` with dimensions that were reduced away since ``earlier``."""
+    aligned = ((),) * len(dims) + earlier
+    result = tuple(
+        dim if size_of(dim) == size else old
+        for dim, size, old in zip(dims, shape, aligned[len(earlier) :], strict=True)
+    )
+    axes = {p.axis for new, dim in zip(result, dims, strict=True) if new != dim for p in new}
+    whole = all(chain(result, axis) == chain(earlier, axis) for axis in axes)
+    return result if whole and list(map(size_of, result)) == list(shape) else None
+
+
+def extended(dims: Dims, shape: Sequence[int], spare: Sequence[int], taken: set[int]) -> Dims:
+    """``dims`` enlarged to ``shape`` along spare axes, slow ones for leading dimensions."""
+    result, free = list(dims), [axis for axis in spare if axis not in taken]
+    for position, size in enumerate(shape):
+        if size_of(dims[position]) == size:
+            continue
+        if not free:
+            raise Unsupported(f"operands that add more than {len(spare)} axes")
+        is_leading = any(dims[position:])
+        axis = next((axis for axis in free if is_leading or axis in spare[2:]), free[-1])
+        free.remove(axis)
+        result[position] = (Piece(axis, 1, size),)
     return tuple(result)
 
 

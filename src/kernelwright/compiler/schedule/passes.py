@@ -23,6 +23,9 @@ from kernelwright.compiler.schedule.tile import Side, Tile, product_tile, sweep_
 
 MOST_PADDING = 1.5  # what holding a reduction whole may add to the product's work
 LEAST_PARTIAL_GAIN = 4  # below this, partial results are hardly smaller than their source
+# What the values of one pass share: their space, and the spare axes that computing them spans.
+# Others would be computed again at each position along those axes.
+Realm = tuple[int | None, frozenset[int]]
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,20 @@ class Pass:
         return ancestry(sinks, self.stored_before.__contains__)
 
 
+def _realm(value: Value, anchor: Anchor) -> Realm:
+    spare = range(anchor.rank, len(anchor.axes))
+    varying = (a for a in spare for v in (value, *value.args) if v.spans[a] != UNIFORM)
+    return value.space, frozenset(varying)
+
+
 def plan_passes(computation: Computation, schedule: Schedule) -> list[Pass]:
     stored: set[Value] = set()
     passes = []
     while pending := [r.value for r in computation.results if r.value not in stored]:
         live = [v for v in ancestry(pending, stored.__contains__) if v not in stored]
-        for space in dict.fromkeys(v.space for v in live if v.space is not None):
-            planner = _Planner(computation, schedule, frozenset(stored), live, space)
+        realms = (_realm(value, computation.anchor) for value in live if value.space is not None)
+        for realm in dict.fromkeys(realms):
+            planner = _Planner(computation, schedule, frozenset(stored), live, realm)
             if step := planner.plan(pending):
                 break
         else:
@@ -65,11 +75,11 @@ class _Planner:
         schedule: Schedule,
         stored: frozenset[Value],
         live: list[Value],
-        space: int,
+        realm: Realm,
     ) -> None:
         self.anchor, self.schedule = computation.anchor, schedule
-        self.stored, self.live, self.space = stored, live, space
-        self.has_anchor = self.anchor in live and space == self.anchor.space
+        self.stored, self.live, self.realm = stored, live, realm
+        self.has_anchor = self.anchor in live and realm == _realm(self.anchor, self.anchor)
         self.cells = cells_of(computation, schedule)
         self.local: list[Reduce] = []
         self.partial: list[Reduce] = []
@@ -78,10 +88,10 @@ class _Planner:
         ready = set(self.stored)
         from_memory = self._pointwise_from(self.stored)
         for value in self.live:
-            if isinstance(value, Window):
-                possible = value.space == self.space and value.args[0] in from_memory
-            else:
-                possible = value.space in (self.space, None) and ready.issuperset(value.args)
+            at_hand = () if isinstance(value, Window) else ready
+            possible = all(arg in at_hand or arg in from_memory for arg in value.args) and (
+                value.space is None or _realm(value, self.anchor) == self.realm
+            )
             if possible and isinstance(value, Reduce) and len(value.args) == 1:
                 possible = self._place(value)
             if possible:
