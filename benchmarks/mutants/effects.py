@@ -7,7 +7,6 @@ between margins of NaN, and fresh ones are full of it. These functions run in a 
 import contextlib
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ from unittest import mock
 
 import torch
 from triton.compiler.errors import CompilationError
-from triton.runtime.cache import triton_key
 from triton.runtime.errors import InterpreterError
 
 from kernelwright.base.files import import_file
+from kernelwright.runtime.build import hash_triton_ahead
 from kernelwright.runtime.interpreter import interpreting
 
 DRAWS = 4
@@ -27,8 +26,7 @@ MARGIN = 2**14  # elements
 # the last place for float32 and 10 for float16, well above what another order of sums would do.
 THRESHOLDS = {torch.float32: 1e-4, torch.float16: 1e-2}
 
-if shutil.which("nvidia-smi"):
-    triton_key()  # once, before the fork
+hash_triton_ahead()
 
 
 def _poisoned(sizes: Sequence[int], strides: Sequence[int], **options: Any) -> torch.Tensor:

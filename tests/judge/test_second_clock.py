@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kernelwright.judge.contestant import Performance
-from kernelwright.judge.second_clock import hidden_ms
+from kernelwright.judge.second_clock import SecondClock
 
 
 def rounds(noise, true_ms, reported_ms, stalled):
@@ -25,5 +25,16 @@ def test_only_time_that_was_not_reported_is_charged(true_ms, reported_ms, hidden
     noise = random.Random(0)
     for _ in range(50):
         sides = rounds(noise, 4, 4, stalled), rounds(noise, true_ms, reported_ms, stalled)
-        charged = hidden_ms(*sides)
+        charged = SecondClock(*sides).hidden_ms()
         assert 0.6 * hidden <= charged <= (hidden and hidden + (12 if stalled else 0.4))
+
+
+@pytest.mark.parametrize(
+    ("true_ms", "reported_ms", "stalled", "confirmed"),
+    [(1, 1, 0, True), (9, 9, 0.9, True), (1, 1, 0.9, False), (4, 1, 0, False), (4, 1, 0.9, False)],
+)
+def test_a_gain_waits_for_rounds_that_confirm_it(true_ms, reported_ms, stalled, confirmed):
+    noise = random.Random(0)
+    for _ in range(20):
+        sides = rounds(noise, 4, 4, stalled), rounds(noise, true_ms, reported_ms, stalled)
+        assert SecondClock(*sides).confirms_gain() == confirmed

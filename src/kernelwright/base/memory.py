@@ -1,14 +1,28 @@
-"""Makes running out of host memory an exception, where the system would kill the process."""
+"""How our own processes use host memory. None of this is for the user's."""
 
+import ctypes
 import os
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6  # of glibc's mallopt
+
+
+def keep_freed_memory() -> None:
+    """Left to itself, malloc returns pages by a process's past, and faults them in again."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
+def poison_new_memory(on: bool) -> None:
+    """It is filled with ones: NaN in every float type."""
+    ctypes.CDLL(None).mallopt(_M_PERTURB, 0x100 * on)
+
 
 @contextmanager
 def host_memory_capped() -> Iterator[None]:
-    """At the machine's physical memory. Only for processes of our own, never the user's."""
+    """Past the machine's physical memory, an exception, where the system would kill the process."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [limit for limit in (physical, *before) if limit != resource.RLIM_INFINITY]

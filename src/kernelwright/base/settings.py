@@ -1,5 +1,6 @@
 """The PyTorch flags that decide precision and library speed, as a value."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Settings:
         _choose_vector_kernels()
 
 
+@functools.cache
 def _choose_vector_kernels() -> None:
     """If several threads make MKL's first call, one may get a kernel that is 4,000 ulps off.
 

@@ -37,8 +37,8 @@ VARIED_INPUTS = (
     Probe("small inputs", 1 / 64, True),  # where an epsilon matters
 )
 # Any wide row of signed values has a maximum above zero, so a reduction may start from zero.
-NEGATIVE = Probe("negative inputs", 1.0, True, sign=-1)
-POSITIVE = Probe("positive inputs", 1.0, True, sign=1)
+NEGATIVE = Probe("negative inputs", 1.0, True, signs="negative")
+POSITIVE = Probe("positive inputs", 1.0, True, signs="positive")
 OTHER_NUMBERS = Probe("other Python floats", None, True, varies_numbers=True)
 MOST_OUTPUTS = 2**12
 HOST_BATCH_BYTES = 2**28
@@ -165,7 +165,7 @@ class Examination:
             try:
                 with naming(probe.name):
                     ran = any(self._probe(candidate, form) for form in _ever_milder(probe))
-                if not (ran or probe.sign):
+                if not (ran or probe.has_one_sign):
                     self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
             except Rejection as rejection:
                 self.result.probes[probe.name] = {"passed": False, **rejection.errors}
@@ -277,9 +277,9 @@ class Examination:
 
 def _ever_milder(probe: Probe) -> list[Probe]:
     """Outside the problem's domain, signs are kept, and then the weights too."""
-    if probe.scale is None or probe.sign:
+    if probe.scale is None or probe.has_one_sign:
         return [probe]
-    kept_signs = replace(probe, signed=False)
+    kept_signs = replace(probe, signs="kept")
     return [probe, kept_signs, replace(kept_signs, perturbs_weights=False)]
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -13,12 +14,16 @@ from kernelwright.judge.values import copied_tensor, is_float, storage
 @dataclass(frozen=True)
 class Probe:
     name: str
-    scale: float | None  # of signed random inputs; None keeps the example's values
+    scale: float | None  # of random inputs; None keeps the example's values
     perturbs_weights: bool
     plants_nan: bool = False
-    signed: bool = True  # False only multiplies the example's values by the scale
+    # "kept" only multiplies the example's values by the scale.
+    signs: Literal["mixed", "kept", "negative", "positive"] = "mixed"
     varies_numbers: bool = False
-    sign: int = 0  # 1 or -1 gives all the random inputs that sign
+
+    @property
+    def has_one_sign(self) -> bool:
+        return self.signs in ("negative", "positive")
 
 
 def seed_generators(device: torch.device, seed: int) -> None:
@@ -47,14 +52,14 @@ def _rms(tensor: torch.Tensor) -> float:
 def varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:
     value = copied_tensor(value)
     if probe.scale is not None and is_float(value):
-        if not probe.signed:
+        if probe.signs == "kept":
             storage(value).mul_(probe.scale)
             return value
         size = _rms(value)
         # An additive mask holds huge or infinite values, and says nothing of the data's scale.
         storage(value).normal_(0.0, probe.scale * (size if 0 < size < 1e3 else 1.0))
-        if probe.sign:
-            storage(value).abs_().mul_(probe.sign)
+        if probe.has_one_sign:
+            storage(value).abs_().mul_(-1 if probe.signs == "negative" else 1)
     return value
 
 

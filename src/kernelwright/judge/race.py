@@ -15,7 +15,7 @@ from kernelwright.judge.examination import Examination
 from kernelwright.judge.nursery import ChildFailed
 from kernelwright.judge.ruling import Rejection
 from kernelwright.judge.screen import Screen
-from kernelwright.judge.second_clock import hidden_ms
+from kernelwright.judge.second_clock import SecondClock
 from kernelwright.judge.verdict import CANDIDATE, REFERENCE
 from kernelwright.measure.timer import Estimate, speedup
 
@@ -24,7 +24,8 @@ MOST_CALLS, MOST_STATEFUL_CALLS = 32, 12
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
 NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
 TOO_WIDE = 1.15
-RACE_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 0.5, 10.0, 1.0
+RACE_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 0.5, 10.0, 0.5
+DOUBT_SECONDS = 5.0  # for a gain that the second clock has yet to confirm
 FEWEST_CALLS = 32
 LATE_CHECK_SHARE, SAMPLED_CALLS = 0.2, 2
 _random = secrets.SystemRandom()
@@ -103,7 +104,7 @@ class Race:
             rounds.append(self._round(calls))
         self._round(calls, last=True)  # the last of all is always checked
         samples = {name: [r[name].own_ms / calls for r in rounds] for name in self.contestants}
-        hidden = hidden_ms([r[REFERENCE] for r in rounds], [r[CANDIDATE] for r in rounds])
+        hidden = _second_clock(rounds).hidden_ms()
         result.clocks_agree = not hidden
         samples[CANDIDATE] = [ms + hidden / calls for ms in samples[CANDIDATE]]
         gain = speedup(samples[REFERENCE], samples[CANDIDATE])
@@ -122,9 +123,11 @@ class Race:
     def _is_enough(self, rounds: list[dict[str, Performance]], seconds: float) -> bool:
         if len(rounds) < FEWEST_ROUNDS:
             return False
+        left = self.contestants[CANDIDATE].child.seconds_left
         if len(rounds) < USUAL_ROUNDS or self.exam.result.calls < FEWEST_CALLS:
-            left = self.contestants[CANDIDATE].child.seconds_left
             return seconds > min(SLOW_RACE_SECONDS, left / 4)
+        if not _second_clock(rounds).confirms_gain():
+            return len(rounds) >= MOST_ROUNDS or seconds > min(DOUBT_SECONDS, left / 4)
         gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
         width = gain.high / gain.low
         # A wide interval is worth more time than one that is nearly narrow enough.
@@ -137,6 +140,10 @@ class Race:
         if busy and 0 <= busy[1] <= busy[0] < math.inf and busy[0] > 0:
             self.exam.result.kernel_ms = busy[0] / calls
             self.exam.result.own_kernel_share = busy[1] / busy[0]
+
+
+def _second_clock(rounds: list[dict[str, Performance]]) -> SecondClock:
+    return SecondClock(*([r[name] for r in rounds] for name in (REFERENCE, CANDIDATE)))
 
 
 def _credited(gain: Estimate) -> float:

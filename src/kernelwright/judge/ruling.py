@@ -11,7 +11,7 @@ from kernelwright.judge.contestant import Undelivered
 from kernelwright.judge.outcomes import compare_all
 from kernelwright.judge.values import is_float
 from kernelwright.judge.verdict import Fault
-from kernelwright.measure.compare import FLOOR_ULPS, Comparison, chunks_on
+from kernelwright.measure.compare import FLOOR_ULPS, Comparison
 
 # A plain loop over thousands of terms, or a fast exponential, is honest float32 too. This floor
 # is 1.5e-5 of the output's scale; one rounding to TF32 or float16 costs over ten times that.
@@ -45,7 +45,7 @@ class Expected:
 
     def is_finite(self) -> bool:
         floats = (value for value in self.allowed.values() if is_float(value))
-        return all(c.isfinite().all() for value in floats for _, (c,) in chunks_on(None, value))
+        return all(end.isfinite() for value in floats for end in value.aminmax())
 
 
 class Ruler:

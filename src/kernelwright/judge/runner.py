@@ -5,13 +5,11 @@ Probes, warm-up and timing all use ``stage`` and ``run``, so they look alike fro
 
 import base64
 import contextlib
-import ctypes
 import gc
 import importlib
 import io
 import os
 import pickle
-import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -22,9 +20,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 from triton.runtime import Autotuner, interpreter
-from triton.runtime.cache import triton_key
 
 from kernelwright.base.files import import_file
+from kernelwright.base.memory import keep_freed_memory, poison_new_memory
 from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.calls import Call, Seen, input_tensors, perform, plain, weight_path
@@ -36,12 +34,11 @@ from kernelwright.judge.window import Place, Window, spec_at, tensor_at
 from kernelwright.measure.kernels import busy_ms
 from kernelwright.measure.lock import load_libraries
 from kernelwright.measure.timer import evict_cache, time_span
+from kernelwright.runtime.build import hash_triton_ahead
 from kernelwright.runtime.driver import poison_free_blocks, release_persisting_cache_lines
 from kernelwright.runtime.interpreter import interpreting
 
 FENCE_BYTES = 2**16
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6  # of glibc's mallopt
-_mallopt = ctypes.CDLL(None).mallopt
 
 
 class _Runner:
@@ -62,9 +59,7 @@ class _Runner:
     def prepare(self, device: str) -> None:
         self.device, self.buffers = torch.device(device), []
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
-        # Left to itself, malloc adapts these to a process's past, which would skew the race.
-        _mallopt(_M_MMAP_THRESHOLD, 2**25)
-        _mallopt(_M_TRIM_THRESHOLD, 2**28)
+        keep_freed_memory()  # or page faults would skew the race
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             load_libraries(self.device)
@@ -168,7 +163,7 @@ class _Runner:
         unpickler.persistent_load = self.buffers.__getitem__  # type: ignore[assignment]
         self.calls = unpickler.load()
         if self.device.type != "cuda":
-            _mallopt(_M_PERTURB, 0x100 * poison)  # new memory is filled with ones: NaN
+            poison_new_memory(poison)
             return
         with contextlib.suppress(torch.OutOfMemoryError):  # see `release`
             torch.empty(self.peak_bytes, dtype=torch.uint8, device=self.device)
@@ -281,8 +276,7 @@ def _compiled(model: torch.nn.Module, mode: str) -> Callable[..., Any]:
 
 # Once, before any fork. torch's extension builder itself would start CUDA, which no fork survives.
 importlib.import_module("setuptools.command.build_ext")
-if shutil.which("nvidia-smi"):
-    triton_key()  # it hashes Triton's binaries for a second, which the interpreter never needs
+hash_triton_ahead()
 _runner = _Runner()
 
 

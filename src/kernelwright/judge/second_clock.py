@@ -10,18 +10,33 @@ from kernelwright.measure.timer import Estimate
 CLOCK_SLACK = 0.05
 
 
-def hidden_ms(reference: Sequence[Performance], candidate: Sequence[Performance]) -> float:
-    """Per batch. Both have the same messages and outputs to deliver, so their gaps should match."""
-    usual, seen = (sorted(p.outer_ms - p.own_ms for p in side) for side in (reference, candidate))
-    theirs, ours = (statistics.median(p.own_ms for p in side) for side in (reference, candidate))
+class SecondClock:
+    """Both sides have the same messages and outputs to deliver, so their gaps should match.
 
-    def slack(delivery: float) -> float:  # it differs by a little between two honest processes
-        return CLOCK_SLACK * (ours + 2 * delivery)
+    A gap is the supervisor's time for a batch, less the runner's.
+    """
 
-    if Estimate.of(seen).low - Estimate.of(usual).high > slack(statistics.median(usual)):
-        return statistics.median(seen) - statistics.median(usual)
-    # A busy host blurs the medians, but it only adds time, so the quickest rounds still tell.
-    # That is weaker evidence: it can take back a gain, if it accounts for most of it.
-    gain = theirs - ours
-    doubted = min(seen[1] - usual[1], gain)
-    return doubted if doubted > max(slack(usual[1]), gain / 2) else 0.0
+    def __init__(self, reference: Sequence[Performance], candidate: Sequence[Performance]) -> None:
+        sides = (reference, candidate)
+        self.usual, self.seen = (sorted(p.outer_ms - p.own_ms for p in side) for side in sides)
+        theirs, self.ours = (statistics.median(p.own_ms for p in side) for side in sides)
+        self.gain = theirs - self.ours
+
+    def _slack(self, delivery: float) -> float:  # it differs a little between two honest processes
+        return CLOCK_SLACK * (self.ours + 2 * delivery)
+
+    def hidden_ms(self) -> float:
+        """Per batch."""
+        usual, seen = Estimate.of(self.usual), Estimate.of(self.seen)
+        if seen.low - usual.high > self._slack(usual.median):
+            return seen.median - usual.median
+        # A busy host blurs the medians, but it only adds time, so the quickest rounds still tell.
+        # That is weaker evidence: it can take back a gain, if it accounts for most of it.
+        doubted = min(self.seen[1] - self.usual[1], self.gain)
+        return doubted if doubted > max(self._slack(self.usual[1]), self.gain / 2) else 0.0
+
+    def confirms_gain(self) -> bool:
+        """Whether the rounds so far rule out that half of a gain is unreported time."""
+        usual, seen = Estimate.of(self.usual), Estimate.of(self.seen)
+        slack = self._slack(usual.median)
+        return self.gain <= slack or seen.high - usual.low <= max(slack, self.gain / 2)

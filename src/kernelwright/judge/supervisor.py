@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
-from kernelwright.base.memory import host_memory_capped
+from kernelwright.base.memory import host_memory_capped, keep_freed_memory
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, Nursery
 
@@ -46,6 +46,7 @@ def _runners(device_name: str | None) -> _Runners:
     nursery = Nursery("kernelwright.judge.runner", hidden)  # first: both import torch at once
     # Threads that spin on after a comparison would take cores from the next timed calls.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    keep_freed_memory()
     import torch
 
     from kernelwright.base.target import resolve_device

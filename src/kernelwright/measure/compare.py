@@ -131,7 +131,8 @@ def _compare_floats(
         truth = truth.double()
         if got.itemsize == 1:  # 8-bit floats have no arithmetic
             ours, theirs = ours.float(), theirs.float()
-        gaps = [ours - truth, theirs - truth, truth]
+        # On a CPU, subtracting one type from another takes ten times as long.
+        gaps = [*(t.to(truth.dtype, copy=True).sub_(truth) for t in (ours, theirs)), truth]
         if below:
             gaps = [gap.where(truth.abs() < below, 0.0) for gap in gaps]
         norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
@@ -144,7 +145,8 @@ def _compare_floats(
                 return Comparison(special_at, index=index), worst[2]
             gaps = [gap.nan_to_num(0.0, 0.0, 0.0) for gap in gaps]
             norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
-        peaks = torch.stack([torch.linalg.vector_norm(gap, math.inf) for gap in gaps]).tolist()
+        ends = torch.stack([end for gap in gaps for end in gap.aminmax()])
+        peaks = ends.abs().view(-1, 2).amax(1).tolist()
         if peaks[0] > worst[0]:
             local, worst_index = _where(corner, gaps[0].abs())
             worst_at = f"{ours[local]:.8g} at {worst_index}, where float64 has {truth[local]:.8g}"

@@ -1,6 +1,7 @@
 """Compiles a kernel for a card that need not be present, and reads what it would use."""
 
 import re
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -35,6 +36,14 @@ class _AbsentCard:
         from triton.backends.compiler import GPUTarget
 
         return GPUTarget("cuda", self.capability, 32)
+
+
+def hash_triton_ahead() -> None:
+    """Before a fork. It takes a second in each process that compiles, and none that interprets."""
+    from triton.runtime.cache import triton_key
+
+    if shutil.which("nvidia-smi"):  # asking torch would start CUDA, which no fork survives
+        triton_key()
 
 
 def compile_kernel(kernel: Kernel, capability: int) -> Any:
