@@ -128,8 +128,9 @@ class Hearing:
                 race = Race(exam, contestants)
                 race.run()
                 race.profile()  # afterwards, because a profiler leaves its process slower
-            if len(self.results) >= len(self.job.shapes):
-                self.candidate.child.dismiss()
+            for contestant in contestants.values():  # so that they end side by side
+                if not contestant.is_candidate or len(self.results) >= len(self.job.shapes):
+                    contestant.child.dismiss()
             if not exam.result.clocks_agree:
                 self.warnings.append(
                     "its process reported less time than passed; the judge's own clock was used"

@@ -22,18 +22,15 @@ class _Runners:
         self.spares: list[Child] = []
         self.has_served = False
 
-    def restock(self) -> None:
-        while len(self.spares) < SPARES:
+    def restock(self, count: int = SPARES) -> None:
+        while len(self.spares) < count:
             self.spares.append(self.nursery.spawn(Limits()))
             self.spares[-1].prepare("prepare", device=self.device)
 
     def take(self) -> Child:
         if not self.spares:
             self.restock()
-        child = self.spares.pop(0)
-        if self.has_served:  # a single job should not pay for those that never come
-            self.restock()
-        return child
+        return self.spares.pop(0)
 
     def await_spares(self) -> None:
         for spare in self.spares:
@@ -89,6 +86,9 @@ def _check(job: Job, runners: _Runners) -> dict[str, Any]:
 
     from kernelwright.judge.hearing import Hearing
 
+    if runners.has_served:  # a single job should not pay for those that never come
+        # The next job's runners start during this one's probes, since timing must wait for them.
+        runners.restock(SPARES + (2 if job.timed else 1))
     try:
         hearing = Hearing(job, torch.device(runners.device), runners.take, runners.await_spares)
         with host_memory_capped() if runners.device == "cpu" else contextlib.nullcontext():
