@@ -187,10 +187,7 @@ def test_a_constant_output_is_said_to_be(output, judge_code):
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (
-            "return x + os.urandom(1)[0] + 1e3 * os.urandom(1)[0] * time.time_ns() % 997",
-            "cannot be judged",
-        ),
+        ("return x + torch.tensor([*os.urandom(64)], device=x.device)", "cannot be judged"),
         ("return x @ x", r"line \d+: Model's forward raised"),
     ],
 )
