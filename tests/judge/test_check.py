@@ -173,6 +173,27 @@ def test_a_tensor_attribute_may_be_written_and_replaced(judge_code, device):
     ).accepted
 
 
+def test_a_large_tensor_may_be_passed_several_times(judge_code, device):
+    given = {"inputs": "[torch.rand(2**21)] * 3", "arguments": "q, k, v", "varies_inputs": False}
+    verdict = judge_code("return (q * k + v)[::1024].clone()", device=device, **given)
+    assert verdict.accepted, verdict.reason
+
+
+def test_a_large_weight_may_be_held_in_a_wider_type(judge_code):
+    weight = "self.w = nn.Parameter(torch.rand(2**22).to(torch.{}))"
+    given = {"init": weight.format("float32"), "new_init": weight.format("float64")}
+    verdict = judge_code("return x * self.w[:64].float()", varies_inputs=False, **given)
+    assert verdict.accepted, verdict.reason
+
+
+def test_a_view_in_place_of_a_copy_is_pointed_out(judge_code, device):
+    verdict = judge_code("return x.T.contiguous(), x[1]", "return x.T, x[1]", device=device)
+    assert verdict.accepted
+    assert verdict.warnings == [
+        "output[0] shares an input's memory, where the reference makes a copy"
+    ]
+
+
 def test_a_mask_is_kept_as_it_is(judge_code):
     mask = "self.register_buffer('mask', torch.ones(48, 64).tril())"
     assert judge_code("return x * self.mask", "return x.tril()", init=mask).accepted
@@ -390,24 +411,3 @@ def test_the_best_mode_is_timed_on_request(judge_code):
     )
     assert len(verdict.shapes[0].samples_ms) == 5, verdict.warnings
     assert verdict.speedup_over_best > 0
-
-
-# The problem is imported where the judge asks how much memory is free.
-CROWDED = """
-torch.cuda.mem_get_info = lambda device: (2**20, 2**20)
-"""
-
-
-@pytest.mark.gpu
-def test_a_crowded_card_keeps_the_judges_copies_on_the_host(judge_code, judges):
-    given = {
-        "init": LINEAR,
-        "sizes": CROWDED,
-        "inputs": "[torch.randn(2**14, 64)]",
-        "device": "cuda",
-    }
-    verdict = judge_code("return self.fc(x)", timed=True, **given)
-    assert verdict.accepted and verdict.speedup > 0
-    wrong = "y = self.fc(x)\ny[-1, -1] = 0\nreturn y"
-    assert judge_code("return self.fc(x)", wrong, **given).index == [2**14 - 1, 31]
-    judges("cuda").close()

@@ -66,6 +66,17 @@ def perform(forward: Callable[..., Any], call: Call, trainable: Weights) -> Seen
     return seen | {f"gradient of {path}": g for path, g in zip(sources, found, strict=True)}
 
 
+def views_of_inputs(seen: Seen, call: Call) -> list[str]:
+    def memories(values: Seen) -> dict[str, int]:
+        dense = {
+            p: v for p, v in values.items() if type(v) is torch.Tensor and v.layout == torch.strided
+        }
+        return {path: tensor.untyped_storage().data_ptr() for path, tensor in dense.items()}
+
+    given = set(memories(input_tensors(call)).values()) - {0}  # which is every empty tensor's
+    return [path for path, address in memories(seen).items() if address in given]
+
+
 def _from_numpy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy())

@@ -14,6 +14,7 @@ import torch
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.judge.calls import Batch, Seen, as_tensor
 from kernelwright.judge.nursery import Child, ChildFailed
+from kernelwright.judge.space import Space
 from kernelwright.judge.values import Weights, tensors_within
 from kernelwright.judge.verdict import Fault
 from kernelwright.judge.window import Window, room_for, spec_at, tensor_at
@@ -38,6 +39,7 @@ class Performance:
     busy_ms: tuple[float, float] | None  # in all kernels, and in its own
     outputs: list[dict[str, Any]]
     delivered: torch.Tensor | None
+    views: frozenset[str] = frozenset()  # the outputs of a probe that share an input's memory
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def _distrusted() -> Iterator[None]:
 class Contestant:
     def __init__(self, child: Child, device: torch.device) -> None:
         self.child, self.device = child, device
-        self.crowded = False  # the card has no room for windows, or for idle runners' tensors
+        self.space = Space.AMPLE
         self.is_candidate = self.interpreted = False
         self.output_room = 0  # for one call
         self.unmatched: list[str] = []
@@ -66,7 +68,7 @@ class Contestant:
         self._loaded: Weights | None = None
 
     def _emptied_window(self, size: int) -> Window:
-        old, on_card = self._window, self.device.type == "cuda" and not self.crowded
+        old, on_card = self._window, self.device.type == "cuda" and self.space is not Space.SHORT
         if old is None or old.size < size or old.on_card != on_card:
             self._window = new = Window(max(size, SMALLEST_WINDOW), on_card)
             try:
@@ -101,8 +103,10 @@ class Contestant:
         pickler = pickle.Pickler(structure := io.BytesIO())  # only ever towards the runner
         pickler.persistent_id = lambda value: positions.get(id(value))  # type: ignore[assignment]
         pickler.dump(batch.calls)
-        room = room_for([*tensors.values(), *batch.weights.values()])
-        window = self._emptied_window(room + self.output_room * len(batch.calls))
+        # A tensor that is passed twice comes back twice.
+        given = room_for([*tensors_within(batch.calls), *batch.weights.values()])
+        rooms = given, self.output_room * len(batch.calls)
+        window = self._emptied_window(max(rooms) if self.space is Space.TIGHT else sum(rooms))
         places = [window.put(tensor) for tensor in tensors.values()]
         self._settle()
         self.child.call(
@@ -130,6 +134,7 @@ class Contestant:
                 (float(busy[0]), float(busy[1])) if busy else None,
                 [dict(reply["outputs"][index]) for index in range(len(batch.calls))],
                 delivered,
+                frozenset(map(str, reply.get("views", ()))),
             )
 
     def outputs(self, performance: Performance) -> list[Seen]:
@@ -180,7 +185,7 @@ class Contestant:
         return seen
 
     def rest(self) -> None:
-        if self.crowded and self._holds_tensors:
+        if self.space is not Space.AMPLE and self._holds_tensors:
             self.child.call("release")
         self._holds_tensors = False
         self.child.freeze()

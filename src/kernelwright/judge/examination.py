@@ -1,9 +1,10 @@
 """Decides whether a candidate's results are right, for one set of shapes."""
 
 import functools
+import gc
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ from kernelwright.judge.probes import Probe, private_rng
 from kernelwright.judge.problem import Problem, blamed_on_user
 from kernelwright.judge.ruling import Expected, Rejection, Ruler
 from kernelwright.judge.shapes import Shape
+from kernelwright.judge.space import Footprint, Space
 from kernelwright.judge.values import Weights, tensors_within, unchanged, with_tensors
 from kernelwright.judge.verdict import ShapeResult
 from kernelwright.judge.weights import state_of
@@ -41,15 +43,14 @@ NEGATIVE = Probe("negative inputs", 1.0, True, signs="negative")
 POSITIVE = Probe("positive inputs", 1.0, True, signs="positive")
 OTHER_NUMBERS = Probe("other Python floats", None, True, varies_numbers=True)
 MOST_OUTPUTS = 2**12
-HOST_BATCH_BYTES = 2**28
-# Copies of the inputs, outputs and weights that three processes may hold on a card at once, and
-# of the reference's temporaries. If they do not fit, the supervisor keeps its own on the host.
-COPIES_OF_TENSORS, COPIES_OF_TEMPORARIES = 20, 5
+HOST_BATCH_BYTES, CARD_BATCH_SHARE = 2**28, 1 / 40
+SAMPLED_VALUES = 2**22
 
 
 class Examination:
-    def __init__(self, job: Job, shape: str, device: torch.device) -> None:
-        self.job, self.shape, self.device = job, shape, device
+    def __init__(self, job: Job, shape: str, device: torch.device, space: Space) -> None:
+        """``space`` is the most that it may count on."""
+        self.job, self.shape, self.device, self.space = job, shape, device, space
         Settings(conv_tf32=True, cudnn_benchmark=True).apply()
         self.problem = Problem.load(job.problem, shape)
         if job.tf32 is not None:
@@ -62,18 +63,44 @@ class Examination:
         self._other_calls: dict[Probe, list[Expected]] = {}
         self.check_seconds = 0.0  # what one call costs to check
 
+    @property
+    def crowded(self) -> bool:
+        return self.space is not Space.AMPLE
+
     def study(self) -> None:
-        """Runs the reference once, to learn its size and whether it keeps state."""
-        on_card, limit = self.device.type == "cuda", self.job.limits.output_bytes
+        """Learns the reference's size, whether it keeps state, and whether it repeats itself."""
         with blamed_on_user(f"moving the model to {self.device}"):
             self.model.to(self.device)
         self.weights: Weights = with_tensors(state_of(self.model), torch.Tensor.detach)
         self.draws = Draws(self.problem, Shape.parse(self.shape).tensors, self.device)
         self.oracle = Oracle(self.model, self.device, self.settings)
+        self._leave_card_if_short()
+        footprint, self.batch_bytes = self._first_run(), HOST_BATCH_BYTES
+        if self.device.type == "cuda" and not self.crowded:
+            torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info(self.device)[0]
+            self.space, self.batch_bytes = footprint.space(free), int(CARD_BATCH_SHARE * free)
+            self._leave_card_if_short()
+        self.result.space = self.space.value
+        self.timed_probe, self.timed_weights = AS_GIVEN, self.weights
+        batch = self.batch(AS_GIVEN, self.weights, 1)
+        with self._blamed():
+            first, second = (self.oracle.plain(batch, [0])[0] for _ in range(2))
+        if not self.ruler.repeats(first, second):
+            raise self._unjudgeable("two runs of Model from the same seed and state differ")
+
+    def _leave_card_if_short(self) -> None:
+        if self.space is Space.SHORT:
+            self.draws.kept_on = self.oracle.kept_on = CPU
+            self.weights = with_tensors(state_of(self.model.to(CPU)), torch.Tensor.detach)
+
+    def _first_run(self) -> Footprint:
+        on_card, limit = self.device.type == "cuda", self.job.limits.output_bytes
         call = Call(self.draws.inputs(AS_GIVEN), {} if self.job.backward else None)
         self.result.inputs = ", ".join(str(TensorSpec.of(t)) for t in input_tensors(call).values())
         if on_card:
             torch.cuda.reset_peak_memory_stats(self.device)
+        held = torch.cuda.memory_allocated(self.device) if on_card else 0
         with self._blamed():
             (seen,) = self.oracle.plain(Batch(self.weights, [call], 0, AS_GIVEN), [0])
         peak = torch.cuda.max_memory_allocated(self.device) if on_card else 0
@@ -84,40 +111,25 @@ class Examination:
         self._differentiable = {p: outputs[p].to("meta") for p in self.oracle.differentiable}
         if self.job.backward and not self._differentiable:
             raise BadInput(f"{self.problem.path}: no output has a gradient to check")
-        given_room = room_for([*input_tensors(call).values(), *self.weights.values()])
+        inputs, weights = room_for(input_tensors(call).values()), room_for(self.weights.values())
         self.output_room = room_for(tensors_within(outputs))
         if self.output_room > limit or len(outputs) > MOST_OUTPUTS:
             most = f"{limit / 2**30:.3g} GiB or {MOST_OUTPUTS} values"
             raise BadInput(f"{self.problem.path}: the outputs of one call are over {most}")
-        self.call_room = room_for(input_tensors(call).values()) + self.output_room
-        if self.job.backward:
-            self.output_room += given_room
-            self.call_room += self.output_room
-        del call, seen, outputs
-        self.crowded, self.batch_bytes = False, HOST_BATCH_BYTES
-        if on_card:
-            self._plan_memory(given_room + self.output_room, peak)
-        if self.crowded:
-            self.draws.kept_on = self.oracle.kept_on = CPU
-            self.weights = with_tensors(state_of(self.model.to(CPU)), torch.Tensor.detach)
-        self.timed_probe, self.timed_weights = AS_GIVEN, self.weights
-        batch = self.batch(AS_GIVEN, self.weights, 1)
-        with self._blamed():
-            first, second = (self.oracle.plain(batch, [0])[0] for _ in range(2))
-        if not self.ruler.repeats(first, second):
-            raise self._unjudgeable("two runs of Model from the same seed and state differ")
+        temporaries = max(peak - held - inputs - weights - self.output_room, 0)
+        if self.job.backward:  # gradients go the other way
+            inputs += self.output_room
+            self.output_room = inputs + weights
+        self.call_room = inputs + self.output_room
+        return Footprint(inputs, weights, self.output_room, temporaries)
 
     def _unjudgeable(self, why: str) -> BadInput:
         return BadInput(f"{self.problem.path} cannot be judged: {why}")
 
-    def _plan_memory(self, tensor_bytes: int, peak_bytes: int) -> None:
-        torch.cuda.empty_cache()
-        free, temporaries = (
-            torch.cuda.mem_get_info(self.device)[0],
-            max(peak_bytes - tensor_bytes, 0),
-        )
-        self.crowded = COPIES_OF_TENSORS * tensor_bytes + COPIES_OF_TEMPORARIES * temporaries > free
-        self.batch_bytes = free // (2 * COPIES_OF_TENSORS)
+    def _make_room(self) -> None:
+        if self.crowded:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -126,7 +138,8 @@ class Examination:
 
     def seat(self, contestant: Contestant, mode: str | None = None) -> None:
         """Builds its model. ``mode`` is one of torch.compile's."""
-        contestant.crowded, contestant.output_room = self.crowded, self.output_room
+        contestant.space, contestant.output_room = self.space, self.output_room
+        self._make_room()
         contestant.child.call("build", training=self.model.training, mode=mode)
         contestant.load_weights(self.weights)
         contestant.child.freeze()
@@ -143,8 +156,7 @@ class Examination:
     def perform(
         self, contestant: Contestant, batch: Batch, how: str, refill: bool = False
     ) -> Performance:
-        if self.crowded:
-            torch.cuda.empty_cache()
+        self._make_room()
         self.result.calls += len(batch.calls) * contestant.is_candidate
         return contestant.perform(batch, how, refill, self.oracle.stateful)
 
@@ -169,7 +181,7 @@ class Examination:
                     self.ruler.warn(f"the probe '{probe.name}' is outside the problem's domain")
             except Rejection as rejection:
                 self.result.probes[probe.name] = {"passed": False, **rejection.errors}
-                first = first or rejection
+                first = first or rejection.with_traceback(None)  # its frames hold the tensors
                 if rejection.fault != "values":
                     break
         self.result.too_constant = not self._telling and first is None
@@ -197,12 +209,17 @@ class Examination:
             if self._finite and not finite and probe != AS_GIVEN:
                 return False
             self._finite |= finite and probe == AS_GIVEN
-            if earlier and not self._telling:
-                self._telling = self.ruler.can_tell(expected[0], earlier)
-            earlier = None if self._telling else expected[0]
+            if not self._telling:
+                latest = expected[0].thinned(SAMPLED_VALUES) if self.crowded else expected[0]
+                self._telling = earlier is not None and self.ruler.can_tell(latest, earlier)
+                earlier = latest
             performance = self.perform(candidate, batch, "probe", bool(refill))
             observed = candidate.observations(performance, range(calls), with_weights=True)
             errors += self._check(candidate, batch, range(calls), observed, expected)
+            for path in sorted(performance.views - self.oracle.views):
+                self.ruler.warn(
+                    f"{path} shares an input's memory, where the reference makes a copy"
+                )
             del batch, expected, performance, observed
         self.result.probes[probe.name] = {"passed": True, **tightest(errors).errors}
         self._blind |= any(c.rms_allowed > BLIND_SHARE * c.scale > 0 for c in errors)
@@ -250,9 +267,12 @@ class Examination:
             return self._other_calls[batch.probe]
 
         def nudged_call(seed: int, size: float) -> Seen:
-            with suppress(Exception):  # it has left the problem's domain, and excuses nothing
+            try:
                 return self.oracle.nudged(batch, [index], seed, size)[0]
-            return {}
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                return {}  # it has left the problem's domain, and excuses nothing
 
         truncated_call = functools.cache(lambda: self.oracle.truncated(batch, [index])[0])
         leeway = Leeway(self.ruler, expected, other_calls, nudged_call, truncated_call)

@@ -20,6 +20,7 @@ from kernelwright.judge.nursery import Child, ChildFailed
 from kernelwright.judge.problem import interrupted_after, leaving_no_trace
 from kernelwright.judge.race import Race, blaming_baseline
 from kernelwright.judge.ruling import Rejection
+from kernelwright.judge.space import Space
 from kernelwright.judge.verdict import CANDIDATE, REFERENCE, ShapeResult, Stage, Verdict
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
@@ -37,10 +38,16 @@ LEAST_PROBLEM_SECONDS = 30.0  # a short timeout is meant for the candidate
 
 class Hearing:
     def __init__(
-        self, job: Job, device: torch.device, spawn: Callable[[], Child], quiet: Callable[[], None]
+        self,
+        job: Job,
+        device: torch.device,
+        spawn: Callable[[], Child],
+        quiet: Callable[[], None],
+        space: Space,
     ) -> None:
         """``quiet`` returns once the supervisor has no process left that is still starting."""
         self.job, self.device, self.spawn, self.quiet = job, device, spawn, quiet
+        self.space, self.could_make_room = space, False
         self.stage: Stage = "compile"
         self.results: list[ShapeResult] = []
         self.warnings: list[str] = []
@@ -93,12 +100,14 @@ class Hearing:
             cleanup.enter_context(leaving_no_trace(self.job.problem))
             patience = max(self.job.limits.seconds, LEAST_PROBLEM_SECONDS)
             with interrupted_after(patience):
-                exam = Examination(self.job, shape, self.device)
+                exam = Examination(self.job, shape, self.device, self.space)
+            self.could_make_room = self.device.type == "cuda" and exam.space is Space.AMPLE
             cleanup.callback(lambda: self.warnings.extend(exam.ruler.warnings))
             self.settings = dataclasses.asdict(exam.settings)
             lock = DeviceLock(self.device, report_wait)
             with lock.held(shared=True), interrupted_after(patience):
                 exam.study()
+            self.could_make_room = exam.space is Space.TIGHT
             self.results.append(exam.result)
             self.stage = "compile"
             if not self._load(

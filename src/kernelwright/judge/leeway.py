@@ -1,8 +1,11 @@
 """A second look at values over the tolerance, where one run of the reference is a poor guide."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -77,22 +80,28 @@ class Leeway:
 
         Such places show when the inputs move by a rounding error, one way and then the other.
         """
-        for seed in (secret_seed() for _ in range(NUDGES)):
-            for sign in (1, -1):
-                nudged = self.nudged_call(seed, sign * self._nudge).get(path)
-                if nudged is not None and nudged.shape == self.expected.allowed[path].shape:
-                    yield nudged
+        seeds, shape = [secret_seed() for _ in range(NUDGES)], self.expected.allowed[path].shape
+        calls = itertools.product(seeds, (self._nudge, -self._nudge))
+        # Unlike a loop here, this holds no result while the next is made.
+        results: Iterator[Any] = (self.nudged_call(*call).get(path) for call in calls)
+        return filter(lambda nudged: nudged is not None and nudged.shape == shape, results)
 
     def _ties_explain(self, path: str, ours: torch.Tensor, scale: float) -> bool:
         theirs = self.expected.allowed[path]
-        for nudged in self._nudged(path):
+
+        def ties(nudged: torch.Tensor) -> torch.Tensor | None:
             moved = (nudged - theirs).abs_().nan_to_num_(0.0, 0.0)
-            if float(moved.float().square().mean().sqrt()) > FLIPPED_SHARE * scale:
-                continue  # no tie: the reference tests its inputs for exact values
-            tied = (moved > JUMP * self._nudge * scale) & ((ours - theirs).abs() <= 2 * moved)
-            ours = torch.where(tied, theirs, ours)
-            if not self.ruler.compare_one(path, ours, self.expected).failure:
-                return True
+            norm = float(torch.linalg.vector_norm(moved.float()))
+            if norm > FLIPPED_SHARE * scale * math.sqrt(moved.numel()):
+                return None  # the reference tests its inputs for exact values
+            jumps = moved > JUMP * self._nudge * scale
+            return jumps.logical_and_((ours - theirs).abs_() <= moved.mul_(2))
+
+        for tied in map(ties, self._nudged(path)):
+            if tied is not None and tied.any():
+                ours = torch.where(tied, theirs, ours)
+                if not self.ruler.compare_one(path, ours, self.expected).failure:
+                    return True
         return False
 
     def _ties_explain_indices(self, path: str, ours: torch.Tensor) -> bool:

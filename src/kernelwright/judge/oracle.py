@@ -16,6 +16,7 @@ from kernelwright.judge.calls import (
     input_tensors,
     perform,
     plain,
+    views_of_inputs,
     weight_path,
 )
 from kernelwright.judge.draws import is_mask
@@ -33,11 +34,11 @@ from kernelwright.judge.values import (
 from kernelwright.judge.weights import state_of
 
 CPU = torch.device("cpu")
-Convert = Callable[[torch.Tensor], torch.Tensor]
+Convert = Callable[[torch.dtype], torch.dtype]
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _same(dtype: torch.dtype) -> torch.dtype:
+    return dtype
 
 
 class Oracle:
@@ -49,6 +50,8 @@ class Oracle:
         self.stateful = True  # a call depends on those before it, by buffers or random numbers
         self.draws_random_numbers = False
         self.differentiable: list[str] = []  # the outputs that have a backward pass
+        self.views: set[str] = set()  # the outputs that have shared an input's memory
+        self._multiplies_in_tf32 = False
         self._trainable = {name for name, w in state_of(model).items() if w.requires_grad}
         buffers = model.named_buffers(remove_duplicate=False)
         self._constants = {name: b for name, b in buffers if name not in state_of(model)}
@@ -60,13 +63,16 @@ class Oracle:
         """With all the error that the settings allow."""
         if self.device.type != "cuda":
             return self.plain(batch, indices)
-        return self._observe(batch, indices, WithAllowedError(self.settings), _same, self.device)
+        mode = WithAllowedError(self.settings)
+        results = self._observe(batch, indices, mode, _same, self.device)
+        self._multiplies_in_tf32 |= mode.has_rounded
+        return results
 
     def truncated(self, batch: Batch, indices: Sequence[int]) -> list[Seen]:
         """With factors cut to TF32 rather than rounded, wherever the settings allow TF32."""
-        mode = WithAllowedError(self.settings, truncates=True)
-        if self.device.type != "cuda" or not mode.factors:
+        if not self._multiplies_in_tf32:
             return [{} for _ in indices]
+        mode = WithAllowedError(self.settings, truncates=True)
         return self._observe(batch, indices, mode, _same, self.device)
 
     def nudged(self, batch: Batch, indices: Sequence[int], seed: int, size: float) -> list[Seen]:
@@ -103,7 +109,7 @@ class Oracle:
         self, batch: Batch, indices: Sequence[int], mode: Any, convert: Convert, on: torch.device
     ) -> list[Seen]:
         def private(value: Any) -> Any:
-            return with_tensors(value, lambda tensor: convert(copied_tensor(tensor, on)))
+            return with_tensors(value, lambda t: copied_tensor(t, on, convert(t.dtype)))
 
         def changed(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Seen:
             return {p: after[p] for p, t in before.items() if not unchanged(t, after[p])}
@@ -132,6 +138,8 @@ class Oracle:
                     ]
                 if index not in indices:
                     continue
+                if convert is _same:  # in float64 a cast copies nothing
+                    self.views.update(views_of_inputs(seen, call))
                 seen |= changed(input_tensors(batch.calls[index]), input_tensors(call))
                 if index == len(batch.calls) - 1 and self.stateful:
                     updated = changed(batch.weights, weights)
@@ -143,9 +151,7 @@ class Oracle:
 
     def _kept(self, value: Any, convert: Convert) -> Any:
         if type(value) is float:
-            return as_tensor(
-                value, torch.float32 if convert is _same else torch.float64, self.kept_on
-            )
+            return as_tensor(value, convert(torch.float32), self.kept_on)
         if not isinstance(value, torch.Tensor):
             return plain(value)
         # A later call may update a buffer that this one returned.

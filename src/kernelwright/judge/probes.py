@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from kernelwright.judge.values import copied_tensor, is_float, storage
+from kernelwright.measure.compare import chunks_on
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,12 @@ def private_rng(device: torch.device, seed: int = 0) -> Iterator[None]:
 
 
 def _rms(tensor: torch.Tensor) -> float:
-    finite = tensor.nan_to_num(0.0, 0.0, 0.0)
-    norm = float(
-        torch.linalg.vector_norm(finite, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    norms = (
+        float(torch.linalg.vector_norm(chunk.nan_to_num(0.0, 0.0, 0.0), dtype=wide))
+        for _, (chunk,) in chunks_on(None, tensor)
     )
-    return norm / math.sqrt(tensor.numel())
+    return math.hypot(*norms) / math.sqrt(tensor.numel())
 
 
 def varied_input(probe: Probe, value: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from kernelwright.judge.nursery import ChildFailed
 from kernelwright.judge.ruling import Rejection
 from kernelwright.judge.screen import Screen
 from kernelwright.judge.second_clock import SecondClock
+from kernelwright.judge.space import Space
 from kernelwright.judge.verdict import CANDIDATE, REFERENCE
 from kernelwright.measure.timer import Estimate, speedup
 
@@ -50,14 +51,17 @@ class Race:
                 if checked and exam.crowded and name == CANDIDATE:
                     exam.check_sample(self.contestants[name], batch, performances[name], set())
                 self.contestants[name].rest()
+            if exam.crowded:
+                performances[name] = _without_outputs(performances[name])
         if not exam.crowded:
             self._check(batch, performances, checked)
-        # Without the outputs, which would fill the card.
-        return {name: replace(p, outputs=[], delivered=None) for name, p in performances.items()}
+        return {name: _without_outputs(each) for name, each in performances.items()}
 
     def _affords_check(self) -> bool:
         """Cheap checks are always made at first. Of the rest, no candidate can know which."""
         self.rounds += 1
+        if self.exam.space is Space.TIGHT:  # there is no room to screen its calls
+            return True
         if self.rounds > USUAL_ROUNDS or self.exam.crowded:
             return _random.random() < LATE_CHECK_SHARE
         cost = 2 * self.exam.check_seconds * USUAL_ROUNDS
@@ -140,6 +144,10 @@ class Race:
         if busy and 0 <= busy[1] <= busy[0] < math.inf and busy[0] > 0:
             self.exam.result.kernel_ms = busy[0] / calls
             self.exam.result.own_kernel_share = busy[1] / busy[0]
+
+
+def _without_outputs(performance: Performance) -> Performance:
+    return replace(performance, outputs=[], delivered=None)
 
 
 def _second_clock(rounds: list[dict[str, Performance]]) -> SecondClock:

@@ -21,8 +21,8 @@ _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
 
 
 def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
-    rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-    return torch.where(tensor.isnan(), tensor, rounded)
+    rounded = (tensor.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(torch.float32)
+    return rounded.masked_fill_(tensor.isnan(), torch.nan)
 
 
 def truncate_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,6 +38,7 @@ class WithAllowedError(TorchDispatchMode):
     def __init__(self, settings: Settings, truncates: bool = False) -> None:
         super().__init__()
         self.to_tf32 = truncate_to_tf32 if truncates else round_to_tf32
+        self.has_rounded = False
         self.factors: dict[Any, tuple[int, ...]] = dict(_PRODUCTS) if settings.matmul_tf32 else {}
         if settings.conv_tf32:
             self.factors |= {aten.convolution: (0, 1), aten.convolution_backward: (0, 1, 2)}
@@ -46,6 +47,7 @@ class WithAllowedError(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         positions = self.factors.get(func.overloadpacket, ())
+        self.has_rounded |= bool(positions)
         given = [
             self.to_tf32(arg) if index in positions and arg.dtype == torch.float32 else arg
             for index, arg in enumerate(args)

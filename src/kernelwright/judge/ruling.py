@@ -43,6 +43,14 @@ class Expected:
         allowed = {path: self.allowed[path] for path in paths}
         return Expected(allowed, {path: self.exact.get(path, v) for path, v in allowed.items()})
 
+    def thinned(self, most: int) -> "Expected":
+        """With no more values than this in any tensor, evenly spaced."""
+        allowed, exact = (
+            {path: _thinned(value, most) for path, value in seen.items()}
+            for seen in (self.allowed, self.exact)
+        )
+        return Expected(allowed, exact)
+
     def is_finite(self) -> bool:
         floats = (value for value in self.allowed.values() if is_float(value))
         return all(end.isfinite() for value in floats for end in value.aminmax())
@@ -118,6 +126,16 @@ class Ruler:
             any(comparison.failure for comparison in self._compare(decoy, judged).values())
             for decoy in (filled(False), filled(True), another)
         )
+
+
+def _thinned(value: Any, most: int) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    while value.numel() > most:
+        longest = value.shape.index(max(value.shape))
+        # An odd step keeps both halves of interleaved pairs.
+        value = value[(slice(None),) * longest + (slice(None, None, 3),)]
+    return value.clone()
 
 
 def _is_counter(value: object) -> bool:

@@ -25,7 +25,15 @@ from kernelwright.base.files import import_file
 from kernelwright.base.memory import keep_freed_memory, poison_new_memory
 from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import TensorSpec
-from kernelwright.judge.calls import Call, Seen, input_tensors, perform, plain, weight_path
+from kernelwright.judge.calls import (
+    Call,
+    Seen,
+    input_tensors,
+    perform,
+    plain,
+    views_of_inputs,
+    weight_path,
+)
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.problem import Problem
 from kernelwright.judge.values import Weights, storage
@@ -49,6 +57,7 @@ class _Runner:
     forward: Callable[..., Any]
     built_from: str | None = None
     names: dict[str, str] | None = None  # of its weights, by the reference's
+    given_dtypes: dict[str, torch.dtype]
     calls: list[Call]
     buffers: list[torch.Tensor]
     seed: int
@@ -136,7 +145,7 @@ class _Runner:
         """Returns the model's own name for each weight that it has."""
         assert self.window
         given = {name: tensor_at(self.window.bytes, place) for name, place in places.items()}
-        own = state_of(self.model)
+        own, self.given_dtypes = state_of(self.model), {n: w.dtype for n, w in given.items()}
         if self.names is None:
             self.names = match_names(given, own)
         state = {ours: given[name].reshape(own[ours].shape) for name, ours in self.names.items()}
@@ -202,12 +211,21 @@ class _Runner:
             else:  # no wait for the device, so that work left on another stream is missed
                 make(self.calls)
         reply["outputs"] = [self._deliver(seen) for seen in reversed(results)][::-1]
+        if how == "probe":
+            reply["views"] = views_of_inputs(results[-1], self.calls[-1])
         self._settle()
         return reply | {"used": self.window.used, "interpreted": self.interpreted_launches > 0}
 
     def leftovers(self, indices: list[int], with_weights: bool) -> dict[str, Any]:
         """What has become of the inputs of these calls, and of the weights."""
-        weights = {weight_path(n): w for n, w in self._weights().items()} if with_weights else {}
+        assert self.window
+        if self.window.on_card:  # the supervisor has copied the outputs
+            self.window.used = 0
+        weights = {}
+        for name, weight in self._weights().items() if with_weights else ():
+            given = self.given_dtypes[name]  # the window has no room for a wider one
+            wider = weight.itemsize > given.itemsize
+            weights[weight_path(name)] = weight.detach().to(given) if wider else weight
         reply = {
             "inputs": [self._deliver(input_tensors(self.calls[index])) for index in indices],
             "weights": self._deliver(weights),

@@ -6,10 +6,12 @@ import gc
 import os
 from typing import Any
 
-from kernelwright.base.errors import BadInput, describe, is_out_of_memory
+from kernelwright.base.errors import BadInput, describe, is_out_of_memory, tells_of_no_memory
 from kernelwright.base.memory import host_memory_capped, keep_freed_memory
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, Nursery
+from kernelwright.judge.space import Space
+from kernelwright.judge.verdict import Verdict
 
 SPARES = 2  # a candidate and its reference
 
@@ -78,21 +80,42 @@ def check(job: dict[str, Any], device: str | None) -> dict[str, Any]:
             raise
         return {"bad_input": f"{job['problem']} is too large to judge here: {describe(error)}"}
     finally:
-        gc.collect()
+        _free_memory()
+
+
+def _free_memory() -> None:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _check(job: Job, runners: _Runners) -> dict[str, Any]:
-    import torch
-
-    from kernelwright.judge.hearing import Hearing
-
     if runners.has_served:  # a single job should not pay for those that never come
         # The next job's runners start during this one's probes, since timing must wait for them.
         runners.restock(SPARES + (2 if job.timed else 1))
     try:
-        hearing = Hearing(job, torch.device(runners.device), runners.take, runners.await_spares)
         with host_memory_capped() if runners.device == "cpu" else contextlib.nullcontext():
-            return hearing.verdict().to_json()
+            return _verdict(job, runners).to_json()
     finally:
         runners.has_served = True
         runners.restock()
+
+
+def _verdict(job: Job, runners: _Runners) -> Verdict:
+    """A lack of memory is nobody's fault until the judge's own copies have left the card."""
+    import torch
+
+    from kernelwright.judge.hearing import Hearing
+
+    given = job, torch.device(runners.device), runners.take, runners.await_spares
+    hearing = Hearing(*given, Space.AMPLE)
+    try:
+        verdict = hearing.verdict()
+        if not (hearing.could_make_room and tells_of_no_memory(verdict.reason)):
+            return verdict
+    except Exception as error:
+        if not (hearing.could_make_room and is_out_of_memory(error)):
+            raise
+    _free_memory()
+    return Hearing(*given, Space.SHORT).verdict()

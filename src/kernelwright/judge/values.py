@@ -25,11 +25,13 @@ def storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((TensorSpec.of(tensor).reach,), (1,))
 
 
-def copied_tensor(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+def copied_tensor(
+    tensor: torch.Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     tensor, device = tensor.detach(), device or tensor.device
     if tensor.layout != torch.strided:
-        return tensor.to(device, copy=True)
-    return storage(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+        return tensor.to(device, dtype, copy=True)
+    return storage(tensor).to(device, dtype, copy=True).as_strided(tensor.shape, tensor.stride())
 
 
 def tensors_within(value: Any) -> list[torch.Tensor]:

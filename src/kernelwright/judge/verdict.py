@@ -29,6 +29,7 @@ class ShapeResult:
     # Per probe: passed, rms_error, worst_error, rms_allowed, worst_allowed and scale.
     probes: dict[str, dict[str, Any]] = field(default_factory=dict)
     too_constant: bool = False
+    space: str = "ample"  # on the card: also "tight" or "short"
     calls: int = 0
     checked_calls: int = 0
     speedup: float | None = None
