@@ -30,6 +30,7 @@ def cases(batch: int) -> list[Case]:
         Case("convolution", "F.max_pool2d(F.conv2d(x, w, b).relu(), 2)", (batch, 32, 96, 96),
              {"w": (64, 32, 3, 3), "b": (64,)}),
         Case("large product", "F.linear(x, w)", (128 * batch, 2048), {"w": (2048, 2048)}),
+        Case("crowded card", "x * x.sigmoid()", (64 * batch, 6144 * batch)),
     ]  # fmt: skip
 
 

@@ -41,7 +41,7 @@ from kernelwright.judge.weights import match_names, state_of
 from kernelwright.judge.window import Place, Window, spec_at, tensor_at
 from kernelwright.measure.kernels import busy_ms
 from kernelwright.measure.lock import load_libraries
-from kernelwright.measure.timer import evict_cache, time_span
+from kernelwright.measure.timer import await_full_bandwidth, evict_cache, time_span
 from kernelwright.runtime.build import hash_triton_ahead
 from kernelwright.runtime.driver import poison_free_blocks, release_persisting_cache_lines
 from kernelwright.runtime.interpreter import interpreting
@@ -176,6 +176,8 @@ class _Runner:
             return
         with contextlib.suppress(torch.OutOfMemoryError):  # see `release`
             torch.empty(self.peak_bytes, dtype=torch.uint8, device=self.device)
+        if self.peak_bytes and not poison:  # or whoever follows the larger release would lose
+            await_full_bandwidth(self.device)
         release_persisting_cache_lines()
         evict_cache(self.device)
         if poison:  # last, because the eviction leaves its own temporaries in free blocks

@@ -16,6 +16,7 @@ import torch
 
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
+RECOVERY_SECONDS_PER_BYTE = 0.25 / 80e9  # of the card; an H100 with 80 GB took up to 0.08 s
 # Bound here, before any candidate can replace them.
 _clock, _synchronize, _Event = time.perf_counter, torch.cuda.synchronize, torch.cuda.Event
 _record, _elapsed = _Event.record, _Event.elapsed_time
@@ -93,6 +94,14 @@ def evict_cache(device: torch.device) -> None:
     """By reading, which unlike writing leaves no dirty lines for the next kernel to store."""
     _ballast(device).sum()
     _synchronize(device)
+
+
+def await_full_bandwidth(device: torch.device) -> None:
+    """After gigabytes have gone back to the driver, memory is about 13% slower for a while."""
+    size = torch.cuda.get_device_properties(device).total_memory
+    deadline = _clock() + size * RECOVERY_SECONDS_PER_BYTE
+    while _clock() < deadline:  # busy, so that the clocks stay up
+        evict_cache(device)
 
 
 @functools.cache
