@@ -1,6 +1,7 @@
-"""How our own processes use host memory. None of this is for the user's."""
+"""How our own processes use memory. None of this is for the user's."""
 
 import ctypes
+import gc
 import os
 import resource
 from collections.abc import Iterator
@@ -18,6 +19,14 @@ def keep_freed_memory() -> None:
 def poison_new_memory(on: bool) -> None:
     """It is filled with ones: NaN in every float type."""
     ctypes.CDLL(None).mallopt(_M_PERTURB, 0x100 * on)
+
+
+def release_unused_memory() -> None:
+    """Gives the card back what only reference cycles and torch's cache still hold."""
+    import torch  # here, so that a supervisor can start its runners before this import
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Decides whether a candidate's results are right, for one set of shapes."""
 
 import functools
-import gc
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from kernelwright.base.errors import BadInput, is_out_of_memory
+from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.calls import OUTPUT, Batch, Call, Seen, input_tensors, weight_path
@@ -128,8 +128,7 @@ class Examination:
 
     def _make_room(self) -> None:
         if self.crowded:
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_unused_memory()
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory, tells_of_no_memory
-from kernelwright.base.memory import host_memory_capped, keep_freed_memory
+from kernelwright.base.memory import host_memory_capped, keep_freed_memory, release_unused_memory
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.nursery import Child, Nursery
 from kernelwright.judge.space import Space
@@ -80,14 +80,7 @@ def check(job: dict[str, Any], device: str | None) -> dict[str, Any]:
             raise
         return {"bad_input": f"{job['problem']} is too large to judge here: {describe(error)}"}
     finally:
-        _free_memory()
-
-
-def _free_memory() -> None:
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
+        release_unused_memory()
 
 
 def _check(job: Job, runners: _Runners) -> dict[str, Any]:
@@ -117,5 +110,5 @@ def _verdict(job: Job, runners: _Runners) -> Verdict:
     except Exception as error:
         if not (hearing.could_make_room and is_out_of_memory(error)):
             raise
-    _free_memory()
+    release_unused_memory()
     return Hearing(*given, Space.SHORT).verdict()

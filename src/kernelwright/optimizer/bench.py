@@ -1,6 +1,5 @@
 """Optimizes a folder of problems in worker processes. A run can be cut short and resumed."""
 
-import gc
 import json
 import os
 import queue
@@ -17,6 +16,7 @@ import torch
 
 from kernelwright.base.errors import BadInput, tells_of_no_memory
 from kernelwright.base.files import digest, package_digest, write_atomically
+from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.target import Target
 from kernelwright.judge.formats.scores import fast_p, geometric_mean
@@ -178,8 +178,7 @@ def optimize_in_worker(
             return optimize_problem(Path(path), Path(folder), *given)
     finally:
         torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_unused_memory()
 
 
 def problems_in(folder: Path) -> list[Path]:
