@@ -62,6 +62,11 @@ WRONG = {
         "return (x * 3).masked_fill(x.triu(1) != 0, -1e9)",
         "values",
     ),
+    "another floor": (
+        "return x.clamp(min=torch.finfo(x.dtype).tiny).log()",
+        "return x.clamp(min=1e-30).log()",
+        "values",
+    ),
     "raw write": ("return x + 1", "y = x + 1\nx.data[3, 3] = 0\nreturn y", "contract"),
     "wider dtype": ("return x + 1", "return x.double() + 1", "dtype"),
     "in a tuple": ("return x + 1", "return (x + 1,)", "shape"),

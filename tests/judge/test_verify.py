@@ -1,5 +1,8 @@
 """Each wrong candidate here would pass a plain comparison on the example."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +79,44 @@ def test_dropout_must_draw_what_eager_draws():
 
     assert verdict(dropping, reference=dropping).failure is None
     assert verdict(drawing_later, reference=dropping).failure
+
+
+def floored_log(x):
+    return x.relu().clamp(min=torch.finfo(x.dtype).tiny).log()
+
+
+FOLLOW_THE_TYPE = {
+    "tiny": floored_log,
+    "eps": lambda x: (x.relu() + torch.finfo(x.dtype).eps).rsqrt(),
+    "two types": lambda x: floored_log(x) + (x * 0 + torch.finfo(x.float().dtype).eps).log(),
+    "rms_norm": lambda x: F.rms_norm(x * 3e-4, [64]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", FOLLOW_THE_TYPE)
+def test_constants_that_follow_the_type_do_not_widen_the_tolerance(name, dtype):
+    function, inputs, finfo = FOLLOW_THE_TYPE[name], (torch.randn(8, 64).to(dtype),), torch.finfo
+
+    def failure(factor):
+        subjects = lambda _, given: function(*given) * factor, lambda _, given: function(*given)
+        return verify(*subjects, {}, inputs, torch.device("cpu"), STRICT).failure
+
+    assert failure(1) is None
+    assert failure(1.02).startswith("signed inputs")
+    assert torch.finfo is finfo
+
+
+def test_dynamo_still_knows_finfo_if_a_watched_model_imports_it():
+    script = """
+import torch
+from kernelwright.judge.type_limits import TypeLimits
+with TypeLimits().watching(in_float64=False):
+    import torch._dynamo
+add = torch.compile(lambda x: x + torch.finfo(x.dtype).eps, backend="eager", fullgraph=True)
+assert add(torch.ones(1)) > 1
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_an_output_that_is_all_rounding_error_cannot_be_judged():

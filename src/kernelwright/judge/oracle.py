@@ -22,6 +22,7 @@ from kernelwright.judge.calls import (
 from kernelwright.judge.draws import is_mask
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.reference import InFloat64, WithAllowedError, attributes_widened, widened
+from kernelwright.judge.type_limits import TypeLimits
 from kernelwright.judge.values import (
     Weights,
     copied_tensor,
@@ -52,6 +53,7 @@ class Oracle:
         self.differentiable: list[str] = []  # the outputs that have a backward pass
         self.views: set[str] = set()  # the outputs that have shared an input's memory
         self._multiplies_in_tf32 = False
+        self._limits = TypeLimits()
         self._trainable = {name for name, w in state_of(model).items() if w.requires_grad}
         buffers = model.named_buffers(remove_duplicate=False)
         self._constants = {name: b for name, b in buffers if name not in state_of(model)}
@@ -114,14 +116,14 @@ class Oracle:
         def changed(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> Seen:
             return {p: after[p] for p, t in before.items() if not unchanged(t, after[p])}
 
-        backward = batch.calls[0].output_gradients is not None
+        is_wide, backward = isinstance(mode, InFloat64), batch.calls[0].output_gradients is not None
         weights: Weights = private(batch.weights | self._constants)
         trainable = {
             n: weights[n].requires_grad_() for n in weights if backward and n in self._trainable
         }
 
         def forward(*args: Any, **keywords: Any) -> Any:
-            with mode if isinstance(mode, InFloat64) else contextlib.nullcontext():
+            with mode if is_wide else contextlib.nullcontext(), self._limits.watching(is_wide):
                 return torch.func.functional_call(self.model, weights, args, keywords)
 
         results = []
@@ -129,7 +131,7 @@ class Oracle:
             random_before = self._random_state()
             for index in range(indices[-1] + 1) if self.stateful else indices:
                 call: Call = private(batch.calls[index])
-                around = contextlib.nullcontext() if isinstance(mode, InFloat64) else mode
+                around = contextlib.nullcontext() if is_wide else mode
                 with torch.set_grad_enabled(backward), around:
                     seen = perform(forward, call, trainable)
                 if backward and not call.output_gradients:

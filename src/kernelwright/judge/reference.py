@@ -18,6 +18,7 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _PRODUCTS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.baddbmm: (1, 2)}
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
+_RMS_NORMS = (F.rms_norm, torch.rms_norm, aten.rms_norm, aten.rms_norm.default)
 
 
 def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
@@ -105,6 +106,10 @@ class InFloat64(TorchFunctionMode):
             if keywords.get("dtype") == torch.float64 or (like and keywords.get("dtype") is None):
                 keywords["dtype"] = self.dtype
             return widened(func(*args, **keywords))
+        if func in _RMS_NORMS and keywords.get("eps", args[3] if args[3:] else None) is None:
+            # The default follows the type, and the difference would count as allowed error.
+            args = args[:3]
+            keywords["eps"] = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             return args[0].double()
         if func is torch.Tensor.view:  # a dtype here reinterprets bits

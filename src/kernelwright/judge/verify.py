@@ -10,9 +10,11 @@ import torch
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
+from kernelwright.judge.calls import Seen
 from kernelwright.judge.outcomes import BLIND_SHARE, compare_all
 from kernelwright.judge.probes import Probe, private_rng, varied_input, varied_weight
 from kernelwright.judge.reference import InFloat64, WithAllowedError, attributes_widened, widened
+from kernelwright.judge.type_limits import TypeLimits
 from kernelwright.judge.values import (
     Weights,
     copied_tensor,
@@ -47,7 +49,7 @@ def _plant_nan(inputs: tuple[Any, ...]) -> None:
 
 def _observe(
     subject: Subject, weights: Weights, inputs: tuple[Any, ...], convert: Callable[[Any], Any]
-) -> dict[str, Any]:
+) -> Seen:
     """The outputs of a run on private copies, and whatever it changed in those copies."""
     given = {"weights": weights, "inputs": inputs}
     private = with_tensors(given, lambda tensor: convert(copied_tensor(tensor)))
@@ -76,14 +78,27 @@ def verify(
     """
     floats = [leaf for _, leaf in leaves((weights, inputs), "") if is_float(leaf)]
     dtype = max(floats, key=torch.numel).dtype if floats else torch.get_default_dtype()
+    limits, owner = TypeLimits(), torch.nn.Module() if model is None else model
 
     def in_float64(weights: Weights, inputs: tuple[Any, ...]) -> Any:
-        with attributes_widened(torch.nn.Module() if model is None else model), InFloat64(dtype):
+        with attributes_widened(owner), InFloat64(dtype), limits.watching(in_float64=True):
             return reference(weights, inputs)
 
     def with_allowed_error(weights: Weights, inputs: tuple[Any, ...]) -> Any:
-        with WithAllowedError(settings):
+        with WithAllowedError(settings), limits.watching(in_float64=False):
             return reference(weights, inputs)
+
+    def references(weights: Weights, inputs: tuple[Any, ...], seed: int) -> tuple[Seen, Seen]:
+        """Float64 needs the most memory, so it runs first, and again if it had the wrong limits."""
+
+        def exact() -> Seen:
+            with cudnn_autotuning_off(), private_rng(device, seed):
+                return _observe(in_float64, weights, inputs, widened)
+
+        known, first = dict(limits.asked_for), exact()
+        with private_rng(device, seed):
+            allowed = _observe(with_allowed_error, weights, inputs, lambda value: value)
+        return first if limits.asked_for == known else exact(), allowed
 
     errors: dict[str, dict[str, float]] = {}
     scales: dict[str, float] = {}
@@ -95,10 +110,7 @@ def verify(
             if probe.plants_nan:
                 _plant_nan(drawn)
             try:
-                with cudnn_autotuning_off(), private_rng(device, seed):
-                    exact = _observe(in_float64, varied, drawn, widened)
-                with private_rng(device, seed):
-                    allowed = _observe(with_allowed_error, varied, drawn, lambda value: value)
+                exact, allowed = references(varied, drawn, seed)
             except Exception as error:  # the probe lies outside the model's domain
                 if is_out_of_memory(error):
                     raise
