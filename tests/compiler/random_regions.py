@@ -11,6 +11,7 @@ from kernelwright.compiler.schedule.schedule import Schedule
 UNARY = [
     F.relu, F.gelu, F.silu, F.mish, F.hardswish, F.softplus, F.elu, torch.tanh, torch.sigmoid,
     lambda x: F.leaky_relu(x, 0.1), lambda x: x.clamp(-0.5, 1.5), lambda x: x * 1.5 - 0.25,
+    lambda x: (x.abs() + 1) ** 0.7, lambda x: torch.max(x, torch.zeros_like(x)),
 ]  # fmt: skip
 
 
@@ -122,6 +123,8 @@ class RandomModel:
             return None
         dims = self.rng.sample(range(len(self.shape)), self.rng.randint(1, len(self.shape)))
         function = self.rng.choice([torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp])
+        if self.rng.random() < 0.1:
+            return lambda x, *_: F.normalize(x, dim=dims, eps=0.1)
         if self.rng.random() < 0.25:
             return lambda x, *_: x - 0.5 * function(x, dims, keepdim=True)
         keepdim = self.rng.random() < 0.7
@@ -160,6 +163,8 @@ class RandomModel:
             if math.prod(over) < 4:
                 return None
             w, b = self.tensor(*over), self.tensor(*over)
+            if self.rng.random() < 0.3:
+                return lambda x, _, given: F.rms_norm(x, over, given[w])
             return lambda x, _, given: F.layer_norm(x, over, given[w], given[b])
         w, b = self.tensor(shape[1]), self.tensor(shape[1])
         if kind == "batch":

@@ -31,6 +31,12 @@ def finite_or_zero(x):
 
 
 @triton.jit
+def nan_to_num(x, for_nan, for_high, for_low):
+    bounded = tl.where(tl.abs(x) == float("inf"), tl.where(x > 0, for_high, for_low), x)
+    return tl.where(x == x, bounded, for_nan)
+
+
+@triton.jit
 def exp(x):
     return tl.exp2(x * 1.4426950408889634)
 
@@ -47,6 +53,27 @@ def log1p(x):
     rounded = 1.0 + x
     exact = (rounded == 1.0) | (x == float("inf"))
     return tl.where(exact, x, tl.log(rounded) * (x / (rounded - 1.0)))
+
+
+@triton.jit
+def is_odd(x):
+    return x - 2.0 * tl.floor(x * 0.5) == 1.0
+
+
+@triton.jit
+def round_even(x):
+    below = tl.floor(x)
+    above = (x - below > 0.5) | ((x - below == 0.5) & is_odd(below))
+    return tl.where(above, tl.ceil(x), below)
+
+
+@triton.jit
+def power(base, exponent):
+    # Either may be a literal. The error grows with the result's logarithm, by an ulp per unit.
+    x, y = tl.broadcast(tl.cast(base, tl.float32), tl.cast(exponent, tl.float32))
+    size = tl.where((y == 0.0) | (tl.abs(x) == 1.0), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
+    signed = tl.where((x.to(tl.int32, bitcast=True) < 0) & is_odd(y), size * -1.0, size)
+    return tl.where((x < 0.0) & (x > float("-inf")) & (tl.floor(y) != y), float("nan"), signed)
 
 
 @triton.jit

@@ -18,6 +18,8 @@ from kernelwright.runtime.dispatch import main_device
 
 aten = torch.ops.aten
 LARGEST_CONSTANT = 4096  # elements; constants are written into the source as literals
+# Written out, this no longer counts as a use of the tensor that only lends its type.
+_DECOMPOSITIONS: dict[Any, Any] = {aten.type_as.default: lambda x, other: x.to(other)}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its pytrees
-            program = torch.export.export(module, fakes, strict=False).run_decompositions({})
+            program = torch.export.export(module, fakes, strict=False)
+            program = program.run_decompositions(dict(_DECOMPOSITIONS))
     except Exception as error:
         raise Unsupported(f"the graph has no functional form ({describe(error)})") from error
 
@@ -67,6 +70,7 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
             graph.erase_node(node)
         elif node.op == "call_function":
             _mark_scalar(node)
+            _bypass_expansions(node)
     remove_dead_nodes(graph)
     return AtenGraph(graph, main_device(inputs) or inputs[0].device)
 
@@ -89,6 +93,21 @@ def _inline(placeholder: Node, constant: object) -> None:
     node.meta["val"] = placeholder.meta["val"]
     placeholder.replace_all_uses_with(node)
     placeholder.graph.erase_node(placeholder)
+
+
+def _bypass_expansions(node: Node) -> None:
+    """Read what is behind an ``expand`` where a pointwise operation would broadcast it anyway."""
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return
+    for expanded in [arg for arg in node.all_input_nodes if operation(arg) == "expand"]:
+        [source, *_] = expanded.all_input_nodes
+        given = [source if arg is expanded else arg for arg in node.all_input_nodes]
+        shapes = [getattr(arg.meta.get("val"), "shape", ()) for arg in (node, *given)]
+        if not all(isinstance(size, int) for shape in shapes for size in shape):
+            return
+        # A tensor without dimensions would count for less in the choice of the result's dtype.
+        if source.meta["val"].dim() and torch.broadcast_shapes(*shapes[1:]) == shapes[0]:
+            node.replace_input_with(expanded, source)
 
 
 def _mark_scalar(node: Node) -> None:

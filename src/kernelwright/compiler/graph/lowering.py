@@ -111,7 +111,11 @@ def _variance(squares: Reduce, correction: float = 0) -> Value:
     return apply("variance", "{0} * {1}", squares, 1 / (squares.length - correction))
 
 
-@_rule("sum", "mean", "amax", "amin", "max", "min", "logsumexp", "var", "std")
+def _reduced_view(value: Value, x: View, dims: Sequence[int], node: Node) -> View:
+    return View(value, views.reshaped(_without(x.dims, dims), _shape(node)))
+
+
+@_rule("sum", "mean", "amax", "amin", "max", "min", "logsumexp")
 def _reduction(builder: Builder, node: Node, given: Arguments) -> Lowered:
     name, x = operation(node), builder.view(given.input)
     dims = _reduced_dims(x, given)
@@ -121,16 +125,44 @@ def _reduction(builder: Builder, node: Node, given: Arguments) -> Lowered:
     elif name == "logsumexp":
         peak = reduce_over("max", x, dims)
         value = apply(name, "tl.log({0}) + finite_or_zero({1})", centred("exps", peak), peak)
-    elif name in ("var", "std"):
-        correction = getattr(given, "correction", getattr(given, "unbiased", None))
-        squares = centred("squares", reduce_over("sum", x, dims))
-        value = _variance(squares, 1 if correction is None else correction)
-        value = apply(name, "tl.sqrt({0})", value) if name == "std" else value
     else:
         total = reduce_over("sum", x, dims)
         value = _mean(total) if name == "mean" else total
-    result = View(value, views.reshaped(_without(x.dims, dims), _shape(node)))
+    result = _reduced_view(value, x, dims, node)
     return [result, None] if isinstance(node.meta["val"], (tuple, list)) else result
+
+
+@_rule("var", "std", "var_mean", "std_mean")
+def _spread(builder: Builder, node: Node, given: Arguments) -> Lowered:
+    name, x = operation(node), builder.view(given.input)
+    dims = _reduced_dims(x, given)
+    mean, squares = _moments(x, dims)
+    correction = getattr(given, "correction", getattr(given, "unbiased", None))
+    value = _variance(squares, 1 if correction is None else correction)
+    value = apply("std", "tl.sqrt({0})", value) if name.startswith("std") else value
+    spread = _reduced_view(value, x, dims, node)
+    return [spread, View(mean, spread.dims)] if name.endswith("_mean") else spread
+
+
+def _sum_of_squares(x: View, dims: Sequence[int]) -> Reduce:
+    return reduce_over("sum", View(apply("square", "{0} * {0}", x.value), x.dims), dims)
+
+
+@_rule("linalg_vector_norm", "linalg_norm")
+def _vector_norm(builder: Builder, node: Node, given: Arguments) -> Lowered:
+    x, order = builder.view(given.input), given.ord
+    dims = _reduced_dims(x, given)
+    if operation(node) == "linalg_norm" and order is not None and len(dims) > 1:
+        raise Unsupported("a matrix norm")
+    value: Value
+    if order in (None, 2):
+        value = apply("norm", "tl.sqrt({0})", _sum_of_squares(x, dims))
+    elif order in (1, math.inf):
+        sizes = View(apply("abs", "tl.abs({0})", x.value), x.dims)
+        value = reduce_over("sum" if order == 1 else "max", sizes, dims)
+    else:
+        raise Unsupported(f"a norm of order {order}")
+    return _reduced_view(value, x, dims, node)
 
 
 @_rule("softmax", "_softmax", "log_softmax", "_log_softmax")
@@ -187,14 +219,16 @@ def _pool(x: View, slides: dict[int, Slide], shape: Sequence[int], kind: Any) ->
 
 
 @_rule(*(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)))
+@_rule(*(f"max_pool{rank}d_with_indices" for rank in (1, 2, 3)))
 def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
     name, x = operation(node), builder.view(given.input)
-    rank = int(name[-2])
+    rank = int(name.removesuffix("_with_indices")[-2])
     settings = (given.kernel_size, given.stride or given.kernel_size, given.padding)
     columns = [per_axis(setting, rank) for setting in (*settings, getattr(given, "dilation", 1))]
     slides = {dim - rank: Slide(*row) for dim, row in enumerate(zip(*columns, strict=True))}
     if name.startswith("max"):
-        return _pool(x, slides, _shape(node), "max")
+        peaks = _pool(x, slides, _shape(node), "max")
+        return [peaks, None] if name.endswith("_with_indices") else peaks
     if divisor := getattr(given, "divisor_override", None):
         total = _pool(x, slides, _shape(node), "sum")
         return View(apply("mean", "{0} * {1}", total.value, 1 / divisor), total.dims)
@@ -239,6 +273,17 @@ def _layer_norm(builder: Builder, node: Node, given: Arguments) -> Lowered:
     x = builder.view(given.input)
     mean, squares = _moments(x, range(-len(given.normalized_shape), 0))
     return _normalise(builder, x, (mean, _variance(squares)), given, trailing=0)
+
+
+@_rule("rms_norm")
+def _rms_norm(builder: Builder, node: Node, given: Arguments) -> Lowered:
+    x = builder.view(given.input)
+    mean = _mean(_sum_of_squares(x, range(-len(given.normalized_shape), 0)))
+    eps = torch.finfo(torch.float32).eps if given.eps is None else given.eps  # in 16 bits too
+    value = apply("normed", "{0} * {1}", x.value, apply("scale", "tl.rsqrt({0} + {1})", mean, eps))
+    if given.weight:
+        value = apply("normed", "{0} * {1}", value, builder.operand(given.weight, x.dims))
+    return View(value, x.dims)
 
 
 @_rule("group_norm")

@@ -38,50 +38,86 @@ _EXPRESSIONS = {
     "exp2": "tl.exp2({x})",
     "expm1": "expm1({x})",
     "floor": "tl.floor({x})",
+    "frac": "{x} - tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))",
+    "full_like": "tl.zeros_like({x}) + {fill_value}",
     "ge": "{x} >= {other}",
     "gt": "{x} > {other}",
     "hardshrink": "tl.where(tl.abs({x}) <= {lambd}, 0.0, {x})",
     "hardsigmoid": "hardsigmoid({x})",
     "hardswish": "{x} * hardsigmoid({x})",
     "hardtanh": "min_nan(max_nan({x}, {min_val}), {max_val})",
+    "isfinite": 'tl.abs({x}) < float("inf")',
+    "isinf": 'tl.abs({x}) == float("inf")',
+    "isnan": "{x} != {x}",
     "le": "{x} <= {other}",
     "leaky_relu": "tl.where({x} > 0, {x}, {x} * {negative_slope})",
+    "lerp": (  # from the nearer end, so that both ends are exact
+        "tl.where(({weight} < 0.5) & ({weight} > -0.5), {x} + {weight} * ({end} - {x}),"
+        " {end} - ({end} - {x}) * (1.0 - {weight}))"
+    ),
     "log": "tl.log({x})",
+    "log10": "tl.log2({x}) * 0.3010299956639812",
     "log1p": "log1p({x})",
     "log2": "tl.log2({x})",
     "log_sigmoid": "-softplus(-{x})",
     "lt": "{x} < {other}",
     "masked_fill": "tl.where({mask}, {value}, {x})",
-    "max": "max_nan({x}, {other})",
     "maximum": "max_nan({x}, {other})",
-    "min": "min_nan({x}, {other})",
     "minimum": "min_nan({x}, {other})",
     "mish": "mish({x})",
     "mul": "{x} * {other}",
-    "multiply": "{x} * {other}",
     "ne": "{x} != {other}",
     "neg": "-{x}",
+    "ones_like": "tl.zeros_like({x}) + 1.0",
     "reciprocal": "1.0 / {x}",
     "relu": "max_nan({x}, 0.0)",
     "relu6": "min_nan(max_nan({x}, 0.0), 6.0)",
+    "round": "round_even({x})",
     "rsqrt": "tl.rsqrt({x})",
     "selu": "1.0507009873554805 * tl.where({x} > 0, {x}, 1.6732632423543772 * expm1({x}))",
     "sigmoid": "sigmoid({x})",
+    "sign": "tl.where({x} > 0, 1.0, tl.where({x} < 0, -1.0, 0.0))",
     "silu": "{x} * sigmoid({x})",
     "sin": "tl.sin({x})",
     "softplus": "tl.where({x} * {beta} > {threshold}, {x}, softplus({x} * {beta}) / {beta})",
     "sqrt": "tl.sqrt({x})",
     "square": "{x} * {x}",
+    "tan": "tl.sin({x}) / tl.cos({x})",
     "tanh": "tanh({x})",
     "threshold": "tl.where({x} <= {threshold}, {value}, {x})",
+    "trunc": "tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))",
     "where": "tl.where({condition}, {x}, {other})",
+    "zeros_like": "tl.zeros_like({x})",
 }
-_LOGICAL = {
-    **dict.fromkeys(["logical_and", "bitwise_and", "__and__"], "{x} & {other}"),
-    **dict.fromkeys(["logical_or", "bitwise_or", "__or__"], "{x} | {other}"),
-    **dict.fromkeys(["logical_not", "bitwise_not"], "~{x}"),
+_LOGICAL = {"logical_and": "{x} & {other}", "logical_or": "{x} | {other}", "logical_not": "~{x}"}
+_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt", "isfinite", "isinf", "isnan")
+# Models use these to catch an overflow of float16, which float32 would hide from them.
+_OVERFLOW_GUARDS = ("isfinite", "isinf", "nan_to_num")
+_SYNONYMS = {
+    "__and__": "logical_and",
+    "__or__": "logical_or",
+    "absolute": "abs",
+    "bitwise_and": "logical_and",
+    "bitwise_not": "logical_not",
+    "bitwise_or": "logical_or",
+    "clip": "clamp",
+    "divide": "div",
+    "fix": "trunc",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "max": "maximum",
+    "min": "minimum",
+    "multiply": "mul",
+    "negative": "neg",
+    "not_equal": "ne",
+    "sgn": "sign",
+    "special_erf": "erf",
+    "special_expit": "sigmoid",
+    "subtract": "sub",
+    "true_divide": "div",
 }
-_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 _POWERS = {
     1: "{x}",
     2: "{x} * {x}",
@@ -96,37 +132,46 @@ _POWERS = {
 
 def _expression(name: str, given: Arguments, dtype: torch.dtype) -> str | None:
     match name:
-        case "add" | "sub" | "subtract":
+        case "add" | "sub":
             other = "{other}" if given.alpha == 1 else "{alpha} * {other}"
             return f"{{x}} {'+' if name == 'add' else '-'} {other}"
         case "rsub":
             return "{other} - {alpha} * {x}"
-        case "div" | "divide" | "true_divide" if getattr(given, "rounding_mode", None) is None:
+        case "div" if getattr(given, "rounding_mode", None) is None:
             if isinstance(given.other, (int, float)) and 1e-30 < abs(given.other) < math.inf:
                 return "{x} * " + literal(1 / given.other)  # as PyTorch does on a GPU
             return "{x} / {other}"
-        case "clamp" | "clip":
+        case "clamp":
             raised = "{x}" if given.min is None else "max_nan({x}, {min})"
             return raised if given.max is None else f"min_nan({raised}, {{max}})"
         case "gelu":
             return "gelu_tanh({x})" if given.approximate == "tanh" else "gelu({x})"
-        case "pow" if isinstance(given.exponent, (int, float)):
-            return _POWERS.get(given.exponent)
+        case "pow":
+            return _POWERS.get(given.exponent, "power({x}, {exponent})")
+        case "nan_to_num" if dtype.is_floating_point:
+            largest = torch.finfo(dtype).max
+            high = literal(largest if given.posinf is None else given.posinf)
+            low = literal(-largest if given.neginf is None else given.neginf)
+            return f"nan_to_num({{x}}, {literal(given.nan or 0.0)}, {high}, {low})"
         case "_to_copy" if dtype != torch.bool:
             rounding = f".to(tl.{dtype_name(dtype)}).to(tl.float32)"
             return "{x}" + (rounding if dtype != torch.float32 else "")
-        case "min" | "max" if not hasattr(given, "other"):
+        case "minimum" | "maximum" if not hasattr(given, "other"):  # a reduction
+            return None
+        case "round" if getattr(given, "decimals", 0):
             return None
     return _EXPRESSIONS.get(name) or _LOGICAL.get(name)
 
 
 def lower_pointwise(builder: Builder, node: Node) -> View | None:
     """The node's value, or None if it is not a pointwise operation that we know."""
-    name, given = operation(node), arguments(node)
+    name, given = _SYNONYMS.get(operation(node), operation(node)), arguments(node)
     dtype = getattr(node.meta.get("val"), "dtype", torch.float32)
     expression = _expression(name, given, dtype)
     if expression is None:
         return None
+    if name in _OVERFLOW_GUARDS and tensor_of(given.input).dtype == torch.float16:
+        expression = expression.replace("{x}", "{x}.to(tl.float16).to(tl.float32)")
     result = tensor_of(node)
     boolean = name in _LOGICAL or name in _COMPARISONS
     if result.device != builder.device or boolean != (dtype == torch.bool):
