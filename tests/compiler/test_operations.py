@@ -103,6 +103,22 @@ def test_tails_fuse_to_their_end(name, device):
     check(*region_of(function, convolution(device)), "tile(32,16,16)")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_instance_norm_updates_its_running_statistics(dtype, device):
+    def function(x, weight, mean, var):
+        return F.instance_norm(F.conv2d(x, weight), mean, var, momentum=0.3).relu()
+
+    x, weight, _ = convolution(device)
+    given = [t.to(dtype) for t in (x, weight, *torch.rand(2, 6, device=device))]
+    aten, [site], _ = sites_of(function, given)
+    assert (len(site.outputs), site.stopped_by) == (3, None)
+    ours, theirs = ([t.clone() for t in given] for _ in range(2))
+    torch.fx.GraphModule({}, aten.graph)(*ours)
+    function(*theirs)
+    torch.testing.assert_close(ours, theirs, rtol=4 * torch.finfo(dtype).eps, atol=1e-6)
+    check(*region_of(function, given), "tile(32,16,16)")
+
+
 @pytest.mark.parametrize(
     ("tail", "reason"),
     [

@@ -14,12 +14,11 @@ from torch.fx import Graph, Node
 from kernelwright.base.errors import Unsupported, describe
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import operation
+from kernelwright.compiler.graph.decompositions import decompositions
 from kernelwright.runtime.dispatch import main_device
 
 aten = torch.ops.aten
 LARGEST_CONSTANT = 4096  # elements; constants are written into the source as literals
-# Written out, this no longer counts as a use of the tensor that only lends its type.
-_DECOMPOSITIONS: dict[Any, Any] = {aten.type_as.default: lambda x, other: x.to(other)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its pytrees
             program = torch.export.export(module, fakes, strict=False)
-            program = program.run_decompositions(dict(_DECOMPOSITIONS))
+            program = program.run_decompositions(decompositions())
     except Exception as error:
         raise Unsupported(f"the graph has no functional form ({describe(error)})") from error
 

@@ -296,9 +296,7 @@ def _group_norm(builder: Builder, node: Node, given: Arguments) -> Lowered:
 
 @_rule("instance_norm")
 def _instance_norm(builder: Builder, node: Node, given: Arguments) -> Lowered:
-    if given.running_mean is not None:
-        if given.use_input_stats:
-            raise Unsupported("an instance norm that updates running statistics in place")
+    if not given.use_input_stats:  # capture has written out any update of the statistics
         return _with_running_statistics(builder, given)
     x = builder.view(given.input)
     mean, squares = _moments(x, range(2, len(x.dims)))
