@@ -17,18 +17,22 @@ from kernelwright.search.tuner import Tuner
 from kernelwright.search.workshop import Workshop
 from tests.support import TF32, region_of
 
+NO_MEMORY = WorkerError("OutOfMemoryError: CUDA out of memory.")
+
 
 class Card:
     """Deeper pipelines are faster, up to five stages. The library takes ``library_ms``."""
 
     def __init__(self):
         self.timed, self.verified, self.library_ms, self.seconds = [], [], 5.0, 0.0
-        self.faults, self.wrong = iter(()), 0
+        self.faults, self.library_fault, self.wrong = iter(()), None, 0
 
     def call(self, function, timeout, program=None, **_):
         if function == "ceiling":
             return 1e12
         if not program["kernels"]:
+            if self.library_fault:
+                raise self.library_fault
             return self.library_ms, 0
         schedule = Schedule.parse(program["launcher"].split("Schedule: ")[1].splitlines()[0])
         if function == "compile_program":
@@ -155,18 +159,31 @@ def test_a_real_fault_on_the_card_costs_one_candidate():
     assert sorted(outcomes(tuner, region)) == ["crashed", "timed"]
 
 
-def test_no_region_is_charged_for_a_search_that_lacked_memory(card, region):
+def test_no_region_is_charged_for_a_search_whose_library_lacked_memory(card, region):
     inputs = torch.empty(8, 64, 32, 32), torch.empty(64, 64, 3, 3)
     other = region_of(lambda x, w: F.conv2d(x, w).abs(), inputs, TF32)[0]
-    card.faults = itertools.repeat(WorkerError("OutOfMemoryError: CUDA out of memory."))
+    card.library_fault = NO_MEMORY
     with Workshop(3) as workshop:
         tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
         tuner.search({region: 1, other: 1}, 60.0)
     assert [tuner.store.search(each.key) for each in (region, other)] == [(0.0, False)] * 2
 
 
+@pytest.mark.parametrize("starved", [1, 10**6])
+def test_a_search_is_charged_for_the_trials_that_had_memory(card, region, starved):
+    card.faults, card.seconds = itertools.repeat(NO_MEMORY, starved), 0.05
+    with Workshop(3) as workshop:
+        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        began = time.monotonic()
+        tuner.search({region: 1}, 60.0)
+        took = time.monotonic() - began
+    seconds, finished = tuner.store.search(region.key)
+    assert not finished
+    assert (seconds > took / 2) == (starved == 1)
+
+
 def test_a_lack_of_memory_is_not_held_against_a_candidate(card, region):
-    card.faults = iter([WorkerError("OutOfMemoryError: CUDA out of memory.")])
+    card.faults = iter([NO_MEMORY])
     tuner, _ = searched(region)
     assert list(tuner.out_of_memory) == card.timed[:1]
     assert card.timed[0] not in tuner.store.trials(region.key)

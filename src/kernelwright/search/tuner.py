@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, field, replace
@@ -103,7 +104,8 @@ class Tuner:
             self.settings.cudnn_benchmark,
         )
         self.store = Store(machine)
-        self._starved: set[str] = set()  # the keys of regions whose trials lacked memory
+        # By region's key, whether each candidate that ran lacked memory.
+        self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -134,14 +136,21 @@ class Tuner:
                 try:
                     finished = self._search(region, began + min(max(share, SHORTEST_SEARCH), left))
                 finally:
-                    seconds = past[region][0] + time.monotonic() - began
-                    if region.key not in self._starved:  # else the next run makes up for it
-                        self.store.set_search(region.key, seconds, finished)
+                    lost = self._lost_share(region)  # the next run makes up for it
+                    seconds = past[region][0] + (time.monotonic() - began) * (1 - lost)
+                    self.store.set_search(region.key, seconds, finished and not lost)
                     if self.workshop.librarian.pending:
                         self.workshop.librarian.abandon()
         except KeyboardInterrupt:
             self.interrupted = True
             progress("interrupted: going on with the best so far (Ctrl-C again to quit)")
+
+    def _lost_share(self, region: Region) -> float:
+        """Of a search, to a lack of memory. The library may need all of one to compile."""
+        ran = dict(self._starved[region.key])  # a trial may still be ending
+        if any(starved and is_library(name) for name, starved in ran.items()):
+            return 1.0
+        return sum(ran.values()) / max(len(ran), 1)
 
     def ranked(self, region: Region, library: bool | None = None) -> list[Trial]:
         """The trials that could win, fastest first: of the library, of the others, or all."""
@@ -223,9 +232,9 @@ class Tuner:
 
     def _record(self, region: Region, trial: Trial) -> None:
         """Another process may hold the card's memory, so a lack of it is not stored."""
-        if tells_of_no_memory(trial.detail):
+        starved = self._starved[region.key][trial.candidate] = tells_of_no_memory(trial.detail)
+        if starved:
             self.out_of_memory[trial.candidate] = trial.detail
-            self._starved.add(region.key)
         else:
             self.out_of_memory.pop(trial.candidate, None)
             self.store.add_trial(region.key, trial)
