@@ -67,6 +67,11 @@ WRONG = {
         "return x.clamp(min=1e-30).log()",
         "values",
     ),
+    "another bound": (
+        "return x.triu().abs().log().nan_to_num()",
+        "return x.triu().abs().log().nan_to_num(neginf=0.0)",
+        "values",
+    ),
     "raw write": ("return x + 1", "y = x + 1\nx.data[3, 3] = 0\nreturn y", "contract"),
     "wider dtype": ("return x + 1", "return x.double() + 1", "dtype"),
     "in a tuple": ("return x + 1", "return (x + 1,)", "shape"),

@@ -107,6 +107,30 @@ def test_constants_that_follow_the_type_do_not_widen_the_tolerance(name, dtype):
     assert torch.finfo is finfo
 
 
+REPLACE_INFINITIES = {
+    "function": torch.nan_to_num,
+    "method": lambda x: x.nan_to_num(0.0, None, None),
+    "keywords": lambda x: torch.nan_to_num(input=x, posinf=None),
+    "one bound given": lambda x: torch.nan_to_num(x, 0.0, 7.0),
+    "in place": lambda x: x.nan_to_num_(),
+    "function in place": torch.nan_to_num_,
+    "operator": torch.ops.aten.nan_to_num.default,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", REPLACE_INFINITIES)
+def test_what_replaces_an_infinity_is_checked(name, dtype):
+    replace, inputs = REPLACE_INFINITIES[name], (torch.randn(8, 64).to(dtype),)
+
+    def failure(candidate):
+        subjects = [lambda _, given, f=f: f(given[0].relu().log()) for f in (candidate, replace)]
+        return verify(*subjects, {}, inputs, torch.device("cpu"), STRICT).failure
+
+    assert failure(replace) is None
+    assert failure(lambda x: x.nan_to_num(neginf=0.0)).startswith("signed inputs")
+
+
 def test_dynamo_still_knows_finfo_if_a_watched_model_imports_it():
     script = """
 import torch

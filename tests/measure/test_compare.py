@@ -47,6 +47,18 @@ def test_non_finite_values_must_agree(exact, ours, theirs):
     assert "[3, 4]" in compare(got, exact.float(), exact).failure
 
 
+@pytest.mark.parametrize("chunk", [2**26, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("beyond", [1e40, -1e200])
+def test_an_overflow_hides_no_error_beside_it(exact, beyond, dtype, chunk, monkeypatch):
+    monkeypatch.setattr(comparing, "CHUNK_ELEMENTS", chunk)
+    exact[3, 4] = beyond
+    got = exact.to(dtype)
+    assert compare(got, exact.to(dtype), exact).failure is None
+    got[40, 3] += 1
+    assert compare(got, exact.to(dtype), exact).index == [40, 3]
+
+
 def test_shape_and_dtype_must_agree(exact):
     assert "shape" in compare(exact.float()[:1], exact.float(), exact).failure
     assert "dtype" in compare(exact, exact.float(), exact).failure

@@ -19,6 +19,11 @@ _PRODUCTS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.baddbmm
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
 _RMS_NORMS = (F.rms_norm, torch.rms_norm, aten.rms_norm, aten.rms_norm.default)
+_NAN_TO_NUMS = [
+    getattr(owner, name)
+    for owner in (torch, torch.Tensor, aten)
+    for name in ("nan_to_num", "nan_to_num_")
+]
 
 
 def round_to_tf32(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,6 +115,12 @@ class InFloat64(TorchFunctionMode):
             # The default follows the type, and the difference would count as allowed error.
             args = args[:3]
             keywords["eps"] = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+        if getattr(func, "overloadpacket", func) in _NAN_TO_NUMS:
+            # So do these, and float64's would make any error an allowed one.
+            keywords.update(zip(("nan", "posinf", "neginf"), args[1:], strict=False))
+            args, limits = args[:1], torch.finfo(self.dtype)
+            for name, bound in (("posinf", limits.max), ("neginf", limits.min)):
+                keywords[name] = bound if keywords.get(name) is None else keywords[name]
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             return args[0].double()
         if func is torch.Tensor.view:  # a dtype here reinterprets bits

@@ -143,6 +143,8 @@ def _compare_floats(
                 local, index = _where(corner, (special & ~agrees).byte())
                 special_at = f"{ours[local]:.6g} at {index}, where PyTorch has {theirs[local]:.6g}"
                 return Comparison(special_at, index=index), worst[2]
+            # Where the result rightly overflows, float64's value would set the scale of all others.
+            gaps[2] = gaps[2].where(ours.isfinite(), 0.0)
             gaps = [gap.nan_to_num(0.0, 0.0, 0.0) for gap in gaps]
             norms = torch.stack([torch.linalg.vector_norm(gap) for gap in gaps]).tolist()
         ends = torch.stack([end for gap in gaps for end in gap.aminmax()])
