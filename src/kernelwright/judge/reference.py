@@ -18,7 +18,7 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _PRODUCTS = {aten.mm: (0, 1), aten.bmm: (0, 1), aten.addmm: (1, 2), aten.baddbmm: (1, 2)}
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout)
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like)
-_RMS_NORMS = (F.rms_norm, torch.rms_norm, aten.rms_norm, aten.rms_norm.default)
+_RMS_NORMS = (F.rms_norm, torch.rms_norm, aten.rms_norm)
 _NAN_TO_NUMS = [
     getattr(owner, name)
     for owner in (torch, torch.Tensor, aten)
@@ -85,6 +85,23 @@ def attributes_widened(model: torch.nn.Module) -> Iterator[None]:
             live.update({n: v for n, v in saved.items() if n not in live or torch.is_tensor(v)})
 
 
+def _with_defaults_of(
+    dtype: torch.dtype, func: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Spells out defaults that follow the type, since float64's would count as allowed error."""
+    operator = getattr(func, "overloadpacket", func)
+    if operator in _RMS_NORMS:
+        first, defaults = 3, {"eps": torch.finfo(torch.promote_types(dtype, torch.float32)).eps}
+    elif operator in _NAN_TO_NUMS:
+        limits = torch.finfo(dtype)
+        first, defaults = 1, {"nan": 0.0, "posinf": limits.max, "neginf": limits.min}
+    else:
+        return args, keywords
+    given = dict(zip(defaults, args[first:], strict=False)) | keywords
+    missing = {name: value for name, value in defaults.items() if given.get(name) is None}
+    return args[:first], given | missing
+
+
 class InFloat64(TorchFunctionMode):
     """Keeps a model in float64 although it casts, or makes tensors of its own.
 
@@ -111,16 +128,7 @@ class InFloat64(TorchFunctionMode):
             if keywords.get("dtype") == torch.float64 or (like and keywords.get("dtype") is None):
                 keywords["dtype"] = self.dtype
             return widened(func(*args, **keywords))
-        if func in _RMS_NORMS and keywords.get("eps", args[3] if args[3:] else None) is None:
-            # The default follows the type, and the difference would count as allowed error.
-            args = args[:3]
-            keywords["eps"] = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
-        if getattr(func, "overloadpacket", func) in _NAN_TO_NUMS:
-            # So do these, and float64's would make any error an allowed one.
-            keywords.update(zip(("nan", "posinf", "neginf"), args[1:], strict=False))
-            args, limits = args[:1], torch.finfo(self.dtype)
-            for name, bound in (("posinf", limits.max), ("neginf", limits.min)):
-                keywords[name] = bound if keywords.get(name) is None else keywords[name]
+        args, keywords = _with_defaults_of(self.dtype, func, args, keywords)
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             return args[0].double()
         if func is torch.Tensor.view:  # a dtype here reinterprets bits

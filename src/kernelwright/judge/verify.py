@@ -98,7 +98,10 @@ def verify(
         known, first = dict(limits.asked_for), exact()
         with private_rng(device, seed):
             allowed = _observe(with_allowed_error, weights, inputs, lambda value: value)
-        return first if limits.asked_for == known else exact(), allowed
+        if limits.asked_for == known:
+            return first, allowed
+        del first
+        return exact(), allowed
 
     errors: dict[str, dict[str, float]] = {}
     scales: dict[str, float] = {}

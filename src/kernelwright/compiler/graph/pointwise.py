@@ -21,6 +21,7 @@ from kernelwright.compiler.graph.builder import (
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.views import View
 
+_TRUNCATED = "tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))"
 # Fields are the names in the operation's schema, with `x` for its first argument.
 _EXPRESSIONS = {
     "abs": "tl.abs({x})",
@@ -38,7 +39,7 @@ _EXPRESSIONS = {
     "exp2": "tl.exp2({x})",
     "expm1": "expm1({x})",
     "floor": "tl.floor({x})",
-    "frac": "{x} - tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))",
+    "frac": "{x} - " + _TRUNCATED,
     "full_like": "tl.zeros_like({x}) + {fill_value}",
     "ge": "{x} >= {other}",
     "gt": "{x} > {other}",
@@ -85,7 +86,7 @@ _EXPRESSIONS = {
     "tan": "tl.sin({x}) / tl.cos({x})",
     "tanh": "tanh({x})",
     "threshold": "tl.where({x} <= {threshold}, {value}, {x})",
-    "trunc": "tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))",
+    "trunc": _TRUNCATED,
     "where": "tl.where({condition}, {x}, {other})",
     "zeros_like": "tl.zeros_like({x})",
 }
