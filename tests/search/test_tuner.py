@@ -26,6 +26,7 @@ class Card:
     def __init__(self):
         self.timed, self.verified, self.library_ms, self.seconds = [], [], 5.0, 0.0
         self.faults, self.library_fault, self.wrong = iter(()), None, 0
+        self.compile_seconds = 0.0
 
     def call(self, function, timeout, program=None, **_):
         if function == "ceiling":
@@ -36,6 +37,7 @@ class Card:
             return self.library_ms, 0
         schedule = Schedule.parse(program["launcher"].split("Schedule: ")[1].splitlines()[0])
         if function == "compile_program":
+            time.sleep(self.compile_seconds)
             return "too much shared memory" if schedule.pipeline > 5 else None
         if function == "verify_program":
             self.verified.append(str(schedule))
@@ -125,6 +127,24 @@ def test_a_winner_keeps_within_the_memory_limit(card, region):
 def test_without_a_budget_the_cost_model_picks(card, region):
     _, winner = searched(region, budget=0)
     assert card.timed == card.verified == [winner]
+
+
+def test_a_trial_that_outlasts_the_budget_still_counts(card, region):
+    card.seconds = 2.0
+    _, winner = searched(region, budget=1.0)
+    assert card.timed == card.verified == [winner]
+
+
+def test_kernels_get_a_turn_when_only_the_library_was_timed_within_the_budget(card, region):
+    card.compile_seconds = 1.0
+    _, winner = searched(region, budget=0.5)
+    assert card.timed == card.verified == [winner]
+
+
+def test_a_library_at_the_floor_ends_the_search_without_a_guess(card, region):
+    card.library_ms, card.compile_seconds = 1e-6, 0.5
+    assert searched(region)[1].startswith("library")
+    assert card.timed == []
 
 
 def test_ctrl_c_keeps_the_best_so_far(card, region, monkeypatch):

@@ -106,6 +106,7 @@ class Tuner:
         self.store = Store(machine)
         # By region's key, whether each candidate that ran lacked memory.
         self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
+        self._timings: list[Future[None]] = []  # of generated kernels; some outlast their search
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -188,7 +189,7 @@ class Tuner:
             for task in [task for task in tasks if task.done()]:
                 tasks.remove(task)
                 if compiled := task.result():
-                    tasks.add(shop.runner.submit(functools.partial(self._time, region, compiled)))
+                    tasks.add(self._start_timing(region, compiled))
             if least and self._is_settled(region, least):
                 return True
             if proposer:
@@ -239,6 +240,11 @@ class Tuner:
             self.out_of_memory.pop(trial.candidate, None)
             self.store.add_trial(region.key, trial)
 
+    def _start_timing(self, region: Region, candidate: Candidate) -> Future[None]:
+        timing = self.workshop.runner.submit(functools.partial(self._time, region, candidate))
+        self._timings.append(timing)
+        return timing
+
     def _time(self, region: Region, candidate: Candidate, worker: Worker) -> None:
         timeout = LIBRARY_TIMEOUT if is_library(candidate.name) else TRIAL_TIMEOUT
         try:
@@ -256,12 +262,17 @@ class Tuner:
     def winner(self, region: Region, guess: bool) -> Candidate | None:
         """The fastest candidate. Generated kernels count only once they are verified.
 
-        With ``guess``, the cost model's favourite stands in if no kernels were timed.
+        With ``guess``, the cost model's favourite gets a turn if the search timed no kernels,
+        unless it had settled for the library.
         """
+        wait(self._timings)
+        is_settled = self.store.search(region.key)[1] and not self.force
+        if guess and self.device.type == "cuda" and not (is_settled and self.ranked(region)):
+            self._time_favourite(region)
         for _ in range(MOST_VERIFICATIONS):
             ranked = self.ranked(region, library=False if self.force else None)
             if not ranked:
-                return self._favourite(region) if guess and self.device.type == "cuda" else None
+                break
             trial = ranked[0]
             candidate = candidate_named(region, trial.candidate)
             trusted = trial.outcome == "verified" or is_library(trial.candidate)
@@ -269,16 +280,15 @@ class Tuner:
                 return candidate
         return None
 
-    def _favourite(self, region: Region) -> Candidate | None:
-        proposer, shop = Proposer(region, self.target), self.workshop
+    def _time_favourite(self, region: Region) -> None:
+        proposer = Proposer(region, self.target)
         for _ in range(MOST_VERIFICATIONS):
+            if self.ranked(region, library=False):
+                return
             if candidate := proposer.propose(self.store.trials(region.key), None):
                 compiling = functools.partial(self._compile, region, candidate)
-                if shop.compilers[0].submit(compiling).result():
-                    shop.runner.submit(functools.partial(self._time, region, candidate)).result()
-            if self.ranked(region, library=False):
-                return self.winner(region, guess=False)
-        return None
+                if self.workshop.compilers[0].submit(compiling).result():
+                    self._start_timing(region, candidate).result()
 
     def _verify(self, region: Region, candidate: Candidate, trial: Trial) -> bool:
         def run(worker: Worker) -> Any:
