@@ -129,6 +129,12 @@ def test_without_a_budget_the_cost_model_picks(card, region):
     assert card.timed == card.verified == [winner]
 
 
+def test_a_wrong_guess_is_followed_by_the_next(card, region):
+    card.wrong = 1
+    _, winner = searched(region, budget=0)
+    assert card.verified[0] != winner == card.verified[1]
+
+
 def test_a_trial_that_outlasts_the_budget_still_counts(card, region):
     card.seconds = 2.0
     _, winner = searched(region, budget=1.0)

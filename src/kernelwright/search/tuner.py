@@ -262,14 +262,14 @@ class Tuner:
     def winner(self, region: Region, guess: bool) -> Candidate | None:
         """The fastest candidate. Generated kernels count only once they are verified.
 
-        With ``guess``, the cost model's favourite gets a turn if the search timed no kernels,
-        unless it had settled for the library.
+        With ``guess``, the cost model's favourite gets a turn whenever no timed kernel is left,
+        unless the search had settled for the library.
         """
         wait(self._timings)
         is_settled = self.store.search(region.key)[1] and not self.force
-        if guess and self.device.type == "cuda" and not (is_settled and self.ranked(region)):
-            self._time_favourite(region)
         for _ in range(MOST_VERIFICATIONS):
+            if guess and self.device.type == "cuda" and not (is_settled and self.ranked(region)):
+                self._time_favourite(region)
             ranked = self.ranked(region, library=False if self.force else None)
             if not ranked:
                 break
