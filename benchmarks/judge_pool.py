@@ -85,20 +85,26 @@ def _memory(device: str) -> Result:
     }
 
 
-def in_a_row(job: Job, device: str, count: int) -> Result:
+def in_a_row(job: Job, device: str, count: int, timeout: float | None = None) -> Result:
+    """After ``timeout`` seconds, the result is that of the jobs done."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     step, seconds, rows = math.ceil(count / INTERVALS), [], []
     with Pool(device) as pool:
         cold, *_ = [_seconds_to_judge(pool, job) for _ in range(WARM_UP_JOBS)]
         for done in range(0, count, step):
-            latest = [_seconds_to_judge(pool, job) for _ in range(min(step, count - done))]
+            latest = [_seconds_to_judge(pool, job)]
+            while len(latest) < min(step, count - done) and time.monotonic() < deadline:
+                latest.append(_seconds_to_judge(pool, job))
             seconds += latest
             pace = {"median_seconds": statistics.median(latest), "longest_seconds": max(latest)}
             rows.append({"jobs": len(seconds), **pace, **_memory(device)})
             progress(f"{len(seconds)} of {count} jobs, {pace['median_seconds']:.2f} s each")
+            if time.monotonic() >= deadline:
+                break
     return {
         "value": statistics.median(seconds),
         "target": TARGET_SECONDS,
-        "jobs": count,
+        "jobs": len(seconds),
         "longest_seconds": max(seconds),
         "first_job_seconds": cold,
         "resident_growth_bytes": rows[-1]["resident_bytes"] - rows[0]["resident_bytes"],
@@ -112,7 +118,8 @@ def measure(request: Request) -> Result:
     folder = home() / "bench" / "judge-pool"
     job = Job(folder / "problem.py", folder / "candidate.py")
     write_atomically({job.problem: PROBLEM.problem(), job.candidate: source})
-    return {"language": language, **in_a_row(job, request.device, request.count or JOBS)}
+    result = in_a_row(job, request.device, request.count or JOBS, request.timeout)
+    return {"language": language, **result}
 
 
 def measure_on_cpu(request: Request) -> Result:

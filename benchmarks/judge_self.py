@@ -1,6 +1,7 @@
 """References judged against themselves. Any speedup but 1 is the judge's own error."""
 
 import statistics
+from dataclasses import replace
 
 from benchmarks.cases import Case
 from benchmarks.markdown import provenance, table
@@ -9,8 +10,8 @@ from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.judge.client import Judge
-from kernelwright.judge.job import Job
-from kernelwright.judge.verdict import REFERENCE
+from kernelwright.judge.job import THOROUGH_TIMING_SECONDS, Job
+from kernelwright.judge.verdict import REFERENCE, Verdict
 
 LOWEST, HIGHEST = 0.97, 1.03
 
@@ -34,14 +35,21 @@ def cases(batch: int) -> list[Case]:
     ]  # fmt: skip
 
 
+def _timed(judge: Judge, job: Job, name: str) -> Verdict:
+    verdict = judge.check(job)
+    if verdict.speedup is None:
+        raise KernelwrightError(f"a figure needs every row: {name}: {verdict.reason}")
+    return verdict
+
+
 def judged_against_itself(judge: Judge, case: Case) -> Result:
+    """As ``kernelwright check`` times it, and as a pool does."""
     folder = home() / "bench" / "judge-self" / case.name
     job = Job(folder / "problem.py", folder / "candidate.py")
     write_atomically({job.problem: case.problem(), job.candidate: case.twin()})
-    verdict = judge.check(job)
-    progress(f"{case.name}: {verdict.reason}")
-    if verdict.speedup is None:
-        raise KernelwrightError(f"a figure needs every row: {case.name}: {verdict.reason}")
+    verdict = _timed(judge, replace(job, timing_seconds=THOROUGH_TIMING_SECONDS), case.name)
+    quick = _timed(judge, job, case.name)
+    progress(f"{case.name}: {verdict.speedup:.3f}x, and {quick.speedup:.3f}x in a pool's time")
     [shape] = verdict.shapes
     return {
         "problem": case.name,
@@ -49,6 +57,8 @@ def judged_against_itself(judge: Judge, case: Case) -> Result:
         "ms": statistics.median(shape.samples_ms[REFERENCE]),
         "speedup": verdict.speedup,
         "speedup_interval": verdict.speedup_interval,
+        "rounds": len(shape.samples_ms[REFERENCE]),
+        "quick_speedup": quick.speedup,
     }
 
 
@@ -71,9 +81,11 @@ def measure(request: Request) -> Result:
 
 def headline(result: Result) -> str:
     low, high = result["target"]
+    quick = [row["quick_speedup"] for row in result["rows"]]
     return (
         f"{result['lowest']:.3f}x to {result['highest']:.3f}x over {len(result['rows'])} problems "
-        f"(target on a GPU: {low}x to {high}x)"
+        f"(target on a GPU: {low}x to {high}x); with a pool's shorter timing, "
+        f"{min(quick):.3f}x to {max(quick):.3f}x"
     )
 
 
@@ -86,6 +98,8 @@ def section(results: list[Result]) -> list[str]:
             "Reference, ms": f"{row['ms']:.3f}",
             "Speedup": f"{row['speedup']:.3f}x",
             "95% interval": "{:.3f} to {:.3f}".format(*row["speedup_interval"]),
+            "Rounds": row["rounds"],
+            "With a pool's timing": f"{row['quick_speedup']:.3f}x",
         }
         for row in result["rows"]
     ]

@@ -18,6 +18,7 @@ def test_a_pool_is_sampled_as_it_goes(tmp_path, warm_pool, monkeypatch):
     assert all(row["processes"] > 2 and row["resident_bytes"] > 2**28 for row in result["rows"])
     labels = {"name": "judge-pool", "language": "PyTorch"}
     assert "2 in a row" in judge_pool.section([result | ORIGIN | labels])[2]
+    assert judge_pool.in_a_row(job, "cpu", 1000, timeout=0)["jobs"] == 1
 
 
 def test_a_reference_is_judged_against_itself(judges):

@@ -11,7 +11,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, CandidateTimeout, Device, RayAddress, Tf32
 from kernelwright.judge.client import Judge, JudgeFailure
-from kernelwright.judge.job import Job, Limits
+from kernelwright.judge.job import THOROUGH_TIMING_SECONDS, Job, Limits
 from kernelwright.judge.verdict import Verdict
 
 
@@ -38,7 +38,16 @@ def check(
         if memory is not None and not 0 < memory < 1e6:
             raise BadInput(f"memory must be a number of GiB above 0, not {memory}")
         limits = Limits(timeout, None if memory is None else math.ceil(memory * 2**30))
-        job = Job(problem, candidate, tuple(shape or ()), backward, best, tf32=tf32, limits=limits)
+        job = Job(
+            problem,
+            candidate,
+            tuple(shape or ()),
+            backward,
+            best,
+            timing_seconds=THOROUGH_TIMING_SECONDS,
+            tf32=tf32,
+            limits=limits,
+        )
         try:
             verdict = _judged(job, device, ray)
         except JudgeFailure as error:  # exit status 1 would blame the candidate

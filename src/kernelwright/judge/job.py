@@ -7,6 +7,10 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 
+# For narrowing a speedup's interval. Calls that the host paces need a few hundred rounds to read
+# within 3%, which one verdict is worth, and thousands in a pool are not.
+QUICK_TIMING_SECONDS, THOROUGH_TIMING_SECONDS = 1.0, 6.0
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -30,6 +34,7 @@ class Job:
     backward: bool = False
     best_baseline: bool = False  # also time the modes of torch.compile
     timed: bool = True
+    timing_seconds: float = QUICK_TIMING_SECONDS
     tf32: bool | None = None  # None is PyTorch's default: convolutions only
     varies_inputs: bool = True  # False keeps the signs and scales that get_inputs draws
     inherits_globals: bool = False  # the candidate starts with the problem's names defined

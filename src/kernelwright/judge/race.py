@@ -22,10 +22,11 @@ from kernelwright.measure.timer import Estimate, speedup
 
 BATCH_MS, LONGEST_BATCH_MS = 3.0, 100.0  # for the fastest contestant, and for the slowest
 MOST_CALLS, MOST_STATEFUL_CALLS = 32, 12
-FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 6, 12, 60
+FEWEST_ROUNDS, USUAL_ROUNDS, MANY_ROUNDS = 6, 12, 60
+ROUNDS_BETWEEN_LATE_LOOKS = 20  # each look at the interval is a chance to stop on a lucky streak
 NARROW_ENOUGH = 1.03  # the ratio of an interval's ends
 TOO_WIDE = 1.15
-RACE_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 0.5, 10.0, 0.5
+REPEAT_SECONDS, SLOW_RACE_SECONDS, CHECKING_SECONDS = 2.0, 10.0, 0.5
 DOUBT_SECONDS = 5.0  # for a gain that the second clock has yet to confirm
 FEWEST_CALLS = 32
 LATE_CHECK_SHARE, SAMPLED_CALLS = 0.2, 2
@@ -92,7 +93,7 @@ class Race:
 
     def repeat(self) -> None:
         """For a candidate that is not timed: right for the first few calls is not enough."""
-        deadline = time.monotonic() + 4 * RACE_SECONDS
+        deadline = time.monotonic() + REPEAT_SECONDS
         while self.exam.result.calls < FEWEST_CALLS and time.monotonic() < deadline:
             self._round(1 if self.exam.crowded else 4, last=True)
 
@@ -130,13 +131,17 @@ class Race:
         left = self.contestants[CANDIDATE].child.seconds_left
         if len(rounds) < USUAL_ROUNDS or self.exam.result.calls < FEWEST_CALLS:
             return seconds > min(SLOW_RACE_SECONDS, left / 4)
-        if not _second_clock(rounds).confirms_gain():
-            return len(rounds) >= MOST_ROUNDS or seconds > min(DOUBT_SECONDS, left / 4)
+        allowance = min(self.exam.job.timing_seconds, left / 4)
+        if len(rounds) < MANY_ROUNDS:
+            may_doubt = seconds <= min(DOUBT_SECONDS, left / 4)
+            if may_doubt and not _second_clock(rounds).confirms_gain():
+                return False
+        elif len(rounds) % ROUNDS_BETWEEN_LATE_LOOKS:
+            return seconds > allowance
         gain = speedup(*([r[name].own_ms for r in rounds] for name in (REFERENCE, CANDIDATE)))
         width = gain.high / gain.low
         # A wide interval is worth more time than one that is nearly narrow enough.
-        allowance = RACE_SECONDS * (1 if width < NARROW_ENOUGH**2 else 2)
-        return width < NARROW_ENOUGH or len(rounds) >= MOST_ROUNDS or seconds > allowance
+        return width < NARROW_ENOUGH or seconds > allowance / (2 if width < NARROW_ENOUGH**2 else 1)
 
     def profile(self) -> None:
         calls = 1 if self.exam.crowded else 2
