@@ -106,7 +106,6 @@ class Tuner:
         self.store = Store(machine)
         # By region's key, whether each candidate that ran lacked memory.
         self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
-        self._timings: list[Future[None]] = []  # of generated kernels; some outlast their search
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -189,7 +188,7 @@ class Tuner:
             for task in [task for task in tasks if task.done()]:
                 tasks.remove(task)
                 if compiled := task.result():
-                    tasks.add(self._start_timing(region, compiled))
+                    tasks.add(shop.runner.submit(functools.partial(self._time, region, compiled)))
             if least and self._is_settled(region, least):
                 return True
             if proposer:
@@ -240,11 +239,6 @@ class Tuner:
             self.out_of_memory.pop(trial.candidate, None)
             self.store.add_trial(region.key, trial)
 
-    def _start_timing(self, region: Region, candidate: Candidate) -> Future[None]:
-        timing = self.workshop.runner.submit(functools.partial(self._time, region, candidate))
-        self._timings.append(timing)
-        return timing
-
     def _time(self, region: Region, candidate: Candidate, worker: Worker) -> None:
         timeout = LIBRARY_TIMEOUT if is_library(candidate.name) else TRIAL_TIMEOUT
         try:
@@ -265,7 +259,7 @@ class Tuner:
         With ``guess``, the cost model's favourite gets a turn whenever no timed kernel is left,
         unless the search had settled for the library.
         """
-        wait(self._timings)
+        wait(self.workshop.runner.pending)  # a trial may outlast its search
         is_settled = self.store.search(region.key)[1] and not self.force
         for _ in range(MOST_VERIFICATIONS):
             if guess and self.device.type == "cuda" and not (is_settled and self.ranked(region)):
@@ -281,14 +275,14 @@ class Tuner:
         return None
 
     def _time_favourite(self, region: Region) -> None:
-        proposer = Proposer(region, self.target)
+        proposer, shop = Proposer(region, self.target), self.workshop
         for _ in range(MOST_VERIFICATIONS):
             if self.ranked(region, library=False):
                 return
             if candidate := proposer.propose(self.store.trials(region.key), None):
                 compiling = functools.partial(self._compile, region, candidate)
-                if self.workshop.compilers[0].submit(compiling).result():
-                    self._start_timing(region, candidate).result()
+                if shop.compilers[0].submit(compiling).result():
+                    shop.runner.submit(functools.partial(self._time, region, candidate)).result()
 
     def _verify(self, region: Region, candidate: Candidate, trial: Trial) -> bool:
         def run(worker: Worker) -> Any:
