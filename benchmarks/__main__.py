@@ -37,7 +37,9 @@ def main(
     count: Annotated[
         int | None, typer.Option(min=1, help="Candidates, for mutants and judge-pool.")
     ] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds. Run again to go on.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds. level2 and mutants resume.")
+    ] = None,
     commit: Annotated[str | None, typer.Option(help="For a copy that lacks its history.")] = None,
 ) -> None:
     with reporting(as_json=False) as show:
