@@ -6,8 +6,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from kernelwright.base.errors import BadInput
 from kernelwright.base.files import import_file
+from kernelwright.cli import check
 from kernelwright.cli.main import app
+from kernelwright.judge.job import THOROUGH_TIMING_SECONDS
 from kernelwright.optimizer.bench import Bench, problems_in, summarize
 from kernelwright.optimizer.job import Options
 
@@ -62,6 +65,18 @@ def test_the_cpu_is_measured_and_stdout_holds_one_object(problem, tmp_path):
     assert list(report["times_ms"]) == ["eager", "torch.compile", "kernelwright"]
     assert all(ms["low"] <= ms["median"] <= ms["high"] for ms in report["times_ms"].values())
     assert report["floor"]["ms"] > 0
+
+
+def test_check_asks_for_the_thorough_timing(problem, monkeypatch):
+    jobs = []
+
+    def judged(job, device, ray):
+        jobs.append(job)
+        raise BadInput("seen")
+
+    monkeypatch.setattr(check, "_judged", judged)
+    invoke("check", problem, problem)
+    assert [job.timing_seconds for job in jobs] == [THOROUGH_TIMING_SECONDS]
 
 
 def test_help_does_not_import_torch():
