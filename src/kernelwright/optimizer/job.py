@@ -26,6 +26,11 @@ class Options:
     budget: float = 60.0
     force: bool = False
     target: str | None = None
+    precision: str | None = None
+    frozen: bool = False
+    shapes: str | None = None  # as the flag spells them
+    backward: bool = False
+    every_peer: bool = False  # also those with CUDA graphs, where launches cannot matter
 
     def __post_init__(self) -> None:
         if not (isinstance(self.budget, (int, float)) and 0 <= self.budget < math.inf):

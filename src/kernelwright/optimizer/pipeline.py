@@ -29,8 +29,9 @@ from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.planner import Planner
 from kernelwright.runtime.dispatch import tensors_in
 from kernelwright.search.candidates import LIBRARY, Candidate, Proposer, is_library
-from kernelwright.search.tuner import Tuner, region_size
+from kernelwright.search.tuner import Tuner
 from kernelwright.search.unmeasured import checked_kernels, excess
+from kernelwright.search.work import region_size
 from kernelwright.search.workshop import Workshop
 
 GENERATED, PER_REGION = "generated kernels", "the best per region"

@@ -10,8 +10,8 @@ import torch
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.builder import operation
-from kernelwright.compiler.graph.ir import Convolution
-from kernelwright.compiler.graph.regions import Region, Site, find_regions
+from kernelwright.compiler.graph.regions import Region, Site
+from kernelwright.compiler.patterns import find_sites
 from kernelwright.optimizer.graphs import Capture
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import (
@@ -48,9 +48,7 @@ class Planner:
         self.uses: Counter[Region] = Counter()  # equal regions count as the first of them
         first: dict[str, Region] = {}
         for key, graph in capture.graphs.items():
-            self.sites[key], skipped = (
-                find_regions(graph.aten, settings) if graph.aten else ([], [])
-            )
+            self.sites[key], skipped = find_sites(graph.aten, settings) if graph.aten else ([], [])
             self.omissions += skipped
             for site in self.sites[key]:
                 self.uses[first.setdefault(site.region.key, site.region)] += graph.calls
@@ -107,4 +105,4 @@ class Planner:
 
 
 def _kind(region: Region) -> str:
-    return "conv" if isinstance(region.computation.anchor, Convolution) else "matmul"
+    return "conv" if region.convolves else "matmul"

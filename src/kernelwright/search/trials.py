@@ -11,7 +11,6 @@ import torch
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.judge.probes import private_rng
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.floor import measure_ceiling
@@ -21,6 +20,7 @@ from kernelwright.runtime.build import compile_kernel, preload, resources
 from kernelwright.runtime.dispatch import FusedOperator
 from kernelwright.runtime.interpreter import interpreted
 from kernelwright.runtime.program import Program
+from kernelwright.search.samples import random_inputs, sampling
 
 MOST_SPILLED_BYTES = 400  # per thread; a few spills in a long tail cost little
 Json = dict[str, Any]
@@ -32,7 +32,7 @@ def describe_region(region: Region, device: torch.device, settings: Settings) ->
         "reference": region.source("reference"),
         "inputs": {name: asdict(spec) for name, spec in region.inputs.items()},
         "outputs": [asdict(spec) for spec in region.outputs],
-        "depth": region.computation.anchor.depth,
+        "sampling": sampling(region),
         "device": str(device),
         "settings": asdict(settings),
         "threads": torch.get_num_threads(),
@@ -82,22 +82,6 @@ def _load(program: Program, region: Json, device: torch.device) -> Callable[...,
     return FusedOperator(launcher, inputs, outputs)
 
 
-def _random_inputs(region: Json, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Signed, with the weight scaled so that the anchor's result has a variance near one."""
-    tensors = []
-    with private_rng(device):
-        for name, fields in region["inputs"].items():
-            spec = TensorSpec.from_json(fields)
-            values = torch.randn(spec.reach, device=device)
-            if name == "weight":
-                values *= region["depth"] ** -0.5
-            elif name.startswith("running_var"):
-                values = values.abs() + 0.5
-            values = values > 0 if spec.dtype == "bool" else values.to(spec.torch_dtype)
-            tensors.append(values.as_strided(spec.shape, spec.strides))
-    return tuple(tensors)
-
-
 def time_program(program: Json, region: Json) -> tuple[float, int | None]:
     """Milliseconds per call, and peak bytes."""
     device, loaded = _enter(region["device"], region["threads"]), Program.from_json(program)
@@ -106,7 +90,7 @@ def time_program(program: Json, region: Json) -> tuple[float, int | None]:
     function = _load(loaded, region, device)
 
     def measure() -> tuple[float, int | None]:
-        inputs = _random_inputs(region, device)
+        inputs = random_inputs(region, device)
         if not loaded.kernels:
             with lock.held_except_while_compiling():
                 function(*inputs)
@@ -128,7 +112,7 @@ def verify_program(program: Json, region: Json) -> str | None:
     probes = [AS_GIVEN] if device.type == "cuda" else [AS_GIVEN, RESCALED]
 
     def weights_and_input() -> tuple[dict[str, torch.Tensor], tuple[torch.Tensor]]:
-        first, *others = _random_inputs(region, device)
+        first, *others = random_inputs(region, device)
         return dict(zip(list(region["inputs"])[1:], others, strict=True)), (first,)
 
     with DeviceLock(device, report_wait).held(), cudnn_autotuning_off():

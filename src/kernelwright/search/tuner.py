@@ -19,7 +19,6 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.store import Outcome, Store, Trial
 from kernelwright.base.target import Target
 from kernelwright.base.version import VERSION
-from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.workers import (
     Worker,
@@ -28,7 +27,7 @@ from kernelwright.judge.workers import (
     WorkerStopped,
     WorkerTimeout,
 )
-from kernelwright.measure.floor import Floor, floor, work
+from kernelwright.measure.floor import Floor, floor
 from kernelwright.search.candidates import (
     Candidate,
     Proposer,
@@ -37,6 +36,7 @@ from kernelwright.search.candidates import (
     library_candidates,
 )
 from kernelwright.search.trials import describe_region
+from kernelwright.search.work import region_size, region_work
 from kernelwright.search.workshop import Workshop
 
 # Seconds after which a step counts as hung.
@@ -56,15 +56,6 @@ def software() -> dict[str, str]:
     installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
     triton = next(iter(metadata.distributions(name="triton")), None)
     return installed | ({"triton": triton.version} if triton else {})
-
-
-def region_work(region: Region) -> dict[str, int]:
-    anchor = region.computation.anchor
-    flops = 2 * anchor.numel * anchor.depth
-    if isinstance(anchor, Convolution) and anchor.transposed:
-        flops //= math.prod(slide.stride for slide in anchor.slides.values())
-    arithmetic = "tf32" if region.tf32 else anchor.output.dtype
-    return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
 
 
 def failed_trial(name: str, error: WorkerError) -> Trial:
@@ -181,7 +172,7 @@ class Tuner:
         tasks: set[Future[Any]] = set(library_trials)
         least = self.floor(region_work(region)) if proposer else None
         # Seldom does anything beat cuBLAS on a large product, so it is heard first.
-        is_product = not isinstance(region.computation.anchor, Convolution)
+        is_product = not region.convolves
         if least and least.bound == "compute" and is_product and not self.force:
             wait(library_trials, timeout=max(deadline - time.monotonic(), 0) / 2)
         while time.monotonic() < deadline:
@@ -297,9 +288,3 @@ class Tuner:
             progress(f"{candidate.program.name}: dropped {candidate.name}: {trial.detail}")
         self._record(region, trial)
         return trial.outcome == "verified"
-
-
-def region_size(region: Region) -> float:
-    """In bytes, at the 100 operations per byte that cards of this decade balance at."""
-    *flops, moved = region_work(region).values()
-    return sum(flops) / 100 + moved

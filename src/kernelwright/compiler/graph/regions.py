@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 
 import torch
@@ -20,6 +21,8 @@ from kernelwright.compiler.graph.lowering import ALIASES, PERMUTES, RESHAPES, lo
 from kernelwright.compiler.graph.printer import Names, Printer, as_tuple
 
 LONGEST_TAIL = 200  # nodes; bounds a kernel's size and its compile time
+# Given an anchor and a node that would join its region, or itself, it may raise Unsupported.
+Admission = Callable[[Node, Node], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Region:
     graph: Graph
     device: torch.device
     tf32: bool
+    varies: bool = False  # the anchor's first axis may be shorter at run time
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -48,10 +52,14 @@ class Region:
         nodes = [node for node in self.graph.nodes if "scalar" not in node.meta]
         return [operation(node).strip("_") for node in nodes if operation(node)]
 
+    @property
+    def convolves(self) -> bool:
+        return any(operation(node) in CONVOLUTIONS for node in self.graph.nodes)
+
     @functools.cached_property
     def key(self) -> str:
         specs = [asdict(spec) for spec in (*self.inputs.values(), *self.outputs)]
-        return digest(self.source("reference"), specs, self.tf32)
+        return digest(self.source("reference"), specs, self.tf32, self.varies)
 
     def source(self, name: str) -> str:
         """The region in plain PyTorch: its specification."""
@@ -88,14 +96,22 @@ class Site:
     stopped_by: str | None  # why the tail goes no further
 
 
-def find_regions(aten: AtenGraph, settings: Settings) -> tuple[list[Site], list[str]]:
+def find_regions(
+    aten: AtenGraph,
+    settings: Settings,
+    claimed: Iterable[Node] = (),
+    admit: Admission = lambda anchor, node: None,
+) -> tuple[list[Site], list[str]]:
     """The sites, and a line for each anchor that is left to PyTorch."""
     position = {node: index for index, node in enumerate(aten.graph.nodes)}
-    taken: set[Node] = set()
+    taken = set(claimed)
     sites, skipped = [], []
     for start in filter(is_anchor, position):
+        if start in taken:
+            continue
         try:
-            nodes, stopped_by = _grow(start, position, taken)
+            admit(start, start)
+            nodes, stopped_by = _grow(start, position, taken, admit)
         except Unsupported as reason:
             skipped.append(f"{operation(start)}: {reason}")
             continue
@@ -127,7 +143,7 @@ def _absorb(builder: Builder, node: Node) -> list[Node]:
 
 
 def _grow(
-    start: Node, position: dict[Node, int], taken: set[Node]
+    start: Node, position: dict[Node, int], taken: set[Node], admit: Admission
 ) -> tuple[list[Node], str | None]:
     """Take users in graph order until one cannot join.
 
@@ -140,6 +156,7 @@ def _grow(
         if node.op == "output" or node in taken or is_anchor(node) or operation(node) == "copy_":
             break
         try:
+            admit(start, node)
             joined = _absorb(builder, node)
         except Unsupported as reason:
             stopped_by = f"{operation(node) or node.target}: {reason}"

@@ -1,0 +1,22 @@
+"""How much work a region is."""
+
+import math
+
+from kernelwright.compiler.graph.ir import Convolution
+from kernelwright.compiler.graph.regions import Region
+from kernelwright.measure.floor import work
+
+
+def region_work(region: Region) -> dict[str, int]:
+    anchor = region.computation.anchor
+    flops = 2 * anchor.numel * anchor.depth
+    if isinstance(anchor, Convolution) and anchor.transposed:
+        flops //= math.prod(slide.stride for slide in anchor.slides.values())
+    arithmetic = "tf32" if region.tf32 else anchor.output.dtype
+    return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
+
+
+def region_size(region: Region) -> float:
+    """In bytes, at the 100 operations per byte that cards of this decade balance at."""
+    *flops, moved = region_work(region).values()
+    return sum(flops) / 100 + moved
