@@ -153,6 +153,19 @@ def test_a_library_at_the_floor_ends_the_search_without_a_guess(card, region):
     assert card.timed == []
 
 
+def test_a_kernel_wins_only_where_the_library_was_timed(card, region):
+    card.library_fault = NO_MEMORY
+    with Workshop(3) as workshop:
+        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner.search({region: 1}, 60.0)
+        assert tuner.winners([region], lambda _: False) == {}
+        assert tuner.gain_ms(region) is None
+        card.library_fault = None
+        tuner.search({region: 1}, 60.0)
+        assert "pipeline(5)" in tuner.winners([region], lambda _: False)[region].name
+        assert tuner.gain_ms(region) == pytest.approx(5.0 - 1.2)
+
+
 def test_ctrl_c_keeps_the_best_so_far(card, region, monkeypatch):
     wait, waits = tuning.wait, itertools.count()
 

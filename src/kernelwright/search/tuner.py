@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
@@ -243,6 +243,23 @@ class Tuner:
         if trial.ms is None or trial in self.ranked(region)[:1]:
             result = f"{trial.ms:.3f} ms" if trial.ms else f"{trial.outcome} ({trial.detail})"
             progress(f"{candidate.program.name}: {result} with {candidate.name}")
+
+    def gain_ms(self, region: Region) -> float | None:
+        """The leader's lead over the library, per use. None if the library was not timed."""
+        library = self.ranked(region, library=True)
+        leaders = self.ranked(region, library=False if self.force else None)
+        return (library[0].ms or 0.0) - (leaders[0].ms or 0.0) if library and leaders else None
+
+    def winners(
+        self, regions: Iterable[Region], guess: Callable[[Region], bool]
+    ) -> dict[Region, Candidate]:
+        """The winner of each region that has one."""
+        return {
+            region: winner
+            for region in regions
+            if (self.force or guess(region) or self.ranked(region, library=True))
+            and (winner := self.winner(region, guess(region)))
+        }
 
     def winner(self, region: Region, guess: bool) -> Candidate | None:
         """The fastest candidate. Generated kernels count only once they are verified.
