@@ -52,12 +52,16 @@ def run(program, inputs):
     on_cpu = inputs[0].device.type == "cpu"
     running = interpreting() if on_cpu else contextlib.nullcontext()
     with mock.patch("torch.empty_strided", poisoned), running:
-        return program.load()(*inputs)
+        given = list(inputs)
+        if program.packed:
+            given[program.packed_input] = program.load("_pack")(given[program.packed_input])
+        return program.load()(*given)
 
 
-def check(region, inputs, schedule, settings=STRICT):
+def check(region, inputs, schedule, settings=STRICT, **options):
     """Generate, run and verify. Returns the program."""
-    program = generate(region, Schedule.parse(schedule) if isinstance(schedule, str) else schedule)
+    schedule = Schedule.parse(schedule) if isinstance(schedule, str) else schedule
+    program = generate(region, schedule, **options)
     reference = Program("reference", region.source("reference")).load()
     verdict = verify(
         lambda _, given: run(program, given),

@@ -18,8 +18,8 @@ UNARY = [
 class RandomModel:
     """``steps`` map (the value so far, all earlier values, all inputs) to the next value."""
 
-    def __init__(self, rng, device, dtype):
-        self.rng, self.device, self.dtype = rng, device, dtype
+    def __init__(self, rng, device, dtype, batch=None):
+        self.rng, self.device, self.dtype, self.batch = rng, device, dtype, batch
         self.inputs, self.steps, self.values = [], [], []
         self.add(self.convolution() if rng.random() < 0.75 else self.product())
         kinds = [self.unary, self.operand, self.reduction, self.softmax, self.pool, self.norm]
@@ -62,7 +62,7 @@ class RandomModel:
             rng.randint(2, longest + 1) + (0 if transposed else step * (size - 1))
             for size, step in zip(sizes, dilation, strict=True)
         ]
-        x = self.tensor(rng.randint(1, 3), channels_in, *image, any_layout=True)
+        x = self.tensor(self.batch or rng.randint(1, 3), channels_in, *image, any_layout=True)
         channels = (channels_in, channels_out)[:: 1 if transposed else -1]
         w = self.tensor(*channels, *sizes, scale=(channels_in * math.prod(sizes)) ** -0.5)
         b = self.tensor(channels_out)
@@ -75,7 +75,7 @@ class RandomModel:
     def product(self):
         rng = self.rng
         m, n, k = rng.choice([1, 5, 32, 37]), rng.choice([1, 12, 32, 50]), rng.choice([3, 32, 45])
-        batches = [(), (2,), (3, 2), (3, 1)]
+        batches = [(), (), (self.batch,)] if self.batch else [(), (2,), (3, 2), (3, 1)]
         x = self.tensor(*rng.choice(batches), m, k, any_layout=True)
         if rng.random() < 0.5:
             w, b = self.tensor(n, k, scale=k**-0.5, any_layout=True), self.tensor(n)

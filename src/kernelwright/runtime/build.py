@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.runtime.program import Kernel
+from kernelwright.runtime.program import INTEGER, Kernel
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
 
 
 def _warm_up(function: Any, kernel: Kernel) -> Any:
-    pointers = [getattr(torch, dtype) for dtype in kernel.dtypes]
-    return function.warmup(*pointers, grid=(1,), num_warps=kernel.warps, num_stages=kernel.stages)
+    # Kernels do not specialise on their integers, so any value gives the same code.
+    given = [2 if dtype == INTEGER else getattr(torch, dtype) for dtype in kernel.dtypes]
+    return function.warmup(*given, grid=(1,), num_warps=kernel.warps, num_stages=kernel.stages)
 
 
 def preload(function: Any, kernel: Kernel) -> None:

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.files import digest, import_source
+from kernelwright.base.tensors import TensorSpec
 
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
+INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run time
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str
     source: str
-    dtypes: tuple[str, ...]  # of its arguments, which are all pointers
+    dtypes: tuple[str, ...]  # of its arguments: what each points to, or INTEGER
     warps: int
     stages: int
     seldom_runs: bool = False  # it mostly returns at once, so its speed does not matter
@@ -39,11 +41,15 @@ class Program:
     name: str
     launcher: str
     kernels: tuple[Kernel, ...] = ()
+    # If set, the launcher takes what ``{name}_pack`` made of an input, in that input's position.
+    packed: TensorSpec | None = None
+    packed_input: int | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Program":
         kernels = tuple(Kernel.from_json(kernel) for kernel in fields["kernels"])
-        return cls(fields["name"], fields["launcher"], kernels)
+        packed = TensorSpec.from_json(fields["packed"]) if fields.get("packed") else None
+        return cls(fields["name"], fields["launcher"], kernels, packed, fields.get("packed_input"))
 
     def renamed(self, name: str) -> "Program":
         """Every global name that a program defines begins with its own."""
@@ -53,14 +59,16 @@ class Program:
             )
             for k in self.kernels
         )
-        return Program(name, self.launcher.replace(self.name, name), kernels)
+        launcher = self.launcher.replace(self.name, name)
+        return replace(self, name=name, launcher=launcher, kernels=kernels)
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, suffix: str = "") -> Callable[..., Any]:
+        """The launcher, or with the suffix ``_pack`` the function that packs its weight."""
         # The digests keep launchers apart that read alike but launch other kernels.
         keys = "".join(f"# {digest(kernel.source)}\n" for kernel in self.kernels)
         module = import_source(f"{keys}import torch\n\naten = torch.ops.aten\n\n\n{self.launcher}")
         vars(module).update({kernel.name: kernel.load() for kernel in self.kernels})
-        function: Callable[..., Any] = getattr(module, self.name)
+        function: Callable[..., Any] = getattr(module, self.name + suffix)
         return function
 
 

@@ -2,8 +2,19 @@
 
 from collections.abc import Sequence
 
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.lengths import follows_length
 from kernelwright.compiler.codegen.tail import NEUTRAL, Memory, combined, reduce_call
-from kernelwright.compiler.codegen.writer import Launch, Writer, digit_of, masked, times, total
+from kernelwright.compiler.codegen.writer import (
+    Count,
+    Launch,
+    Writer,
+    blocks,
+    digit_of,
+    masked,
+    times,
+    total,
+)
 from kernelwright.compiler.graph.ir import Reduce
 from kernelwright.compiler.schedule.tile import power_of_two
 
@@ -18,7 +29,12 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
     result_block = min(power_of_two(results), max(ELEMENTS_PER_STEP // 4 // part_block, 1))
     lanes = f"{writer.arange(result_block)}[:, None]"
     index = writer.let("result", total([times(writer.program_id(), result_block), lanes]))
-    in_range = f"{index} < {results}"
+    live: Count = results
+    if writer.lengths and follows_length(terms := memory.partials[first].terms):
+        if not follows_length(terms[:1]):
+            raise IllegalSchedule("the axis that varies is not outermost in partial results")
+        live = writer.scaled(results)
+    in_range = f"{index} < {live}"
     shape = f"({result_block}, {part_block})"
 
     merged: dict[Reduce, str] = {}
@@ -63,4 +79,4 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
             address = f"{writer.pointer(place.buffer)} + {index if dense else total(summands)}"
             writer.line(f"tl.store({address}, {result}{masked(in_range)})")
     summary = f"Merges {parts} partial results into each {' and '.join(r.name for r in group)}."
-    return writer.finish(summary, -(-results // result_block))
+    return writer.finish(summary, blocks(live, result_block))

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import (
     Buffer,
+    Count,
     Launch,
     Writer,
     all_of,
+    blocks,
     digit_of,
     grouped,
     masked,
+    multiple,
     times,
     total,
 )
@@ -45,7 +48,8 @@ class Factors:
     run: int  # the depth's innermost digit: all of a matmul's, or a convolution's channels
     tap_strides: dict[int, int]  # per spatial axis, the stride in the packed image
     non_finite: Buffer | None  # set by packing if the image holds NaN or infinity
-    launches: tuple[Launch, ...]
+    weight_pack: Launch | None
+    input_pack: Launch | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class _Extent:
     stride: int
     start: int
     length: int
+    is_first_axis: bool = False
 
 
 def by_phase(phase: str, numbers: Sequence[int]) -> str:
@@ -77,17 +82,20 @@ def _packed(role: str, source: Buffer, shape: Sequence[int]) -> Buffer:
 
 
 def _grid_2d(
-    writer: Writer, names: tuple[str, str], sizes: tuple[int, int], widest: int
-) -> tuple[str, str, int]:
-    """Index vectors for a tile of a matrix, and the tile count. The first index is fastest."""
+    writer: Writer, names: tuple[str, str], sizes: tuple[int, int], widest: int, live: Count = 0
+) -> tuple[str, str, Count]:
+    """Index vectors for a tile of a matrix, and the tile count. The first index is fastest.
+
+    ``live`` is the second size at run time, if it may be smaller.
+    """
     fast_block = min(power_of_two(sizes[0]), widest)
     slow_block = min(power_of_two(sizes[1]), ELEMENTS_PER_PROGRAM // fast_block)
-    fast_tiles, slow_tiles = -(-sizes[0] // fast_block), -(-sizes[1] // slow_block)
+    fast_tiles, slow_tiles = -(-sizes[0] // fast_block), blocks(live or sizes[1], slow_block)
     fast_start = times(digit_of(writer.program_id(), 1, fast_tiles), fast_block)
     slow_start = times(digit_of(writer.program_id(), fast_tiles, None), slow_block)
     fast = writer.let(names[0], total([fast_start, f"{writer.arange(fast_block)}[:, None]"]))
     slow = writer.let(names[1], total([slow_start, f"{writer.arange(slow_block)}[None, :]"]))
-    return fast, slow, fast_tiles * slow_tiles
+    return fast, slow, multiple(slow_tiles, fast_tiles)
 
 
 def _write_copy(
@@ -101,10 +109,11 @@ def _write_copy(
     """Copy into a dense buffer whose fastest dimension is the last extent."""
     *outer, inner = extents
     positions = math.prod(extent.length for extent in outer)
+    live = writer.scaled(positions) if extents[0].is_first_axis else positions
     k, position, programs = _grid_2d(
-        writer, (inner.name, "position"), (inner.length, positions), 64
+        writer, (inner.name, "position"), (inner.length, positions), 64, live
     )
-    stored = all_of([f"{position} < {positions}", f"{k} < {inner.length}"])
+    stored = all_of([f"{position} < {live}", f"{k} < {inner.length}"])
 
     # Dimensions that nest without padding stay one, so that Triton sees a contiguous run.
     runs: list[_Extent] = []
@@ -117,7 +126,7 @@ def _write_copy(
             e = _Extent(major.name + e.name, major.size * e.size, e.stride, 0, major.size * e.size)
         runs.append(e)
     offsets = [times(k, inner.stride) if inner.stride else f"{k} * 0"]
-    present, below = [f"{position} < {positions}", f"{k} < {inner.size}"], positions
+    present, below = [f"{position} < {live}", f"{k} < {inner.size}"], positions
     for run in runs:
         below //= run.length
         index = digit_of(position, below, None if run is runs[0] else run.length)
@@ -133,7 +142,8 @@ def _write_copy(
         load = f"tl.load({writer.pointer(source)} + {offset}{masked(mask, '0.0')})"
     else:
         width = 1
-        if runs and (runs[-1].stride, runs[-1].start) == (1, 0):
+        ends_anywhere = len(runs) == 1 and isinstance(live, str)
+        if runs and (runs[-1].stride, runs[-1].start) == (1, 0) and not ends_anywhere:
             strides = [inner.stride, *(run.stride for run in runs[:-1])]
             block = min(power_of_two(positions), source.widest_vector)
             width = math.gcd(block, runs[-1].size, runs[-1].length, *strides)
@@ -196,7 +206,9 @@ def _write_filter_pack(
         bits = f"tl.where({value} == 0, 0, {value}.to(tl.int32, bitcast=True))"
         marked = f"tl.where({mask}, {bits}, tl.full((), -(2**31), tl.int32))"
         value = writer.let("marked", f"{marked}.to(tl.float32, bitcast=True)")
-        writer.line(f"tl.store({writer.pointer(non_finite)}, 0, mask={writer.program_id()} == 0)")
+        if not non_finite.zeroed:
+            first = f"{writer.program_id()} == 0"
+            writer.line(f"tl.store({writer.pointer(non_finite)}, 0, mask={first})")
     address = f"{writer.pointer(packed)} + {column} * {depth} + {k}"
     writer.line(f"tl.store({address}, {value}{masked(in_buffer)})")
     summary = "Lays the filter out as [place in cell, output channel, tap, input channel]."
@@ -204,7 +216,11 @@ def _write_filter_pack(
 
 
 def _convolution_factors(
-    computation: Computation, cells: dict[int, Cells], inputs: dict[str, Buffer], new: NewWriter
+    computation: Computation,
+    cells: dict[int, Cells],
+    inputs: dict[str, Buffer],
+    new: NewWriter,
+    packed_once: bool,
 ) -> Factors:
     anchor = computation.anchor
     assert isinstance(anchor, Convolution)
@@ -212,18 +228,20 @@ def _convolution_factors(
     (batch, channels_in, *_), strides = anchor.image.shape, anchor.image.strides
     channels = _vectorised(channels_in, image)
     has_gaps = any(cell.has_gaps for cell in cells.values())
-    non_finite = Buffer("non_finite", TensorSpec.dense((1,), "int32")) if has_gaps else None
+    # Packing the filter clears the flag, which saves a launch, unless that happens only once.
+    flag = Buffer("non_finite", TensorSpec.dense((1,), "int32"), zeroed=packed_once)
+    non_finite = flag if has_gaps else None
 
     depth = channels * math.prod(max(cell.taps) for cell in cells.values())
     sizes = [cell.size for cell in cells.values()]
     filters = _packed("filter", weight, [*sizes, anchor.spans[1].count, depth])
     buffers = (weight, filters, non_finite)
-    launches = [_write_filter_pack(new("pack_filter"), computation, cells, buffers, channels)]
+    weight_pack = _write_filter_pack(new("pack_filter"), computation, cells, buffers, channels)
     column_terms = [Term(1, 1, anchor.spans[1].count, depth)]
     for (axis, cell), stride in zip(cells.items(), filters.spec.strides, strict=False):
         column_terms += [Term(axis, 1, cell.size, stride, wraps=True)] * (cell.size > 1)
 
-    extents = [_Extent("n", batch, strides[0], 0, batch)]
+    extents = [_Extent("n", batch, strides[0], 0, batch, is_first_axis=True)]
     for axis, cell in cells.items():
         size = anchor.image.shape[axis]
         # Covering the whole axis keeps an unpadded copy contiguous.
@@ -239,13 +257,13 @@ def _convolution_factors(
     row_terms = [Term(0, 1, batch, packed.spec.strides[0])]
     row_terms += [Term(a, c.size, c.count, c.advance * tap_strides[a]) for a, c in cells.items()]
     if in_place and not computation.tf32 and not has_gaps:
-        packed = image
+        packed, input_pack = image, None
     else:
         writer = new("pack_image")
-        launches.append(_write_copy(writer, image, packed, extents, computation.tf32, non_finite))
+        input_pack = _write_copy(writer, image, packed, extents, computation.tf32, non_finite)
     rows = Factor(packed, tuple(row_terms), 1, rounded=True)
     columns = Factor(filters, tuple(column_terms), 1, rounded=True)
-    return Factors(rows, columns, channels, tap_strides, non_finite, tuple(launches))
+    return Factors(rows, columns, channels, tap_strides, non_finite, weight_pack, input_pack)
 
 
 def _matmul_factors(
@@ -253,7 +271,7 @@ def _matmul_factors(
 ) -> Factors:
     anchor = computation.anchor
     assert isinstance(anchor, Matmul)
-    factors, launches = [], []
+    factors, packs = [], {}
     for role, source, strides, pack in (
         ("input", inputs[anchor.rows], anchor.row_strides, schedule.pack_input),
         ("weight", inputs[anchor.columns], anchor.column_strides, schedule.pack_weight),
@@ -261,17 +279,20 @@ def _matmul_factors(
         sizes = {axis: size for axis, size in enumerate(anchor.output.shape) if strides[axis]}
         steps = [strides[axis] for axis in sizes] + [strides[-1]]
         if pack:
-            extents = [_Extent(anchor.axes[a], n, strides[a], 0, n) for a, n in sizes.items()]
+            extents = [
+                _Extent(anchor.axes[a], n, strides[a], 0, n, a == 0) for a, n in sizes.items()
+            ]
             length = _vectorised(anchor.depth, source)
             extents.append(_Extent("k", anchor.depth, strides[-1], 0, length))
             packed = _packed(role, source, [*sizes.values(), length])
-            launches.append(
-                _write_copy(new(f"pack_{role}"), source, packed, extents, computation.tf32)
-            )
+            writer = new(f"pack_{role}")
+            packs[role] = _write_copy(writer, source, packed, extents, computation.tf32)
             source, steps = packed, list(packed.spec.strides)
         terms = [Term(a, 1, n, step) for (a, n), step in zip(sizes.items(), steps, strict=False)]
         factors.append(Factor(source, tuple(terms), steps[-1], rounded=pack))
-    return Factors(factors[0], factors[1], anchor.depth, {}, None, tuple(launches))
+    return Factors(
+        factors[0], factors[1], anchor.depth, {}, None, packs.get("weight"), packs.get("input")
+    )
 
 
 def prepare_factors(
@@ -280,7 +301,8 @@ def prepare_factors(
     cells: dict[int, Cells],
     inputs: dict[str, Buffer],
     new: NewWriter,
+    packed_once: bool,
 ) -> Factors:
     if isinstance(computation.anchor, Convolution):
-        return _convolution_factors(computation, cells, inputs, new)
+        return _convolution_factors(computation, cells, inputs, new, packed_once)
     return _matmul_factors(computation, schedule, inputs, new)

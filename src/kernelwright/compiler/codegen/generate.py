@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.codegen import launcher
 from kernelwright.compiler.codegen import writer as writing
 from kernelwright.compiler.codegen.combine import write_combine
-from kernelwright.compiler.codegen.factors import prepare_factors
-from kernelwright.compiler.codegen.indexing import Indexer, tile_numbers
+from kernelwright.compiler.codegen.factors import Factors, NewWriter, prepare_factors
+from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
+from kernelwright.compiler.codegen.lengths import Lengths, follows_length, lengths_of
 from kernelwright.compiler.codegen.product import ProductKernel, tile_lanes
 from kernelwright.compiler.codegen.tail import Memory, Place, Tail
 from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer
@@ -39,18 +41,45 @@ def program_name(region: Region) -> str:
     return f"{region.operations[0]}_{region.key[:6]}"
 
 
-def generate(region: Region, schedule: Schedule) -> Program:
-    """Raises IllegalSchedule if the schedule does not fit the region."""
-    validate(schedule, region.computation)
-    passes = plan_passes(region.computation, schedule)
-    memory, outputs = _allocate(region.computation, passes)
-    launches = _write_kernels(region, schedule, passes, memory, wide=False)
+def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> Program:
+    """Raises IllegalSchedule if the schedule does not fit the region.
+
+    With ``packed_once``, any packing of the weight goes into a function of its own.
+    """
+    computation, anchor = region.computation, region.computation.anchor
+    validate(schedule, computation)
+    lengths = lengths_of(computation) if region.varies and anchor.output.shape[0] > 1 else None
+    operands = [value.tensor for value in computation.values if isinstance(value, Operand)]
+    packed_once &= anchor.columns not in (anchor.rows, *operands)
+    passes = plan_passes(computation, schedule)
+    memory, outputs = _allocate(computation, passes)
+
+    def write(wide: bool) -> tuple[Factors, list[Launch]]:
+        names = Names()
+
+        def new(role: str) -> Writer:
+            return Writer(names.fresh(f"{program_name(region)}_{role}"), wide, lengths)
+
+        return _write_kernels(region, schedule, passes, memory, new, packed_once)
+
+    factors, launches = write(wide=False)
     reach = max(buffer.spec.reach for launch in launches for buffer in launch.buffers)
-    largest = max(value.numel for value in region.computation.values)
-    if max(reach, largest) > writing.LARGEST_32_BIT_REACH:
-        launches = _write_kernels(region, schedule, passes, memory, wide=True)
-    launcher = _write_launcher(region, schedule, launches, list(memory.inputs.values()), outputs)
-    return Program(program_name(region), launcher, tuple(launch.kernel for launch in launches))
+    if max(reach, *(value.numel for value in computation.values)) > writing.LARGEST_32_BIT_REACH:
+        factors, launches = write(wide=True)
+    name, kernels = program_name(region), tuple(launch.kernel for launch in launches)
+    inputs = list(memory.inputs.values())
+    if not (packed_once and factors.weight_pack):
+        source = _write_launcher(region, schedule, launches, inputs, outputs, lengths)
+        return Program(name, source, kernels)
+
+    weight, packed = memory.inputs[anchor.columns], factors.columns.buffer
+    lines = launcher.launch_lines([factors.weight_pack], [weight], [packed], {})
+    pack = launcher.function(f"{name}_pack", [weight.name], [*lines, f"return {packed.name}"])
+    position = inputs.index(weight)
+    inputs[position] = packed
+    launches.remove(factors.weight_pack)
+    source = _write_launcher(region, schedule, launches, inputs, outputs, lengths)
+    return Program(name, f"{pack}\n\n{source}", kernels, packed.spec, position)
 
 
 def _allocate(computation: Computation, passes: Sequence[Pass]) -> tuple[Memory, list[Buffer]]:
@@ -110,16 +139,17 @@ def _overwritten_by(
 
 
 def _write_kernels(
-    region: Region, schedule: Schedule, passes: Sequence[Pass], memory: Memory, wide: bool
-) -> list[Launch]:
-    computation, names = region.computation, Names()
-
-    def new(role: str) -> Writer:
-        return Writer(names.fresh(f"{program_name(region)}_{role}"), wide)
-
+    region: Region,
+    schedule: Schedule,
+    passes: Sequence[Pass],
+    memory: Memory,
+    new: NewWriter,
+    packed_once: bool,
+) -> tuple[Factors, list[Launch]]:
+    computation = region.computation
     cells = cells_of(computation, schedule)
-    factors = prepare_factors(computation, schedule, cells, memory.inputs, new)
-    launches = list(factors.launches)
+    factors = prepare_factors(computation, schedule, cells, memory.inputs, new, packed_once)
+    launches = [pack for pack in (factors.weight_pack, factors.input_pack) if pack]
     for step in passes:
         computed = [v for v in step.values if v not in step.stored_before and v.args]
         summary = ", ".join(v.name for v in computed if not isinstance(v, Operand)) or "a copy"
@@ -134,7 +164,7 @@ def _write_kernels(
             launches.append(_write_sweep(new("sweep"), computation, step, memory, summary))
         for group in step.partials:
             launches.append(write_combine(new("combine"), group, step.tile.parts(group[0]), memory))
-    return launches
+    return factors, launches
 
 
 def _write_sweep(
@@ -145,7 +175,8 @@ def _write_sweep(
     lanes = tile_lanes(writer, tile.dims)
     Tail(step, memory, Indexer(writer, tile, axes, numbers, lanes), list(lanes)).write({})
     warps = min(max(math.prod(dim.block for dim in tile.dims) // ELEMENTS_PER_WARP, 1), 16)
-    return writer.finish(f"One pass over memory: {summary}.", tile.programs, warps)
+    programs = tile_count(writer, tile, tile.dims)
+    return writer.finish(f"One pass over memory: {summary}.", programs, warps)
 
 
 def _write_launcher(
@@ -154,31 +185,18 @@ def _write_launcher(
     launches: Sequence[Launch],
     inputs: list[Buffer],
     outputs: list[Buffer],
+    lengths: Lengths | None,
 ) -> str:
-    """Each buffer lives from its first launch to its last, which keeps the peak low."""
+    computation, allocations = region.computation, {}
     shapes = ", ".join(f"{buffer.name} {buffer.spec}" for buffer in inputs)
-    lines = [
-        f"def {program_name(region)}({', '.join(buffer.name for buffer in inputs)}):",
-        f'"""{" -> ".join(region.operations)}\n',
-        f"Inputs: {shapes}",
-        f"Schedule: {schedule}",
-        '"""',
-    ]
-    existing = set(inputs)
-    for index, launch in enumerate(launches):
-        for buffer in (buffer for buffer in launch.buffers if buffer not in existing):
-            spec = buffer.spec
-            options = f"dtype=torch.{spec.dtype}, device={inputs[0].name}.device"
-            lines.append(
-                f"{buffer.name} = torch.empty_strided({spec.shape}, {spec.strides}, {options})"
-            )
-            existing.add(buffer)
-        kernel, given = launch.kernel, ", ".join(buffer.name for buffer in launch.buffers)
-        options = f"num_warps={kernel.warps}, num_stages={kernel.stages}"
-        lines.append(f"{kernel.name}[({launch.programs},)]({given}, {options})")
-        later = {*inputs, *outputs, *(b for after in launches[index + 1 :] for b in after.buffers)}
-        spent = [buffer.name for buffer in launch.buffers if buffer not in later]
-        if spent and launch is not launches[-1]:
-            lines.append(f"del {', '.join(spent)}")
+    lines = [f'"""{" -> ".join(region.operations)}\n', f"Inputs: {shapes}", f"Schedule: {schedule}"]
+    lines.append('"""')
+    if lengths:
+        lines += launcher.read_length(computation.anchor.rows, lengths)
+        for output, result in zip(outputs, computation.results, strict=True):
+            if follows_length(result.terms):
+                size = lengths.scaled(output.spec.shape[0])
+                allocations[output] = launcher.allocation(output, inputs[0].name, size)
+    lines += launcher.launch_lines(launches, inputs, outputs, allocations)
     lines.append(f"return {as_tuple(buffer.name for buffer in outputs)}")
-    return "\n    ".join(lines) + "\n"
+    return launcher.function(program_name(region), [buffer.name for buffer in inputs], lines)

@@ -4,7 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from kernelwright.compiler.codegen.writer import Writer, all_of, digit_of, times, total
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.writer import (
+    Count,
+    Writer,
+    all_of,
+    blocks,
+    digit_of,
+    multiple,
+    times,
+    total,
+)
 from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Span, Term
 from kernelwright.compiler.schedule.tile import Digit, Dim, Tile
 
@@ -26,6 +36,27 @@ def dim_name(dim: Dim, tile: Tile, axes: Sequence[str]) -> str:
     last = dim.digits[-1]
     digits = tile.digits(last.axis)
     return letters + ("" if len(digits) == 1 else "_outer" if last == digits[0] else "_inner")
+
+
+def varies(writer: Writer, tile: Tile, dim: Dim) -> bool:
+    """Whether the dimension ends with the first axis, at a length known only at run time."""
+    top = tile.digits(0)[:1]
+    if not (writer.lengths and top and top[0] in dim.digits):
+        return False
+    if dim.digits[0] != top[0]:
+        raise IllegalSchedule("the axis that varies is not the slowest of its dimension")
+    return True
+
+
+def tile_count(writer: Writer, tile: Tile, dims: Sequence[Dim]) -> Count:
+    """How many tiles to number along ``dims``. Those past the run-time length come last, if any."""
+    for index, dim in enumerate(dims):
+        if varies(writer, tile, dim) and dim.tiles > 1:
+            inner = math.prod(other.tiles for other in dims[index + 1 :])
+            return multiple(blocks(writer.scaled(dim.size), dim.block), inner)
+        if dim.tiles > 1:
+            break
+    return math.prod(dim.tiles for dim in dims)
 
 
 def tile_numbers(
@@ -60,10 +91,16 @@ class Indexer:
         self.writer, self.tile, self.axes = writer, tile, axes
         self.numbers, self.lanes, self.prefix, self.clamp = numbers, lanes, prefix, clamp
 
+    def _end(self, dim: Dim) -> Count | None:
+        """The dimension's size, if some lanes may lie past it."""
+        if varies(self.writer, self.tile, dim):
+            return self.writer.scaled(dim.size)
+        return dim.size if dim.size % dim.block else None
+
     def flat(self, dim: Dim) -> str:
         index = total([times(self.numbers[dim], dim.block), self.lanes.get(dim, 0)])
-        if self.clamp and dim.size % dim.block:
-            index = f"tl.minimum({index}, {dim.size - 1})"
+        if self.clamp and (end := self._end(dim)):
+            index = f"tl.minimum({index}, {total([end, -1])})"
         return self.writer.let(self.prefix + dim_name(dim, self.tile, self.axes), index)
 
     def _linear(self, weights: dict[Digit, int]) -> list[str]:
@@ -148,6 +185,7 @@ class Indexer:
             before = run
             for digit in reversed(dim.digits):
                 ragged = self._covered(digit.axis) > spans[digit.axis].extent
+                ragged |= digit == dim.digits[0] and varies(self.writer, self.tile, dim)
                 uneven = self._shift(digit.axis) or any(t.axis == digit.axis for t in irregular)
                 if weights.get(digit) != run or ragged or uneven:
                     break
@@ -159,7 +197,7 @@ class Indexer:
         return math.gcd(widest, width, constant, *weights.values(), *(t.stride for t in irregular))
 
     def _in_dims(self, dims: Iterable[Dim]) -> list[str]:
-        return [f"{self.flat(dim)} < {dim.size}" for dim in dims if dim.size % dim.block]
+        return [f"{self.flat(dim)} < {end}" for dim in dims if (end := self._end(dim))]
 
     def _in_axis(self, axis: int, grain: int, extent: int) -> list[str]:
         shift = self._shift(axis)
@@ -173,12 +211,12 @@ class Indexer:
     def dims_of(self, spans: Sequence[Span]) -> list[Dim]:
         """The dimensions along which a value varies."""
 
-        def varies(digit: Digit) -> bool:
+        def moves(digit: Digit) -> bool:
             span = spans[digit.axis]
             cut = self._is_cut(digit.axis, span.grain) and not self._shift(digit.axis)
             return span != UNIFORM and (digit.grain >= span.grain or not cut)
 
-        return [dim for dim in self.tile.dims if any(map(varies, dim.digits))]
+        return [dim for dim in self.tile.dims if any(map(moves, dim.digits))]
 
     def bounds(self, spans: Sequence[Span]) -> str:
         """Which lanes hold an element of a value, or "" if all do."""

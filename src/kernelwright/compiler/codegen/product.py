@@ -6,9 +6,19 @@ from contextlib import ExitStack
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.factors import Factor, Factors, by_phase
-from kernelwright.compiler.codegen.indexing import Indexer, tile_numbers
+from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
 from kernelwright.compiler.codegen.tail import Memory, Tail, reduce_call
-from kernelwright.compiler.codegen.writer import Launch, Writer, digit_of, masked, times, total
+from kernelwright.compiler.codegen.writer import (
+    Count,
+    Launch,
+    Writer,
+    blocks,
+    digit_of,
+    masked,
+    multiple,
+    times,
+    total,
+)
 from kernelwright.compiler.graph.ir import Computation, Term
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.schedule.cells import Cells
@@ -70,7 +80,8 @@ class ProductKernel:
             assert self.factors.non_finite
             with writer.block(f"if tl.load({writer.pointer(self.factors.non_finite)}) == 0:"):
                 writer.line("return")
-        row_program, programs = self._split_program(-(-row_tiles // repeats))
+        live_tiles = tile_count(writer, self.tile, rows)
+        row_program, programs = self._split_program(blocks(live_tiles, repeats))
         origin = self._write_depth()
         columns = self._starts(Side.COLUMN)
 
@@ -79,8 +90,9 @@ class ProductKernel:
             if repeats > 1:
                 loop.enter_context(writer.block(f"for repeat in range({repeats}):"))
                 row_program = f"{row_program} * {repeats} + repeat"
-                if row_tiles % repeats:  # the last program does its last tile again
-                    row_program = f"tl.minimum({row_program}, {row_tiles - 1})"
+                if isinstance(live_tiles, str) or row_tiles % repeats:
+                    # The last program does its last tile again.
+                    row_program = f"tl.minimum({row_program}, {total([live_tiles, -1])})"
             row_program = writer.let("row_tile", row_program)
             self.numbers |= tile_numbers(writer, self.tile, self.axes, row_program, rows)
             starts = {Side.ROW: self._starts(Side.ROW, origin), Side.COLUMN: columns}
@@ -99,7 +111,7 @@ class ProductKernel:
             )
         return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
 
-    def _split_program(self, row_programs: int) -> tuple[str, int]:
+    def _split_program(self, row_programs: Count) -> tuple[str, Count]:
         """Neighbouring programs share the larger factor, so that it leaves memory only once."""
         writer, program = self.writer, self.writer.program_id()
         others = [d for side in (Side.BOTH, Side.COLUMN) for d in self.tile.dims if d.side == side]
@@ -107,7 +119,7 @@ class ProductKernel:
         batches = [dim for dim in others if dim.side == Side.BOTH and not self.cells]
         others = [dim for dim in others if dim not in batches]
         column_programs = math.prod(dim.tiles for dim in others)
-        each = row_programs * column_programs
+        each = multiple(row_programs, column_programs)
         batch = digit_of(program, each, None)
         self.numbers |= tile_numbers(writer, self.tile, self.axes, batch, batches)
         within = digit_of(program, 1, each) if batches else program
@@ -119,7 +131,7 @@ class ProductKernel:
         else:
             row, column = digit_of(within, 1, row_programs), digit_of(within, row_programs, None)
         self.numbers |= tile_numbers(writer, self.tile, self.axes, column, others)
-        return row, each * math.prod(dim.tiles for dim in batches)
+        return row, multiple(each, math.prod(dim.tiles for dim in batches))
 
     def _write_depth(self) -> str:
         """Work out the taps of this program's phase. Returns the offset of the first."""

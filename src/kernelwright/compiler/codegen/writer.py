@@ -7,18 +7,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
 from kernelwright.compiler.graph.printer import Names
-from kernelwright.runtime.program import Kernel, device_function_names
+from kernelwright.runtime.program import INTEGER, Kernel, device_function_names
 
 # Masked lanes run a little past a tensor's end, so 64-bit offsets start short of 2**31.
 LARGEST_32_BIT_REACH = 2**31 - 2**24
 VECTOR_BYTES = 16  # the widest load or store
+Count = int | str  # a number, or an expression in the run-time length
 
 
 @dataclass(frozen=True)
 class Buffer:
     name: str
     spec: TensorSpec
+    zeroed: bool = False  # the launcher clears it
 
     @property
     def widest_vector(self) -> int:
@@ -28,15 +31,16 @@ class Buffer:
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    programs: int
+    programs: Count
     buffers: tuple[Buffer, ...]
 
 
 class Writer:
-    def __init__(self, name: str, wide: bool) -> None:
+    def __init__(self, name: str, wide: bool, lengths: Lengths | None) -> None:
         self.name = name
         self.wide = wide  # all index arithmetic is 64-bit
-        self.names = Names(["tl", "triton", "float", "range", *device_function_names()])
+        self.lengths = lengths  # of the first axis, if it varies
+        self.names = Names(["tl", "triton", "float", "range", LENGTH, *device_function_names()])
         self._lines: list[str] = []
         self._depth = 1
         self._known: dict[str, str] = {}
@@ -84,11 +88,20 @@ class Writer:
     def arange(self, size: int) -> str:
         return f"tl.arange(0, {size})" + ".to(tl.int64)" * self.wide
 
-    def finish(self, summary: str, programs: int, warps: int = 4, stages: int = 1) -> Launch:
+    def scaled(self, count: int) -> Count:
+        """What a count that is proportional to the first axis comes to at run time."""
+        return self.lengths.scaled(count) if self.lengths else count
+
+    def finish(self, summary: str, programs: Count, warps: int = 4, stages: int = 1) -> Launch:
         docstring = "\n    ".join(textwrap.wrap(f'"""{summary}"""', 92))
-        header = f"@triton.jit\ndef {self.name}({', '.join(self._pointers.values())}):"
-        source = "\n".join([header, f"    {docstring}", *self._lines]) + "\n"
+        decorator, parameters, lines = "@triton.jit", list(self._pointers.values()), self._lines
         dtypes = tuple(buffer.spec.dtype for buffer in self._pointers)
+        if self.lengths and any(re.search(rf"\b{LENGTH}\b", line) for line in lines):
+            decorator += f'(do_not_specialize=["{LENGTH}"])'
+            parameters, dtypes = [*parameters, LENGTH], (*dtypes, INTEGER)
+            lines = [f"    {LENGTH} = {LENGTH}.to(tl.int64)"] * self.wide + lines
+        header = f"{decorator}\ndef {self.name}({', '.join(parameters)}):"
+        source = "\n".join([header, f"    {docstring}", *lines]) + "\n"
         return Launch(
             Kernel(self.name, source, dtypes, warps, stages), programs, (*self._pointers,)
         )
@@ -117,10 +130,23 @@ def total(summands: Iterable[str | int]) -> str:
     return " + ".join(texts).replace("+ -", "- ")
 
 
-def digit_of(number: str, below: int, count: int | None) -> str:
+def multiple(count: Count, factor: int) -> Count:
+    return count * factor if isinstance(count, int) else times(count, factor)
+
+
+def blocks(count: Count, block: int) -> Count:
+    """How many blocks cover the count."""
+    if isinstance(count, int):
+        return -(-count // block)
+    return count if block == 1 else f"({count} + {block - 1}) // {block}"
+
+
+def digit_of(number: str, below: Count, count: Count | None) -> str:
     """``number // below % count``. The leading digit has no count."""
     if count == 1 or number == "0":
         return "0"
+    below = f"({below})" if isinstance(below, str) else below
+    count = f"({count})" if isinstance(count, str) else count
     quotient = number if below == 1 else f"{grouped(number)} // {below}"
     return quotient if count is None else f"{grouped(quotient)} % {count}"
 
