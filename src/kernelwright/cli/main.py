@@ -1,7 +1,7 @@
 """The ``kernelwright`` command. It imports torch only once there is work to do."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -25,6 +25,21 @@ Force = Annotated[
 AbsentCard = Annotated[
     str | None, typer.Option(help="Also write kernels for a card that is not here, such as sm_90.")
 ]
+Precision = Annotated[
+    Literal["tf32", "bf16", "fp16"] | None,
+    typer.Option(help="Allow products narrower than the model's own types."),
+]
+Frozen = Annotated[
+    bool, typer.Option("--frozen", help="Pack and fold the weights once, not on each call.")
+]
+Shapes = Annotated[
+    str | None,
+    typer.Option(help="Sizes to cover, such as 1,8,32 or batch=1:64,sequence=128:512."),
+]
+Backward = Annotated[
+    bool, typer.Option("--backward", help="Plan, verify and time forward plus backward.")
+]
+NAMED = "For a model name"
 
 
 def _show_version(wanted: bool) -> None:
@@ -44,27 +59,65 @@ def overview(
 
 @app.command()
 def optimize(
-    problem: Annotated[Path, typer.Argument(help="A file with Model and get_inputs.")],
-    out: Annotated[Path, typer.Option(help="The folder for model_new.py and report.json.")],
+    problem: Annotated[
+        str,
+        typer.Argument(
+            help="A file with Model and get_inputs, a .pt2 file, a checkpoint's folder, "
+            "timm:NAME or transformers:NAME."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for the export and report.json.")],
+    form: Annotated[
+        Literal["module", "kernels"],
+        typer.Option("--format", help="model_new.py, or a package for Hugging Face's kernels."),
+    ] = "module",
     budget: Budget = 60.0,
     device: Device = None,
     force: Force = False,
     target: AbsentCard = None,
     tf32: Tf32 = None,
+    precision: Precision = None,
+    frozen: Frozen = False,
+    shapes: Shapes = None,
+    backward: Backward = False,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="The batch size. Default: 8.", rich_help_panel=NAMED)
+    ] = None,
+    length: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tokens, samples, or pixels on a side.", rich_help_panel=NAMED),
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="Default: the checkpoint's.", rich_help_panel=NAMED),
+    ] = None,
+    random_weights: Annotated[
+        bool,
+        typer.Option("--random-weights", help="Download no weights.", rich_help_panel=NAMED),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Optimize one model, and export it."""
     with reporting(as_json) as show:
         from kernelwright.base.target import resolve_device
         from kernelwright.optimizer.job import Options
+        from kernelwright.optimizer.named import Example
         from kernelwright.optimizer.problems import optimize_problem
+        from kernelwright.optimizer.sources import resolve_source
         from kernelwright.search.workshop import Workshop
 
-        options = Options(budget, force, target)
+        options = Options(budget, force, target, precision, frozen, shapes, backward)
         chosen = resolve_device(device or (target and "cpu"))
+        source = resolve_source(problem, chosen, Example(batch, length, dtype, random_weights))
+        as_package = form == "kernels"
+        if as_package and source.is_archive:
+            raise BadInput("a package replaces the forward of a class, and a .pt2 file has none")
         with Workshop() as workshop:
-            report = optimize_problem(problem, out, chosen, options, tf32, workshop)
-        show(report, f"{report}\nWrote model_new.py and report.json to {out}")
+            report = optimize_problem(
+                source.problem, out, chosen, options, tf32, workshop, source.name, as_package
+            )
+        written = "the package" if as_package else "model_new.py"
+        show(report, f"{report}\nWrote {written} and report.json to {out}")
 
 
 @app.command()
@@ -82,6 +135,10 @@ def bench(
     force: Force = False,
     target: AbsentCard = None,
     tf32: Tf32 = None,
+    precision: Precision = None,
+    frozen: Frozen = False,
+    shapes: Shapes = None,
+    backward: Backward = False,
     as_json: AsJson = False,
 ) -> None:
     """Optimize a folder of problems, and sum up the speedups."""
@@ -92,7 +149,8 @@ def bench(
 
         if timeout is not None and not 0 <= timeout < 1e9:
             raise BadInput(f"timeout must be a number of seconds from 0 up, not {timeout}")
-        options, paths = Options(budget, force, target), problems_in(folder)
+        options = Options(budget, force, target, precision, frozen, shapes, backward)
+        paths = problems_in(folder)
         chosen = resolve_device(device or (target and "cpu"))
         out = out or home() / "bench" / digest(str(folder.resolve()))
         summary = summarize(Bench(out, chosen, options, tf32, jobs).run(paths, timeout))

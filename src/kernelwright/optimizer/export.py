@@ -43,6 +43,10 @@ class ModelNew({_ORIGINAL}):
     def forward(self, /, *args, **kwargs):
         route = dispatch_under_autograd if torch.is_grad_enabled() else dispatch
         return route(ModelNew.dispatchers, ModelNew.__base__.forward, self, args, kwargs)
+
+
+# Libraries read the signature of forward, so it stays the original's.
+ModelNew.forward.__wrapped__ = ModelNew.__base__.forward
 '''
 
 
@@ -144,6 +148,10 @@ def check_destination(folder: Path) -> None:
 
 def write_export(folder: Path, text: str, report: Mapping[str, Any]) -> None:
     files = {folder / MODEL_FILE: text, folder / REPORT_FILE: json.dumps(report, indent=2) + "\n"}
+    write_files(folder, files)
+
+
+def write_files(folder: Path, files: Mapping[Path, str]) -> None:
     try:
         write_atomically(files)
     except OSError as error:

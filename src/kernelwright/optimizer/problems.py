@@ -20,6 +20,7 @@ from kernelwright.optimizer.export import (
 )
 from kernelwright.optimizer.job import Job, Options, as_arguments, check_model
 from kernelwright.optimizer.origin import Origin
+from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
 from kernelwright.optimizer.report import Report
 from kernelwright.search.workshop import Workshop
@@ -32,10 +33,12 @@ def optimize_problem(
     options: Options,
     tf32: bool | None,
     workshop: Workshop,
+    name: str | None = None,  # for the report
+    as_package: bool = False,
 ) -> Report:
     """``tf32`` of None keeps PyTorch's defaults, or whatever the file itself sets."""
-    check_destination(folder)
-    if path.resolve() in ((folder / name).resolve() for name in (MODEL_FILE, REPORT_FILE)):
+    (check_package_destination if as_package else check_destination)(folder)
+    if path.resolve() in ((folder / file).resolve() for file in (MODEL_FILE, REPORT_FILE)):
         raise BadInput(f"the output would overwrite {path}; choose another folder")
     Settings(conv_tf32=True, cudnn_benchmark=True).apply()
     with host_memory_capped() if device.type == "cpu" else contextlib.nullcontext():
@@ -45,8 +48,14 @@ def optimize_problem(
         model, inputs = problem.build(device)
         check_model(model)
         origin = Origin(problem.source, "Model", dict(vars(problem.module)))
-        job, build = Job(model, as_arguments(inputs)), partial(build_export, model, origin)
+        job = Job(model, as_arguments(inputs))
+        build = (
+            partial(build_package, model) if as_package else partial(build_export, model, origin)
+        )
         outcome = run_pipeline(job, options, build, workshop, path)
-    outcome.report["model"] = path.stem
-    write_export(folder, export_text(origin, outcome.plans), outcome.report)
+    outcome.report["model"] = name or path.stem
+    if as_package:
+        write_package(folder, type(model), outcome.plans, outcome.report)
+    else:
+        write_export(folder, export_text(origin, outcome.plans), outcome.report)
     return outcome.report
