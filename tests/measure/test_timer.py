@@ -10,7 +10,7 @@ import torch
 from kernelwright.base.settings import Settings
 from kernelwright.measure.floor import BANDWIDTH, Floor, FlopCount, floor
 from kernelwright.measure.lock import RESERVED_CORE, DeviceLock, leave_reserved_core
-from kernelwright.measure.timer import Estimate, peak_memory, speedup, time_calls
+from kernelwright.measure.timer import Estimate, peak_memory, speedup, time_calls, time_replays
 
 CPU = torch.device("cpu")
 
@@ -29,6 +29,23 @@ def test_host_time_counts(device):
     samples = time_calls({"sleep": lambda: time.sleep(0.002)}, device, rounds=4)["sleep"]
     assert len(samples) == 4
     assert min(samples) > 1.5
+
+
+@pytest.mark.gpu
+def test_a_replay_counts_device_time_per_call_and_no_host_time():
+    device = torch.device("cuda:0")
+
+    def on_device():
+        torch.cuda._sleep(10**6)  # cycles
+
+    def on_both():
+        time.sleep(0.01)
+        on_device()
+
+    expected = statistics.median(time_calls({"device": on_device}, device, rounds=5)["device"])
+    samples = time_replays([on_both] * 4, device, rounds=5)
+    assert len(samples) == 5
+    assert statistics.median(samples) == pytest.approx(expected, rel=0.2)
 
 
 @pytest.mark.gpu

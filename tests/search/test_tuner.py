@@ -1,22 +1,32 @@
 """The tuner's decisions, with a made-up card in place of the workers."""
 
+import functools
 import itertools
+import sys
+import threading
 import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelwright.base.files import digest
+from kernelwright.base.store import Store, Trial
 from kernelwright.base.target import Target
+from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerError, WorkerTimeout
+from kernelwright.measure.timer import NOT_CAPTURED
+from kernelwright.search import campaign, prospects
 from kernelwright.search import tuner as tuning
-from kernelwright.search.candidates import Candidate, candidate_named
+from kernelwright.search.candidates import Candidate, Proposer, candidate_named, is_library
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.workshop import Workshop
 from tests.support import TF32, region_of
 
+CARD = torch.device("cuda:0")
 NO_MEMORY = WorkerError("OutOfMemoryError: CUDA out of memory.")
 
 
@@ -26,11 +36,21 @@ class Card:
     def __init__(self):
         self.timed, self.verified, self.library_ms, self.seconds = [], [], 5.0, 0.0
         self.faults, self.library_fault, self.wrong = iter(()), None, 0
-        self.compile_seconds = 0.0
+        self.compile_seconds, self.free_bytes = 0.0, 2**36
+        self.log, self.replayed = [], set()  # each step, with the name of its program
+        self.before_step = lambda step, name: None
 
-    def call(self, function, timeout, program=None, **_):
+    def steps(self, step):
+        return [name for each, name in self.log if each == step]
+
+    def call(self, function, timeout, program=None, device_time=None, **_):
         if function == "ceiling":
             return 1e12
+        step = function.removesuffix("_program") if program["kernels"] else "library"
+        self.log.append((step, program["name"]))
+        self.before_step(step, program["name"])
+        if function == "time_program":
+            self.replayed.add(device_time)
         if not program["kernels"]:
             if self.library_fault:
                 raise self.library_fault
@@ -55,6 +75,7 @@ def card(monkeypatch):
     monkeypatch.setattr(Worker, "call", lambda _, *args, **given: card.call(*args, **given))
     monkeypatch.setattr(Worker, "start", lambda _: None)
     monkeypatch.setattr(Target, "of", lambda _: Target.named("sm_90"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (card.free_bytes, 2**36))
     return card
 
 
@@ -66,7 +87,7 @@ def region():
 
 def searched(region, budget=60.0, **options):
     with Workshop(3) as workshop:
-        tuner = Tuner(torch.device("cuda:0"), TF32, workshop, **options)
+        tuner = Tuner(CARD, TF32, workshop, **options)
         tuner.search({region: 1}, budget)
         winner = tuner.winner(region, guess=True)
     return tuner, winner and winner.name
@@ -156,7 +177,7 @@ def test_a_library_at_the_floor_ends_the_search_without_a_guess(card, region):
 def test_a_kernel_wins_only_where_the_library_was_timed(card, region):
     card.library_fault = NO_MEMORY
     with Workshop(3) as workshop:
-        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner = Tuner(CARD, TF32, workshop)
         tuner.search({region: 1}, 60.0)
         assert tuner.winners([region], lambda _: False) == {}
         assert tuner.gain_ms(region) is None
@@ -167,14 +188,14 @@ def test_a_kernel_wins_only_where_the_library_was_timed(card, region):
 
 
 def test_ctrl_c_keeps_the_best_so_far(card, region, monkeypatch):
-    wait, waits = tuning.wait, itertools.count()
+    wait, waits = campaign.wait, itertools.count()
 
     def interrupted(*args, **keywords):
         if len(card.timed) >= 3 and next(waits) == 0:
             raise KeyboardInterrupt
         return wait(*args, **keywords)
 
-    monkeypatch.setattr(tuning, "wait", interrupted)
+    monkeypatch.setattr(campaign, "wait", interrupted)
     tuner, winner = searched(region)
     assert tuner.interrupted
     assert winner in card.timed
@@ -192,9 +213,9 @@ def test_a_real_fault_on_the_card_costs_one_candidate():
     broken = replace(kernel, source=f"{kernel.source}    {trap}\n")
     bad = Candidate("broken", replace(good.program, kernels=(broken,)))
     with Workshop(1) as workshop:
-        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner = Tuner(CARD, TF32, workshop)
         for candidate in (bad, good):
-            tuner._time(region, candidate, workshop.runner.worker)
+            tuner.time(region, candidate, workshop.runner.worker)
     assert sorted(outcomes(tuner, region)) == ["crashed", "timed"]
 
 
@@ -203,7 +224,7 @@ def test_no_region_is_charged_for_a_search_whose_library_lacked_memory(card, reg
     other = region_of(lambda x, w: F.conv2d(x, w).abs(), inputs, TF32)[0]
     card.library_fault = NO_MEMORY
     with Workshop(3) as workshop:
-        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner = Tuner(CARD, TF32, workshop)
         tuner.search({region: 1, other: 1}, 60.0)
     assert [tuner.store.search(each.key) for each in (region, other)] == [(0.0, False)] * 2
 
@@ -212,7 +233,7 @@ def test_no_region_is_charged_for_a_search_whose_library_lacked_memory(card, reg
 def test_a_search_is_charged_for_the_trials_that_had_memory(card, region, starved):
     card.faults, card.seconds = itertools.repeat(NO_MEMORY, starved), 0.05
     with Workshop(3) as workshop:
-        tuner = Tuner(torch.device("cuda:0"), TF32, workshop)
+        tuner = Tuner(CARD, TF32, workshop)
         began = time.monotonic()
         tuner.search({region: 1}, 60.0)
         took = time.monotonic() - began
@@ -227,3 +248,271 @@ def test_a_lack_of_memory_is_not_held_against_a_candidate(card, region):
     assert list(tuner.out_of_memory) == card.timed[:1]
     assert card.timed[0] not in tuner.store.trials(region.key)
     assert card.timed[0] in searched(region)[0].store.trials(region.key)
+
+
+def lookalikes(region, count):
+    """Regions that the tuner takes for distinct, at no cost of capturing each."""
+    copies = [replace(region) for _ in range(count)]
+    for index, copy in enumerate(copies):
+        vars(copy).update(vars(region), key=digest(region.key, index))
+    return copies
+
+
+@pytest.fixture
+def proposals(region, monkeypatch):
+    """Limits each region to so many schedules that run, and spares the cost model's time."""
+    proposer, schedules, ranked_for = Proposer(region, Target.named("sm_90")), [], []
+    generated = functools.cache(functools.partial(candidate_named, region))
+
+    def named(other, name):
+        if is_library(name):
+            return candidate_named(other, name)
+        return Candidate(name, replace(generated(name).program, name=program_name(other)))
+
+    class FewProposals:
+        def __init__(self, region, _):
+            ranked_for.append(region)
+            self.region, self.left = region, iter(schedules)
+
+        def propose(self, trials, _):
+            name = next((name for name in self.left if name not in trials), None)
+            return name and named(self.region, name)
+
+    def limit(count):
+        first = Schedule.parse(proposer.propose({}, None).name)
+        varied = itertools.product((4, 8), (False, True), (16, 32, 64), (2, 3, 4, 5))
+        for warps, swap, depth, stages in itertools.islice(varied, count):
+            changes = {"warps": warps, "swap": swap, "tile": (64, 64, depth), "pipeline": stages}
+            schedules.append(str(replace(first, **changes)))
+        return ranked_for
+
+    for module in (prospects, tuning):
+        monkeypatch.setattr(module, "Proposer", FewProposals)
+    monkeypatch.setattr(tuning, "candidate_named", named)
+    return limit
+
+
+def tuned(uses, budget=60.0, cores=3, guess=False, **options):
+    with Workshop(cores) as workshop:
+        tuner = Tuner(CARD, TF32, workshop, **options)
+        tuner.search(uses, budget)
+        return tuner, tuner.winners(uses, lambda _: guess)
+
+
+def interrupt_after(card, monkeypatch, compilations):
+    """Ends a search at a given amount of work, which no budget in seconds could."""
+    turn = campaign.Campaign._turn
+
+    def interrupted(self, deadline):
+        if len(card.steps("compile")) >= compilations:
+            raise KeyboardInterrupt
+        turn(self, deadline)
+
+    monkeypatch.setattr(campaign.Campaign, "_turn", interrupted)
+
+
+def test_the_budget_follows_the_time(card, region, proposals, monkeypatch):
+    proposals(48)
+    interrupt_after(card, monkeypatch, 52)
+    light, heavy, middling = lookalikes(region, 3)
+    tuner, _ = tuned({light: 1, heavy: 9, middling: 3}, cores=2)
+    compiled = Counter(card.steps("compile"))
+    counts = [compiled[program_name(each)] for each in (heavy, middling, light)]
+    assert counts == pytest.approx([36, 12, 4], abs=4)
+    seconds = [tuner.store.search(each.key)[0] for each in (heavy, middling, light)]
+    assert seconds[0] > seconds[1] > seconds[2] > 0
+
+
+def test_a_region_near_its_floor_yields_to_one_far_above(card, region, proposals, monkeypatch):
+    proposals(48)
+    interrupt_after(card, monkeypatch, 20)
+    near, far = lookalikes(region, 2)
+    with Workshop(2) as workshop:
+        tuner = Tuner(CARD, TF32, workshop)
+        least = tuner.floor(campaign.region_work(near)).ms
+        tuner.store.add_trial(near.key, Trial("tile(64,64,32)", "timed", 1.01 * least))
+        tuner.search({near: 2, far: 1}, 60.0)
+    assert card.steps("compile").count(program_name(far)) >= 16
+
+
+def test_each_heavy_region_has_a_first_kernel_before_any_has_a_second(card, region, proposals):
+    proposals(4)
+    uses = dict(zip(lookalikes(region, 3), (3, 10, 4), strict=True))
+    tuned(uses, cores=2, force=True)
+    heaviest_first = [program_name(each) for each in sorted(uses, key=uses.get, reverse=True)]
+    assert card.steps("compile")[:3] == card.steps("library")[:3] == heaviest_first
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_the_baseline_keeps_the_layout_of_the_input(card, proposals, layout):
+    proposals(1)
+    x, weight = torch.empty(8, 64, 32, 32), torch.empty(64, 64, 3, 3)
+    x = x.contiguous(memory_format=torch.channels_last) if layout == "channels_last" else x
+    regions = lookalikes(region_of(lambda x, w: F.conv2d(x, w).relu(), (x, weight), TF32)[0], 2)
+    store, first = Tuner(CARD, TF32, None).store, []
+
+    def look(step, _):
+        if step == "library" and len(card.steps(step)) == 3:
+            first.extend(name for r in regions for name in store.trials(r.key) if "library" in name)
+
+    card.before_step = look
+    tuned(dict.fromkeys(regions, 1))
+    assert first == [f"library({layout})"] * 2
+
+
+def test_repeated_regions_are_tuned_once(card, region, proposals):
+    proposals(3)
+    repeats = [replace(region) for _ in range(5)]
+    _, winners = tuned(dict.fromkeys(repeats, 1))
+    assert list(winners) == repeats
+    steps = Counter(step for step, _ in card.log)
+    assert steps == {"library": 2, "compile": 3, "time": 3, "verify": 1}
+
+
+def test_a_spent_budget_is_not_spent_again_on_many_regions(card, region, proposals):
+    ranked_for = proposals(48)
+    card.compile_seconds = 0.1
+    card.before_step = lambda step, _: time.sleep(0.2 * (step == "library"))
+    uses = dict.fromkeys(lookalikes(region, 200), 1)
+    began = time.monotonic()
+    tuner, winners = tuned(uses, budget=1.0)
+    took = time.monotonic() - began
+    assert 1.0 <= sum(tuner.store.search(each.key)[0] for each in uses) < min(took, 3.0)
+    # Work goes to the regions that can win: no more than one librarian reaches in the time.
+    assert max(len(winners), len(ranked_for)) <= len(card.steps("library")) <= 6
+    card.log.clear()
+    assert tuned(uses, budget=1.0)[1] == winners
+    assert card.log == []
+
+
+def test_the_cost_of_scheduling_is_linear_in_the_regions(card, region, proposals, monkeypatch):
+    proposals(2)
+    costs, run = Counter(), Store._run
+
+    def counted_run(*given):
+        rows = run(*given)
+        costs["rows"] += 1 + len(rows)
+        return rows
+
+    def count_lines(frame, event, _):
+        costs["lines"] += event == "line"
+        return count_lines if frame.f_globals["__name__"].startswith(campaign.__package__) else None
+
+    def cost_per_region(regions):
+        costs.clear()
+        tracer = sys.gettrace()
+        sys.settrace(count_lines)
+        try:
+            tuner, winners = tuned(dict.fromkeys(regions, 1))
+        finally:
+            sys.settrace(tracer)
+        each = {name: cost / len(regions) for name, cost in costs.items()}
+        assert list(winners) == regions
+        assert all(tuner.store.search(region.key)[1] for region in regions)
+        return each
+
+    monkeypatch.setattr(Store, "_run", counted_run)
+    regions = lookalikes(region, 220)
+    few, many = cost_per_region(regions[:20]), cost_per_region(regions[20:])
+    assert many["rows"] < 1.2 * few["rows"]
+    assert many["lines"] < 1.5 * few["lines"]
+
+
+def test_compilers_and_librarians_all_work_at_once(card, region, proposals):
+    proposals(1)
+    meeting, met = threading.Barrier(8 + 6), threading.Event()
+
+    def meet(step, _):
+        if step in ("compile", "library") and not met.is_set():
+            meeting.wait(timeout=30)
+            met.set()
+
+    card.before_step = meet
+    assert len(tuned(dict.fromkeys(lookalikes(region, 20), 1), cores=16)[1]) == 20
+    assert met.is_set()
+
+
+@pytest.mark.parametrize(
+    ("device", "cores", "regions", "free_gib", "count"),
+    [
+        ("cuda", 16, 1, 64, 1),
+        ("cuda", 16, 9, 64, 3),
+        ("cuda", 64, 99, 64, 6),
+        ("cuda", 4, 99, 64, 1),
+        ("cuda", 16, 99, 9, 2),
+        ("cpu", 16, 99, 64, 1),
+    ],
+)
+def test_librarians_are_limited(card, device, cores, regions, free_gib, count):
+    card.free_bytes = free_gib * 2**30
+    assert len(Workshop(cores).librarians(torch.device(device), regions)) == count
+
+
+def test_only_the_first_librarian_keeps_its_context(card, region, proposals, monkeypatch):
+    proposals(1)
+    stopped = []
+    monkeypatch.setattr(Worker, "stop", lambda worker: stopped.append(worker))
+    with Workshop(8) as workshop:
+        Tuner(CARD, TF32, workshop).search(dict.fromkeys(lookalikes(region, 9), 1), 60.0)
+        assert [lane.worker in stopped for lane in workshop.librarians(CARD, 9)] == [0, 1, 1]
+
+
+def test_a_region_whose_library_fails_is_left_alone(card, region, proposals):
+    proposals(48)
+    card.library_fault, card.compile_seconds = WorkerError("InductorError"), 0.1
+    uses = dict.fromkeys(lookalikes(region, 2), 1)
+    assert tuned(uses)[1] == {}
+    assert len(card.steps("compile")) < 48
+    assert len(tuned(uses, budget=0, guess=True)[1]) == 2
+
+
+def test_another_layout_is_no_baseline(card, region):
+    with Workshop(3) as workshop:
+        tuner = Tuner(CARD, TF32, workshop)
+        for name, ms in (("library(channels_last)", 9.0), (str(Schedule()), 2.0)):
+            tuner.store.add_trial(region.key, Trial(name, "timed", ms))
+        assert tuner.winner(region, guess=False) is None
+        tuner.store.add_trial(region.key, Trial("library(channels_first)", "timed", 3.0))
+        assert tuner.winner(region, guess=False).name == str(Schedule())
+        assert tuner.gain_ms(region) == 1.0
+
+
+def test_guesses_are_compiled_side_by_side(card, region, proposals):
+    proposals(1)
+    meeting = threading.Barrier(3)
+    card.before_step = lambda step, _: step == "compile" and meeting.wait(timeout=30)
+    uses = dict.fromkeys(lookalikes(region, 6), 1)
+    assert len(tuned(uses, budget=0, cores=4, guess=True, force=True)[1]) == 6
+
+
+def test_late_verifications_yield_to_the_library(card, region, proposals, monkeypatch):
+    proposals(1)
+    monkeypatch.setattr(tuning, "VERIFICATION_SECONDS", 0.5)
+    card.before_step = lambda step, _: time.sleep(0.6 * (step == "verify"))
+    uses = dict(zip(lookalikes(region, 4), (1, 4, 2, 3), strict=True))
+    tuner, winners = tuned(uses, cores=2)
+    kernels = [uses[each] for each, winner in winners.items() if winner.program.kernels]
+    assert (len(winners), kernels) == (4, [4, 3])
+    assert [tuner.gain_ms(each) for each in uses] == [0, 3.5, 0, 3.5]
+
+
+def test_device_times_are_kept_apart_from_the_others(card, region, proposals):
+    proposals(2)
+    tuned({region: 1})
+    assert card.replayed == {False}
+    card.replayed.clear()
+    card.log.clear()
+    tuned({region: 1}, device_time=True)
+    assert card.replayed == {True}
+    assert (len(card.steps("library")), len(card.steps("time"))) == (2, 2)
+
+
+def test_a_failed_capture_costs_one_candidate_and_its_process(card, region, monkeypatch):
+    card.faults, stopped = iter([WorkerError(f"{NOT_CAPTURED}: it synchronizes")]), []
+    monkeypatch.setattr(Worker, "stop", lambda worker: stopped.append(worker))
+    with Workshop(3) as workshop:
+        tuner = Tuner(CARD, TF32, workshop, device_time=True)
+        tuner.search({region: 1}, 60.0)
+        assert stopped.count(workshop.runner.worker) == 1
+    assert NOT_CAPTURED in tuner.store.trials(region.key)[card.timed[0]].detail
+    assert outcomes(tuner, region).count("failed") == 1

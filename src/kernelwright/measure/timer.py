@@ -1,7 +1,7 @@
 """The one timer. Contenders take turns in random order, so drift reaches all of them alike.
 
 A sample is the time per call in a short run of back-to-back calls, after one untimed call. Host
-time therefore counts wherever the device has to wait for it.
+time therefore counts wherever the device has to wait for it. Only ``time_replays`` leaves it out.
 """
 
 import functools
@@ -14,8 +14,11 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelwright.base.errors import KernelwrightError, describe
+
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
+NOT_CAPTURED = "cannot be captured in a CUDA graph"
 RECOVERY_SECONDS_PER_BYTE = 0.25 / 80e9  # of the card; an H100 with 80 GB took up to 0.08 s
 # Bound here, before any candidate can replace them.
 _clock, _synchronize, _Event = time.perf_counter, torch.cuda.synchronize, torch.cuda.Event
@@ -90,6 +93,42 @@ def time_calls(
     return samples
 
 
+def time_replays(calls: Sequence[Call], device: torch.device, rounds: int) -> list[float]:
+    """Device milliseconds per call: one sample for each replay of a CUDA graph of all the calls.
+
+    A replay starts with a cold cache, so only what its calls share is warm. The eviction also
+    keeps the device busy while the host launches the graph. If the capture fails, the process
+    is not fit for further work on the card.
+    """
+    with torch.cuda.device(device):
+        graph = _captured(calls, device)
+        ballast = _new_ballast(device)  # not kept, since several workers share the card
+        samples = [time_span(ballast.sum, graph.replay, device) for _ in range(1 + rounds)]
+    return [ms / len(calls) for ms in samples[1:]]  # the first replay uploads the graph
+
+
+def _captured(calls: Sequence[Call], device: torch.device) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    _synchronize()  # the inputs were written on another stream
+    with torch.cuda.stream(stream):
+        calls[0]()  # libraries choose their engines, and make this stream's workspace
+        try:
+            with torch.cuda.graph(graph, stream=stream):
+                for call in calls:
+                    call()
+        except RuntimeError as error:
+            # Ending a spoilt capture raises too, and hides the cause.
+            cause = describe(error.__context__ or error)
+            raise KernelwrightError(f"{NOT_CAPTURED}: {cause}") from error
+    return graph
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
 def evict_cache(device: torch.device) -> None:
     """By reading, which unlike writing leaves no dirty lines for the next kernel to store."""
     _ballast(device).sum()
@@ -104,10 +143,12 @@ def await_full_bandwidth(device: torch.device) -> None:
         evict_cache(device)
 
 
-@functools.cache
-def _ballast(device: torch.device) -> torch.Tensor:
+def _new_ballast(device: torch.device) -> torch.Tensor:
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     return torch.ones(cache_bytes, device=device)  # four times its size
+
+
+_ballast = functools.cache(_new_ballast)
 
 
 def peak_memory(call: Call, device: torch.device) -> int | None:

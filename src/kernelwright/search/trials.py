@@ -1,5 +1,6 @@
 """What workers do with a candidate: compile it, time it and verify it. Arguments are JSON."""
 
+import functools
 import importlib
 import statistics
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.floor import measure_ceiling
 from kernelwright.measure.lock import DeviceLock, load_libraries
-from kernelwright.measure.timer import peak_memory, time_calls
+from kernelwright.measure.timer import Call, peak_memory, time_calls, time_replays
 from kernelwright.runtime.build import compile_kernel, preload, resources
 from kernelwright.runtime.dispatch import FusedOperator
 from kernelwright.runtime.interpreter import interpreted
@@ -23,6 +24,7 @@ from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs, sampling
 
 MOST_SPILLED_BYTES = 400  # per thread; a few spills in a long tail cost little
+MOST_REPLAYED_CALLS, MOST_REPLAYED_BYTES = 10, 2**28  # of one graph, and of its calls' inputs
 Json = dict[str, Any]
 
 
@@ -82,8 +84,29 @@ def _load(program: Program, region: Json, device: torch.device) -> Callable[...,
     return FusedOperator(launcher, inputs, outputs)
 
 
-def time_program(program: Json, region: Json) -> tuple[float, int | None]:
-    """Milliseconds per call, and peak bytes."""
+def calls_as_in_a_model(
+    function: Callable[..., Any], region: Json, inputs: tuple[torch.Tensor, ...]
+) -> list[Call]:
+    """They share their activations, and each has weights of its own.
+
+    Within a model the layer before has just left the activations in the cache, while the weights
+    were last read a whole pass ago.
+    """
+    size = sum(TensorSpec.from_json(spec).nbytes for spec in region["inputs"].values())
+    calls: list[Call] = [functools.partial(function, *inputs)]
+    for _ in range(min(MOST_REPLAYED_BYTES // max(size, 1), MOST_REPLAYED_CALLS) - 1):
+        choices = zip(
+            region["inputs"], inputs, random_inputs(region, inputs[0].device), strict=True
+        )
+        given = [own if "weight" in name else shared for name, shared, own in choices]
+        calls.append(functools.partial(function, *given))
+    return calls
+
+
+def time_program(
+    program: Json, region: Json, device_time: bool = False
+) -> tuple[float, int | None]:
+    """Milliseconds per call, and peak bytes. ``device_time`` leaves the host's share out."""
     device, loaded = _enter(region["device"], region["threads"]), Program.from_json(program)
     if not loaded.kernels:
         torch.compiler.reset()  # or a long-lived worker would reach Dynamo's limits
@@ -95,7 +118,10 @@ def time_program(program: Json, region: Json) -> tuple[float, int | None]:
             with lock.held_except_while_compiling():
                 function(*inputs)
         calls = {"trial": lambda: function(*inputs)}
-        samples = time_calls(calls, device, rounds=3)["trial"]
+        if device_time:
+            samples = time_replays(calls_as_in_a_model(function, region, inputs), device, rounds=5)
+        else:
+            samples = time_calls(calls, device, rounds=3)["trial"]
         return statistics.median(samples), peak_memory(calls["trial"], device)
 
     lock = DeviceLock(device, report_wait)

@@ -6,9 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 
+import torch
+
 from kernelwright.judge.workers import START_SECONDS, Worker
 
-MOST_COMPILERS = 8
+MOST_COMPILERS, MOST_LIBRARIANS = 8, 6
+REGIONS_PER_LIBRARIAN = 3  # for fewer, one more is hardly worth its start
+CONTEXT_BYTES = 2**30  # set aside on the card for a process that has cuDNN and cuBLAS loaded
+CONTEXTS_SHARE = 0.125  # of the card's free memory, which further librarians may take
 TRIALS = "kernelwright.search.trials"
 INDUCTOR = "torch._inductor.compile_fx"
 Result = TypeVar("Result")
@@ -51,22 +56,39 @@ def _warm_up(device: str, module: str, worker: Worker) -> None:
 
 class Workshop:
     def __init__(self, cores: int | None = None) -> None:
-        count = min(max((cores or usable_cores()) - 1, 1), MOST_COMPILERS)
+        self.cores = cores or usable_cores()
+        count = min(max(self.cores - 1, 1), MOST_COMPILERS)
         self.compilers = [Lane({"CUDA_VISIBLE_DEVICES": ""}) for _ in range(count)]
         self.runner = Lane()
-        # Inductor takes many seconds per candidate, so it has a process to itself.
-        self.librarian = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+        # Inductor takes many seconds per candidate, so it has processes to itself.
+        self._librarians = [
+            Lane({"TORCHINDUCTOR_COMPILE_THREADS": "1"}) for _ in range(MOST_LIBRARIANS)
+        ]
+
+    def librarians(self, device: torch.device, regions: int) -> list[Lane]:
+        """As many as pay. On the CPU, one's compilation would show in another's timing."""
+        count = min(regions // REGIONS_PER_LIBRARIAN, 2 * self.cores // 5)
+        if count <= 1 or device.type != "cuda":
+            return self._librarians[:1]
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        return self._librarians[: min(count, 1 + int(CONTEXTS_SHARE * free_bytes / CONTEXT_BYTES))]
+
+    def dismiss_librarians(self) -> None:
+        """Their contexts go back to the card. The first stays for the next search, if idle."""
+        for index, lane in enumerate(self._librarians):
+            if index or lane.pending:
+                lane.abandon()
 
     def start(self, device: str) -> None:
         """Ahead of need, so that a search does not spend its budget on their imports."""
         for lane in self.compilers:
             lane.worker.start()
-        for lane, module in ((self.runner, "triton"), (self.librarian, INDUCTOR)):
+        for lane, module in ((self.runner, "triton"), (self._librarians[0], INDUCTOR)):
             lane.submit(functools.partial(_warm_up, device, module))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for lane in (*self.compilers, self.runner, self.librarian):
+        for lane in (*self.compilers, self.runner, *self._librarians):
             lane.abandon()

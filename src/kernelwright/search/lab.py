@@ -1,0 +1,177 @@
+"""The steps of a trial. Workers carry them out, and each result goes into the store at once."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from kernelwright.base.errors import tells_of_no_memory
+from kernelwright.base.files import digest, package_digest
+from kernelwright.base.progress import progress
+from kernelwright.base.settings import Settings
+from kernelwright.base.store import Outcome, Store, Trial
+from kernelwright.base.target import Target
+from kernelwright.base.version import VERSION
+from kernelwright.compiler.graph.regions import Region
+from kernelwright.judge.workers import (
+    Worker,
+    WorkerCrashed,
+    WorkerError,
+    WorkerStopped,
+    WorkerTimeout,
+)
+from kernelwright.measure.floor import Floor, floor
+from kernelwright.measure.timer import NOT_CAPTURED
+from kernelwright.search.candidates import Candidate, is_library
+from kernelwright.search.trials import describe_region
+from kernelwright.search.workshop import Workshop
+
+# Seconds after which a step counts as hung.
+COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 300.0, 300.0
+# When one of these changes, a candidate's name may mean other code.
+CANDIDATE_CODE = ("compiler/**/*.py", "runtime/device_functions.py", "search/candidates.py")
+
+
+@functools.cache
+def software() -> dict[str, str]:
+    installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
+    triton = next(iter(metadata.distributions(name="triton")), None)
+    return installed | ({"triton": triton.version} if triton else {})
+
+
+def failed_trial(name: str, error: WorkerError) -> Trial:
+    outcomes: dict[type, Outcome] = {WorkerTimeout: "timeout", WorkerCrashed: "crashed"}
+    return Trial(name, outcomes.get(type(error), "failed"), detail=str(error))
+
+
+def compile_trial(candidate: Candidate, target: Target, worker: Worker) -> Trial | None:
+    """The trial that ends here, if the candidate is not fit to run."""
+    limits = {"capability": target.capability, "shared_bytes": target.shared_bytes}
+    try:
+        program = asdict(candidate.program)
+        flaw = worker.call("compile_program", COMPILE_TIMEOUT, program=program, **limits)
+    except WorkerStopped:
+        raise
+    except WorkerError as error:
+        return failed_trial(candidate.name, error)
+    return Trial(candidate.name, "pruned", detail=flaw) if flaw else None
+
+
+def announce(candidate: Candidate, trial: Trial) -> None:
+    result = f"{trial.ms:.3f} ms" if trial.ms else f"{trial.outcome} ({trial.detail})"
+    progress(f"{candidate.program.name}: {result} with {candidate.name}")
+
+
+@dataclass
+class Lab:
+    """The methods that take a worker run in the thread of its lane."""
+
+    device: torch.device
+    settings: Settings
+    workshop: Workshop
+    force: bool = False  # only generated kernels may win
+    most_bytes: float = math.inf  # that a winner may allocate
+    device_time: bool = False  # on a card, trials are replayed from a CUDA graph
+    out_of_memory: dict[str, str] = field(default_factory=dict)  # the message, by candidate
+
+    def __post_init__(self) -> None:
+        self.target = Target.of(self.device)
+        self.on_card = self.device.type == "cuda"
+        code = package_digest(*CANDIDATE_CODE)
+        machine = self.target.name, software(), code, self.settings.cudnn_benchmark
+        self._stores = {replays: Store(digest(*machine, replays)) for replays in (False, True)}
+        # By region's key, whether each candidate that ran lacked memory.
+        self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
+
+    @property
+    def _replays(self) -> bool:
+        return self.device_time and self.on_card
+
+    @property
+    def store(self) -> Store:
+        """Times with and without the host's share are never compared."""
+        return self._stores[self._replays]
+
+    def floor(self, amounts: Mapping[str, int]) -> Floor:
+        return floor(amounts, self._ceiling)
+
+    def _ceiling(self, name: str) -> float:
+        store = self._stores[False]  # a ceiling is measured in one way only
+        if (known := store.ceilings().get(name)) is not None:
+            return known
+        given = {"name": name, "device": str(self.device), "threads": torch.get_num_threads()}
+        task = self.workshop.runner.submit(lambda w: w.call("ceiling", VERIFY_TIMEOUT, **given))
+        store.set_ceiling(name, task.result())
+        return float(task.result())
+
+    def could_win(self, trial: Trial) -> bool:
+        fits = (trial.peak_bytes or 0) <= self.most_bytes or is_library(trial.candidate)
+        return trial.ms is not None and trial.outcome in ("timed", "verified") and fits
+
+    def ranked(self, region: Region, library: bool | None = None) -> list[Trial]:
+        """The trials that could win, fastest first: of the library, of the others, or all."""
+        trials = [
+            trial
+            for trial in self.store.trials(region.key).values()
+            if self.could_win(trial) and library in (None, is_library(trial.candidate))
+        ]
+        return sorted(trials, key=lambda trial: trial.ms or 0.0)
+
+    def lost_share(self, region: Region) -> float:
+        """Of a search, to a lack of memory. The library may need all of one to compile."""
+        ran = dict(self._starved[region.key])  # a trial may still be ending
+        if any(starved and is_library(name) for name, starved in ran.items()):
+            return 1.0
+        return sum(ran.values()) / max(len(ran), 1)
+
+    def compile(self, region: Region, candidate: Candidate, worker: Worker) -> Trial | None:
+        """The trial that ends here, if the candidate is not fit to run."""
+        if trial := compile_trial(candidate, self.target, worker):
+            self.store.add_trial(region.key, trial)
+        return trial
+
+    def time(self, region: Region, candidate: Candidate, worker: Worker) -> Trial:
+        timeout = LIBRARY_TIMEOUT if is_library(candidate.name) else TRIAL_TIMEOUT
+        given = self._arguments(region, candidate) | {"device_time": self._replays}
+        try:
+            trial = Trial(candidate.name, "timed", *worker.call("time_program", timeout, **given))
+        except WorkerStopped:
+            raise
+        except WorkerError as error:
+            trial = failed_trial(candidate.name, error)
+            if NOT_CAPTURED in trial.detail:
+                worker.stop()  # torch's allocator and generator may think that it still captures
+        self._record(region, trial)
+        return trial
+
+    def verify(self, region: Region, candidate: Candidate, trial: Trial, worker: Worker) -> bool:
+        given = self._arguments(region, candidate)
+        try:
+            failure = worker.call("verify_program", VERIFY_TIMEOUT, **given)
+            trial = replace(trial, outcome="wrong" if failure else "verified", detail=failure or "")
+        except WorkerStopped:
+            raise
+        except WorkerError as error:
+            trial = failed_trial(candidate.name, error)
+        if trial.outcome != "verified":
+            progress(f"{candidate.program.name}: dropped {candidate.name}: {trial.detail}")
+        self._record(region, trial)
+        return trial.outcome == "verified"
+
+    def _arguments(self, region: Region, candidate: Candidate) -> dict[str, Any]:
+        described = describe_region(region, self.device, self.settings)
+        return {"program": asdict(candidate.program), "region": described}
+
+    def _record(self, region: Region, trial: Trial) -> None:
+        """Another process may hold the card's memory, so a lack of it is not stored."""
+        starved = self._starved[region.key][trial.candidate] = tells_of_no_memory(trial.detail)
+        if starved:
+            self.out_of_memory[trial.candidate] = trial.detail
+        else:
+            self.out_of_memory.pop(trial.candidate, None)
+            self.store.add_trial(region.key, trial)
