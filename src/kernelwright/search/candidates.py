@@ -11,6 +11,7 @@ from kernelwright.compiler.codegen.generate import generate, program_name
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.pattern import Pattern, choice_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.space import neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
@@ -25,7 +26,7 @@ _LAYOUTS = {4: "channels_last", 5: "channels_last_3d"}
 
 @dataclass(frozen=True)
 class Candidate:
-    name: str  # a schedule's steps, or "library" and a layout
+    name: str  # a schedule's steps, a pattern's choice, or "library" and a layout
     program: Program
 
 
@@ -33,36 +34,44 @@ def is_library(name: str) -> bool:
     return name.startswith(LIBRARY)
 
 
-def library_candidates(region: Region) -> list[Candidate]:
-    anchor, name = region.computation.anchor, program_name(region)
+def _layouts(region: Region) -> dict[str, list[str]]:
+    """By candidate, the lines that put the factors into its layout."""
+    anchor = region.computation.anchor
     rank = len(region.inputs[anchor.rows].shape)
     if not (isinstance(anchor, Convolution) and rank == anchor.rank and rank in _LAYOUTS):
-        layouts = {LIBRARY: ""}
-    else:
-        layouts = {f"{LIBRARY}(channels_last)": _LAYOUTS[rank]}
-        layouts[f"{LIBRARY}(channels_first)"] = "contiguous_format"
+        return {LIBRARY: []}
+    formats = {"channels_last": _LAYOUTS[rank], "channels_first": "contiguous_format"}
+    return {
+        f"{LIBRARY}({label})": [
+            f"{factor} = {factor}.contiguous(memory_format=torch.{layout})"
+            for factor in dict.fromkeys((anchor.rows, anchor.columns))
+        ]
+        for label, layout in formats.items()
+    }
+
+
+def library_candidates(region: Region) -> list[Candidate]:
+    name, given = program_name(region), ", ".join(region.inputs)
     # In another layout a view may need a copy.
     specification = region.source(f"{name}_reference").replace("aten.view.", "aten.reshape.")
-    given = ", ".join(region.inputs)
+    call = f"results = {name}_reference({given})"
+    options = 'dynamic=False, fullgraph=True, options={"layout_optimization": False}'
+    decorator = f"@torch.compile({options})\n"
+    if isinstance(region, Pattern):
+        bodies = {LIBRARY: [call]}
+        bodies |= {f"{LIBRARY}({label})": lines for label, lines in region.library_calls().items()}
+        decorator *= region.compiles_library
+    else:
+        bodies = {label: [*lines, call] for label, lines in _layouts(region).items()}
     results = [
-        f"{anchor.rows}.new_empty_strided({out.shape}, {out.strides}, dtype=torch.{out.dtype})"
+        f"results[{index}].new_empty_strided({out.shape}, {out.strides}, dtype=torch.{out.dtype})"
         f".copy_(results[{index}])"
         for index, out in enumerate(region.outputs)
     ]
     candidates = []
-    for label, layout in layouts.items():
-        factors = dict.fromkeys((anchor.rows, anchor.columns) if layout else ())
-        lines = [
-            f"def {name}({given}):",
-            *(
-                f"{factor} = {factor}.contiguous(memory_format=torch.{layout})"
-                for factor in factors
-            ),
-            f"results = {name}_reference({given})",
-            f"return {as_tuple(results)}",
-        ]
-        options = 'dynamic=False, fullgraph=True, options={"layout_optimization": False}'
-        launcher = f"{specification}\n\n@torch.compile({options})\n" + "\n    ".join(lines) + "\n"
+    for label, body in bodies.items():
+        lines = [f"def {name}({given}):", *body, f"return {as_tuple(results)}"]
+        launcher = f"{specification}\n\n{decorator}" + "\n    ".join(lines) + "\n"
         candidates.append(Candidate(label, Program(name, launcher)))
     return candidates
 
@@ -70,11 +79,16 @@ def library_candidates(region: Region) -> list[Candidate]:
 def candidate_named(region: Region, name: str) -> Candidate:
     if is_library(name):
         return next(each for each in library_candidates(region) if each.name == name)
+    if isinstance(region, Pattern):
+        return Candidate(name, region.write(region.choice_named(name)))
     return Candidate(name, generate(region, Schedule.parse(name)))
 
 
 class Proposer:
-    """Starts from a spread of the cost model's favourites, then walks around the fastest so far."""
+    """Starts from a spread of the cost model's favourites, then walks around the fastest so far.
+
+    A pattern has few choices. They are tried in its own order, those nearest the fastest first.
+    """
 
     def __init__(self, region: Region, target: Target) -> None:
         self.region, self.target = region, target
@@ -83,6 +97,7 @@ class Proposer:
         self._turn = itertools.count()
         self._around: dict[str, Iterator[Schedule]] = {}
         self._seen: set[tuple[Kernel, ...]] = set()
+        self._choices = region.choices(target) if isinstance(region, Pattern) else []
 
     def _ranked(self, schedules: Iterable[Schedule]) -> list[tuple[float, Schedule]]:
         estimates = []
@@ -125,8 +140,24 @@ class Proposer:
         self._started += 1
         return self._first_new(self._starts) if self._started <= STARTING_POINTS else None
 
+    def _next_choice(
+        self, pattern: Pattern, trials: Mapping[str, Trial], leader: str | None
+    ) -> Candidate | None:
+        waiting = [choice for choice in self._choices if choice_name(choice) not in trials]
+        if not waiting:
+            return None
+        choice = waiting[0]
+        if leader and self._started >= OPENING and next(self._turn) % 3 != 2:
+            best = pattern.choice_named(leader)
+            choice = min(waiting, key=lambda other: len(other.items() - best.items()))
+        self._started += 1
+        self._choices.remove(choice)
+        return Candidate(choice_name(choice), pattern.write(choice))
+
     def propose(self, trials: Mapping[str, Trial], leader: str | None) -> Candidate | None:
         """None, unless another leader emerges."""
+        if isinstance(self.region, Pattern):
+            return self._next_choice(self.region, trials, leader)
         while True:
             if leader is None:
                 candidate = self._next_start()

@@ -6,25 +6,45 @@ import torch
 
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.pattern import Draw, Pattern
 from kernelwright.judge.probes import private_rng
+
+IGNORED_SHARE = 0.1  # of the targets of a loss
 
 
 def sampling(region: Region) -> dict[str, Any]:
-    """What a worker must know, beside shapes and types, to draw fitting values."""
-    return {"depth": region.computation.anchor.depth}
+    """How a worker draws fitting values, for the inputs that are not just standard normal.
+
+    Weights are scaled so that products have a variance near one.
+    """
+    if isinstance(region, Pattern):
+        return region.draws()
+    return {"weight": Draw("normal", region.computation.anchor.depth**-0.5)}
+
+
+def _drawn(name: str, spec: TensorSpec, draw: Draw, device: torch.device) -> torch.Tensor:
+    if draw.kind == "classes":
+        values = torch.randint(int(draw.number), (spec.reach,), device=device)
+        if draw.ignored is not None and spec.numel > 1:
+            values[:: round(1 / IGNORED_SHARE)] = draw.ignored
+    elif draw.kind == "causal":
+        queries, keys = (torch.arange(size, device=device) for size in spec.shape[-2:])
+        is_past = keys > queries[:, None] + max(len(keys) - len(queries), 0)
+        offsets = torch.arange(spec.reach, device=device).as_strided(spec.shape, spec.strides)
+        values = torch.zeros(spec.reach, dtype=torch.bool, device=device)
+        values[offsets] = is_past != bool(draw.number)
+    else:
+        values = torch.randn(spec.reach, device=device).mul_(draw.number)
+        if name.startswith("running_var"):
+            values = values.abs() + 0.5
+    values = values > 0 if spec.dtype == "bool" else values.to(spec.torch_dtype)
+    return values.as_strided(spec.shape, spec.strides)
 
 
 def random_inputs(region: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Signed, with the weight scaled so that the anchor's result has a variance near one."""
-    tensors = []
+    draws = {name: Draw(*fields) for name, fields in region["sampling"].items()}
     with private_rng(device):
-        for name, fields in region["inputs"].items():
-            spec = TensorSpec.from_json(fields)
-            values = torch.randn(spec.reach, device=device)
-            if name == "weight":
-                values *= region["sampling"]["depth"] ** -0.5
-            elif name.startswith("running_var"):
-                values = values.abs() + 0.5
-            values = values > 0 if spec.dtype == "bool" else values.to(spec.torch_dtype)
-            tensors.append(values.as_strided(spec.shape, spec.strides))
-    return tuple(tensors)
+        return tuple(
+            _drawn(name, TensorSpec.from_json(spec), draws.get(name, Draw("normal", 1.0)), device)
+            for name, spec in region["inputs"].items()
+        )

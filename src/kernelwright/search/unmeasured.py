@@ -12,6 +12,8 @@ from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import Region, find_regions
+from kernelwright.compiler.patterns import find_patterns
+from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.judge.workers import WorkerError
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Candidate, Proposer, candidate_named
@@ -35,6 +37,8 @@ class Checked:
 
 def excess(region: Region) -> float:
     """Above one, the region is too large for the interpreter."""
+    if isinstance(region, Pattern):
+        return max(region.products / INTERPRETED_PRODUCTS, region.elements / INTERPRETED_ELEMENTS)
     anchor = region.computation.anchor
     return anchor.numel * max(anchor.depth / INTERPRETED_PRODUCTS, 1 / INTERPRETED_ELEMENTS)
 
@@ -62,6 +66,8 @@ class _Reference(torch.nn.Module):
 
 def shrunk(region: Region, settings: Settings) -> Region:
     """The same operations on inputs that are small enough for the interpreter."""
+    if isinstance(region, Pattern) and (shorter := region.shortened()):
+        return shorter
     reference, specs = _Reference(region), list(region.inputs.values())
 
     def tensors(shapes: Shapes, device: str) -> list[torch.Tensor]:
@@ -91,8 +97,12 @@ def shrunk(region: Region, settings: Settings) -> Region:
                     return smaller
                 raise Unsupported("too large for the interpreter, and its sizes are fixed")
             shapes = halved or shapes
-        sites, _ = find_regions(to_aten(reference, tensors(shapes, "cpu")), settings)
-        if len(sites) != 1 or sites[0].stopped_by:
+        aten = to_aten(reference, tensors(shapes, "cpu"))
+        if isinstance(region, Pattern):
+            sites = find_patterns(aten, settings)
+        else:
+            sites, _ = find_regions(aten, settings)
+        if len(sites) != 1 or sites[0].stopped_by or type(sites[0].region) is not type(region):
             raise Unsupported("too large for the interpreter, and it differs when smaller")
         smaller = sites[0].region
     return smaller

@@ -4,15 +4,19 @@ import math
 
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.measure.floor import work
 
 
 def region_work(region: Region) -> dict[str, int]:
-    anchor = region.computation.anchor
-    flops = 2 * anchor.numel * anchor.depth
-    if isinstance(anchor, Convolution) and anchor.transposed:
-        flops //= math.prod(slide.stride for slide in anchor.slides.values())
-    arithmetic = "tf32" if region.tf32 else anchor.output.dtype
+    if isinstance(region, Pattern):
+        flops, dtype = 2 * region.products, region.dtype
+    else:
+        anchor = region.computation.anchor
+        flops, dtype = 2 * anchor.numel * anchor.depth, anchor.output.dtype
+        if isinstance(anchor, Convolution) and anchor.transposed:
+            flops //= math.prod(slide.stride for slide in anchor.slides.values())
+    arithmetic = "tf32" if region.tf32 else dtype
     return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
 
 

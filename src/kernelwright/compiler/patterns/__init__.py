@@ -1,10 +1,35 @@
-"""Finds all the sites of a graph."""
+"""Finds all the sites of a graph: patterns of several anchors first, then ordinary regions."""
 
+from torch.fx import Node
+
+from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site, find_regions
+from kernelwright.compiler.patterns.recurrent import match_recurrence
+
+# Each is given a node that its pattern could start from. It returns None, or raises Unsupported,
+# if the pattern is not there.
+_MATCHERS = (match_recurrence,)
+
+
+def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:
+    sites: list[Site] = []
+    claimed: set[Node] = set()
+    for match in _MATCHERS:
+        for node in aten.graph.nodes:
+            try:
+                site = None if node in claimed else match(node, settings)
+            except Unsupported:
+                continue
+            if site and claimed.isdisjoint(site.nodes):
+                sites.append(site)
+                claimed.update(site.nodes)
+    return sites
 
 
 def find_sites(aten: AtenGraph, settings: Settings) -> tuple[list[Site], list[str]]:
     """The sites, and a line for each anchor that is left to PyTorch."""
-    return find_regions(aten, settings)
+    patterns = find_patterns(aten, settings)
+    sites, skipped = find_regions(aten, settings, [n for site in patterns for n in site.nodes])
+    return [*patterns, *sites], skipped
