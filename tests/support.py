@@ -27,9 +27,9 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
-def sites_of(function, inputs, settings=STRICT):
+def sites_of(function, inputs, settings=STRICT, **options):
     aten = to_aten(Function(function), inputs)
-    return aten, *find_regions(aten, settings)
+    return aten, *find_regions(aten, settings, **options)
 
 
 def region_of(function, inputs, settings=STRICT):
@@ -41,12 +41,31 @@ def region_of(function, inputs, settings=STRICT):
     return sites[0].region, tuple(runner.env[node] for node in sites[0].inputs)
 
 
-def run(program, inputs):
+def check_graph(graph, inputs, sites, schedule=None):
+    """Run a graph with each site's kernels where its last node stands, against the plain graph."""
+    graph.lint()
+    plain = fx.Interpreter(fx.GraphModule({}, graph), garbage_collect_values=False)
+    plain.run(*inputs)
+    values = {node: plain.env[node] for node in graph.find_nodes(op="placeholder")}
+    last, inside = {s.nodes[-1]: s for s in sites}, {node for s in sites for node in s.nodes}
+    for node in graph.nodes:
+        if site := last.get(node):
+            given = tuple(values[source] for source in site.inputs)
+            results = run(check(site.region, given, schedule or Schedule((16, 32, 16))), given)
+            values |= zip(site.outputs, results, strict=True)
+        elif node.op == "call_function" and node not in inside:
+            args, keywords = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **keywords)
+    for node in graph.output_node().all_input_nodes:
+        torch.testing.assert_close(values[node], plain.env[node], rtol=1e-3, atol=1e-4)
+
+
+def run(program, inputs, **keywords):
     """Fresh buffers hold NaN, so that an element that is never written shows."""
     allocate = torch.empty_strided
 
-    def poisoned(*args, **keywords):
-        tensor = allocate(*args, **keywords)
+    def poisoned(*args, **options):
+        tensor = allocate(*args, **options)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
     on_cpu = inputs[0].device.type == "cpu"
@@ -55,7 +74,7 @@ def run(program, inputs):
         given = list(inputs)
         if program.packed:
             given[program.packed_input] = program.load("_pack")(given[program.packed_input])
-        return program.load()(*given)
+        return program.load()(*given, **keywords)
 
 
 def check(region, inputs, schedule, settings=STRICT, **options):

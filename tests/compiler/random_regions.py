@@ -1,6 +1,7 @@
 """Seeded random anchors, tails and schedules."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,13 @@ UNARY = [
 class RandomModel:
     """``steps`` map (the value so far, all earlier values, all inputs) to the next value."""
 
-    def __init__(self, rng, device, dtype, batch=None):
+    def __init__(self, rng, device, dtype, batch=None, network=False):
         self.rng, self.device, self.dtype, self.batch = rng, device, dtype, batch
         self.inputs, self.steps, self.values = [], [], []
-        self.add(self.convolution() if rng.random() < 0.75 else self.product())
+        if network:
+            self.add(self.network_convolution())
+        else:
+            self.add(self.convolution() if rng.random() < 0.75 else self.product())
         kinds = [self.unary, self.operand, self.reduction, self.softmax, self.pool, self.norm]
         kinds += [self.pool, self.norm, self.residual, self.reshape, self.larger_operand]
         for _ in range(rng.randint(1, 4)):
@@ -72,6 +76,48 @@ class RandomModel:
         function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
         return lambda _, __, given: function(given[x], given[w], given[b], **options)
 
+    def network_convolution(self):
+        """Depthwise, grouped or dense, mostly channels-last, and often behind a prologue."""
+        rng, rank, transposed = self.rng, self.rng.choice([1, 2, 2, 2, 3]), self.rng.random() < 0.25
+        groups, inputs, outputs = rng.choice(
+            [
+                (8, 1, 1),
+                (5, 1, 1),
+                (24, 1, 1),
+                (2, 8, 4),
+                (3, 2, 5),
+                (4, 1, 2),
+                (1, 16, 20),
+                (1, 6, 8),
+            ]
+        )
+        sizes = [rng.choice([1, 1, 2, 3, 3, 5][: 6 if rank < 3 else 4]) for _ in range(rank)]
+        options = {
+            "stride": [rng.choice([1, 1, 2]) for _ in sizes],
+            "dilation": [rng.choice([1, 1, 1, 2]) for _ in sizes],
+            "padding": [rng.choice([0, size // 2]) for size in sizes],
+        }
+        spans = [step * (size - 1) for size, step in zip(sizes, options["dilation"], strict=True)]
+        image = [rng.randint(2, 12 // rank) + (0 if transposed else span) for span in spans]
+        shape = (self.batch or rng.randint(1, 3), groups * inputs, *image)
+        channels = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+        x = self.tensor(*shape, any_layout=True)
+        w = self.tensor(*channels, *sizes, scale=(inputs * math.prod(sizes)) ** -0.5)
+        for index in (index for index in (x, w) if rng.random() < 0.7):
+            self.inputs[index] = self.inputs[index].movedim(1, -1).contiguous().movedim(-1, 1)
+        prologue = self.prologue(shape) if rng.random() < 0.5 else lambda x, _: x
+        function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+        return lambda _, __, g: function(prologue(g[x], g), g[w], groups=groups, **options)
+
+    def prologue(self, shape):
+        activation = self.rng.choice(UNARY)
+        if self.rng.random() < 0.5:
+            mean, var = self.tensor(shape[1]), self.tensor(shape[1], positive=True)
+            w, b = self.tensor(shape[1]), self.tensor(shape[1])
+            return lambda x, g: activation(F.batch_norm(x, g[mean], g[var], g[w], g[b]))
+        other = self.tensor(*(size if self.rng.random() < 0.5 else 1 for size in shape))
+        return lambda x, given: activation(x + given[other])
+
     def product(self):
         rng = self.rng
         m, n, k = rng.choice([1, 5, 32, 37]), rng.choice([1, 12, 32, 50]), rng.choice([3, 32, 45])
@@ -91,6 +137,10 @@ class RandomModel:
         shape = [size if self.rng.random() < 0.5 else 1 for size in self.shape]
         other = self.tensor(*shape[self.rng.randint(0, len(shape)) :], any_layout=True)
         function = self.rng.choice([torch.add, torch.mul, torch.sub, torch.maximum])
+        if self.inputs[other].dim() % 2:  # computed, and by way of views
+            return lambda x, _, g: function(
+                x, g[other].unsqueeze(0).transpose(0, -1).tanh().transpose(0, -1).squeeze(0)
+            )
         return lambda x, _, given: function(x, given[other])
 
     def larger_operand(self):
@@ -184,7 +234,7 @@ def random_schedule(rng, anchor):
     if is_convolution and rng.random() < 0.6:
         units = [slide.stride if anchor.transposed else 1 for slide in anchor.slides.values()]
         merge = tuple(rng.choice([1, unit, 2 * unit]) for unit in units)
-    return Schedule(
+    schedule = Schedule(
         tile=(rng.choice([16, 64, 128]), rng.choice([16, 32, 128]), rng.choice([16, 32, 64])),
         swap=rng.random() < 0.5,
         merge=merge,
@@ -195,3 +245,11 @@ def random_schedule(rng, anchor):
         recompute=rng.random() < 0.4,
         sweep=rng.choice([128, 2048]),
     )
+    if is_convolution and anchor.is_depthwise and rng.random() < 0.75:
+        merge = (*[1] * (len(anchor.slides) - 1), rng.choice([1, 2, 4]))
+        steps = {"swap": False, "resident": 1, "pack_weight": rng.random() < 0.5}
+        return replace(schedule, direct=True, merge=merge, **steps)
+    if is_convolution and rng.random() < 0.4:
+        merge = merge if anchor.transposed else ()
+        return replace(schedule, unpacked=True, merge=merge, pack_weight=rng.random() < 0.2)
+    return schedule

@@ -25,7 +25,7 @@ def test_random_regions_with_random_schedules(seed, device):
     dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
     settings = rng.choice([STRICT, TF32])
     while True:
-        model = RandomModel(rng, device, dtype)
+        model = RandomModel(rng, device, dtype, network=seed % 2)
         _, sites, _ = sites_of(model, model.inputs, settings)
         if not sites[0].stopped_by:
             break

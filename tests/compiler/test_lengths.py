@@ -17,7 +17,6 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen import writer
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.codegen.lengths import follows_length, lengths_of
-from kernelwright.compiler.graph.ir import Operand
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.runtime.build import compile_kernel, resources
 from kernelwright.runtime.program import Program
@@ -60,7 +59,7 @@ def check_prefixes(region, inputs, schedule, lengths, **options):
     """Each length gives a prefix of what the static kernels give, with NaN past every input."""
     computation = region.computation
     longest = computation.anchor.output.shape[0]
-    operands = [value for value in computation.values if isinstance(value, Operand)]
+    operands = computation.operands
     varying = {computation.anchor.rows, *(v.tensor for v in operands if follows_length(v.terms))}
     program = generate(replace(region, varies=True), schedule, **options)
     expected = run(generate(region, schedule), inputs)
@@ -86,7 +85,7 @@ def test_random_regions_at_random_lengths(seed, device):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, torch.float16, torch.bfloat16])
     while True:
-        model = RandomModel(rng, device, dtype, batch=rng.choice([3, 4, 7]))
+        model = RandomModel(rng, device, dtype, batch=rng.choice([3, 4, 7]), network=seed % 2)
         _, [site, *_], _ = sites_of(model, model.inputs)
         with contextlib.suppress(IllegalSchedule):
             lengths = lengths_of(site.region.computation)

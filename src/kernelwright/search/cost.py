@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import Target
-from kernelwright.compiler.graph.ir import Computation, Convolution, Map, Reduce
+from kernelwright.compiler.graph.ir import Computation, Convolution, Map, Reduce, ancestry
 from kernelwright.compiler.schedule.cells import Cells, cells_of
+from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
+LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,96 @@ class Prices:
     reduce_across: float = 0.56
     wait: float = 6600.0  # per tile, shared among the programs on a multiprocessor
     step_wait: float = 1100.0  # likewise, per step along the depth
+    # The rest follow from an H100's clock and widths, and have not been fitted.
+    launch: float = 2.0e6
+    mask: float = 0.15  # more of a load's price, if it checks for the image's edge
+    multiply_add: float = 0.035  # in float32, without tensor cores
+    cached_load: float = 4.5  # per line that a warp's load touches in L1
 
 
-def estimate_ms(computation: Computation, schedule: Schedule, target: Target) -> float:
+def estimate_ms(
+    computation: Computation, schedule: Schedule, target: Target, packed_once: bool = False
+) -> float:
     """Raises IllegalSchedule if the schedule does not fit the region or the card."""
     validate(schedule, computation)
     cells, size = cells_of(computation, schedule), computation.anchor.output.torch_dtype.itemsize
-    picoseconds = 0.0
+    picoseconds = _packing(computation, schedule, cells, packed_once)
     for step in plan_passes(computation, schedule):
-        if step.has_anchor:
+        picoseconds += Prices.launch * (1 + len(step.partials))
+        if step.has_anchor and schedule.direct:
+            picoseconds += _direct_pass(computation, schedule, cells, step, target, Prices())
+        elif step.has_anchor:
             picoseconds += _product_pass(computation, schedule, cells, step, target, Prices())
         else:
             moved = [*step.stores, *(v for v in step.values if v in step.stored_before)]
             picoseconds += Prices.sweep * size * sum(value.numel for value in moved)
     return picoseconds / 1e9
+
+
+def _prologue_price(anchor: Convolution) -> float:
+    """Per element of the image."""
+    values = ancestry([anchor.prologue] if anchor.prologue else [])
+    maps = sum(value.numel for value in values if isinstance(value, Map))
+    return Prices.pointwise * maps / anchor.image.numel
+
+
+def _packing(
+    computation: Computation, schedule: Schedule, cells: dict[int, Cells], packed_once: bool
+) -> float:
+    anchor = computation.anchor
+    rows, columns, padding = schedule.pack_input, schedule.pack_weight, 1.0
+    if isinstance(anchor, Convolution) and not schedule.direct:
+        packing = packing_of(computation, schedule, cells)
+        rows, columns = packing.image, packing.filter
+        padding = packing.run * anchor.groups / anchor.image.shape[1]
+    copied = [anchor.rows] * rows + [anchor.columns] * (columns and not packed_once)
+    moved = sum(computation.inputs[name].nbytes for name in copied) * (1 + padding)
+    exact = any(cell.has_gaps for cell in cells.values()) and not schedule.direct
+    return Prices.sweep * moved + Prices.launch * (len(copied) + exact)
+
+
+def _tail_price(computation: Computation, schedule: Schedule, step: Pass, price: Prices) -> float:
+    """Per element of the anchor."""
+    per_element = 0.0
+    for value in (value for value in step.values if value not in step.stored_before):
+        if isinstance(value, Map):
+            per_element += price.pointwise * value.numel
+        elif isinstance(value, Reduce):
+            sides = {dim.side for dim in step.tile.dims if dim.block > 4 and dim.reduced_by(value)}
+            across = (Side.COLUMN if schedule.swap else Side.ROW) in sides
+            each = price.reduce_across if across else price.reduce_in_thread
+            per_element += each * value.args[0].numel
+    return per_element / computation.anchor.numel
+
+
+def _direct_pass(
+    computation: Computation,
+    schedule: Schedule,
+    cells: dict[int, Cells],
+    step: Pass,
+    target: Target,
+    price: Prices,
+) -> float:
+    anchor, tiles, [cell] = computation.anchor, step.tile.programs, cells.values()
+    assert isinstance(anchor, Convolution)
+    size, warps = anchor.output.torch_dtype.itemsize, schedule.warps
+    elements = step.tile.block(Side.ROW) * step.tile.block(Side.COLUMN)
+    pixels = elements / cell.size * cell.taps[0] * anchor.depth / cell.slide.size
+    vector = image_vector(anchor)
+    # L1 serves a line at a time. Weights that lie apart each take a load and a line of their own.
+    channels = step.tile.block(Side.COLUMN)
+    adjacent = min(channels, anchor.groups) if anchor.image.strides[1] == 1 else 1
+    requests = max(pixels / min(adjacent, LINE_BYTES / size), pixels / (32 * vector))
+    per_warp = min(channels, 32 * vector)
+    lines = max(per_warp * size / LINE_BYTES, 1) if schedule.pack_weight else per_warp
+    requests += anchor.depth * warps * lines
+    arithmetic = (elements * anchor.depth + pixels) * price.multiply_add
+    arithmetic += pixels * _prologue_price(anchor)
+    arithmetic += elements * _tail_price(computation, schedule, step, price)
+    memory = anchor.image.nbytes + sum(value.numel for value in step.stores) * size
+    parts = (tiles * requests * price.cached_load, tiles * arithmetic, memory * price.sweep)
+    # Without a pipeline, only other warps hide a load's latency.
+    return math.hypot(*parts) * max(16 * target.multiprocessors / (tiles * warps), 1) ** 0.5
 
 
 def _product_pass(
@@ -56,9 +134,14 @@ def _product_pass(
     anchor, tiles = computation.anchor, step.tile.programs
     size = anchor.output.torch_dtype.itemsize
     rows, columns = step.tile.block(Side.ROW), step.tile.block(Side.COLUMN)
-    run = anchor.image.shape[1] if isinstance(anchor, Convolution) else anchor.depth
-    taps = math.prod(sum(cell.taps) / len(cell.taps) for cell in cells.values())
-    depth = math.ceil(run * size / 16) * 16 / size * taps
+    depth: float = math.ceil(anchor.depth * size / VECTOR_BYTES) * VECTOR_BYTES / size
+    packed, row_price, prologue = (schedule.pack_input, schedule.pack_weight), 1.0, 0.0
+    if isinstance(anchor, Convolution):
+        packing = packing_of(computation, schedule, cells)
+        depth = packing.run * math.prod(sum(c.taps) / len(c.taps) for c in cells.values())
+        packed = (packing.image, packing.filter)
+        row_price = VECTOR_BYTES / size / packing.vector + price.mask * len(packing.masked)
+        prologue = 0.0 if packing.image else tiles * rows * depth * _prologue_price(anchor)
 
     if schedule.resident > 1:
         padded = math.ceil(depth / 16) * 16
@@ -78,21 +161,14 @@ def _product_pass(
     warp_side = right * min(1, left / (16 * schedule.warps)) * (1 if left >= 64 else 0.5)
     per_product = price.product + price.narrow_product * 64 / warp_side
     product = tiles * rows * columns * padded * size * per_product
-    loads = tiles * (rows + columns / schedule.resident) * depth * size * price.load
-    if computation.tf32 and not cells:  # an unpacked factor is rounded in registers
-        packed = (schedule.pack_input, schedule.pack_weight)[:: -1 if schedule.swap else 1]
-        product *= (1 if packed[0] else 1.2) * (1 if packed[1] else 1.6)
+    loads = tiles * (rows * row_price + columns / schedule.resident) * depth * size * price.load
+    # An unpacked factor is rounded, or goes through its prologue, in registers.
+    streamed = (packed[0] or not (computation.tf32 or prologue), packed[1] or not computation.tf32)
+    streamed = streamed[:: -1 if schedule.swap else 1]
+    product *= (1 if streamed[0] else 1.2) * (1 if streamed[1] else 1.6)
+    product += prologue
 
-    per_element = 0.0
-    for value in (value for value in step.values if value not in step.stored_before):
-        if isinstance(value, Map):
-            per_element += price.pointwise * value.numel / anchor.numel
-        elif isinstance(value, Reduce):
-            sides = {dim.side for dim in step.tile.dims if dim.block > 4 and dim.reduced_by(value)}
-            across = (Side.COLUMN if schedule.swap else Side.ROW) in sides
-            each = price.reduce_across if across else price.reduce_in_thread
-            per_element += each * value.args[0].numel / anchor.numel
-    tail = tiles * rows * columns * per_element
+    tail = tiles * rows * columns * _tail_price(computation, schedule, step, price)
     interleaved = any(cell.size > 1 and not cell.merged for cell in list(cells.values())[-1:])
     per_byte = price.store + price.strided_store * interleaved
     stores = sum(value.numel for value in step.stores) * size * per_byte
@@ -102,6 +178,4 @@ def _product_pass(
     parts = [math.hypot(product, loads), tail, stores]
     overlapped = max(parts) + (sum(parts) - max(parts)) / programs_at_once**0.5
     idle = max(target.multiprocessors / tiles * schedule.resident, 1)
-    packs = ((anchor.rows, schedule.pack_input), (anchor.columns, schedule.pack_weight))
-    packing = sum(2 * price.sweep * computation.inputs[name].nbytes for name, on in packs if on)
-    return (overlapped + waits / programs_at_once) * idle + packing
+    return (overlapped + waits / programs_at_once) * idle

@@ -1,6 +1,5 @@
 """Writes the kernel that merges a reduction's partial results, one from each tile."""
 
-from collections.abc import Sequence
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.lengths import follows_length
@@ -15,14 +14,15 @@ from kernelwright.compiler.codegen.writer import (
     times,
     total,
 )
-from kernelwright.compiler.graph.ir import Reduce
+from kernelwright.compiler.graph.ir import Map, Reduce, Value, ancestry
+from kernelwright.compiler.schedule.passes import Pass, is_map_of
 from kernelwright.compiler.schedule.tile import power_of_two
 
 ELEMENTS_PER_STEP = 2048
 
 
-def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: Memory) -> Launch:
-    first = group[0]
+def write_combine(writer: Writer, group: tuple[Reduce, ...], step: Pass, memory: Memory) -> Launch:
+    first, parts = group[0], step.tile.parts(group[0])
     results = first.numel
     part_block = min(power_of_two(parts), ELEMENTS_PER_STEP)
     # Few results to a program: there are seldom enough of them to fill the card.
@@ -37,7 +37,7 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
     in_range = f"{index} < {live}"
     shape = f"({result_block}, {part_block})"
 
-    merged: dict[Reduce, str] = {}
+    merged: dict[Value, str] = {}
     for reduction in group:
         kind = reduction.kind if reduction is first else "sum"
         running = writer.variable("running", f"tl.full({shape}, {NEUTRAL[kind]}, tl.float32)")
@@ -66,9 +66,14 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
             writer.line(f"{running} = {combined(kind, running, term)}")
         merged[reduction] = writer.let(reduction.name, reduce_call(kind, running, 1))
 
-    for reduction, result in merged.items():
-        for place in memory.places[reduction]:
-            slots = {term.axis: term for term in memory.partials[reduction].terms}
+    finishes = [value for value in step.finishes if is_map_of(value, group)]
+    for value in ancestry(finishes, group.__contains__):
+        if isinstance(value, Map):
+            expression = value.expression.format(*(merged[arg] for arg in value.args))
+            merged[value] = writer.let(value.name, expression)
+    slots = {term.axis: term for term in memory.partials[first].terms}
+    for value in (*group, *finishes):
+        for place in memory.places[value]:
             summands = []
             for digit in place.terms:
                 slot = slots[digit.axis]
@@ -77,6 +82,6 @@ def write_combine(writer: Writer, group: Sequence[Reduce], parts: int, memory: M
                 summands.append(times(position, digit.stride))
             dense = place.terms == tuple(slots.values())
             address = f"{writer.pointer(place.buffer)} + {index if dense else total(summands)}"
-            writer.line(f"tl.store({address}, {result}{masked(in_range)})")
+            writer.line(f"tl.store({address}, {merged[value]}{masked(in_range)})")
     summary = f"Merges {parts} partial results into each {' and '.join(r.name for r in group)}."
     return writer.finish(summary, blocks(live, result_block))

@@ -8,14 +8,17 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen import launcher
 from kernelwright.compiler.codegen import writer as writing
 from kernelwright.compiler.codegen.combine import write_combine
+from kernelwright.compiler.codegen.direct import DirectKernel
 from kernelwright.compiler.codegen.factors import Factors, NewWriter, prepare_factors
 from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
 from kernelwright.compiler.codegen.lengths import Lengths, follows_length, lengths_of
 from kernelwright.compiler.codegen.product import ProductKernel, tile_lanes
 from kernelwright.compiler.codegen.tail import Memory, Place, Tail
 from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer
+from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
 from kernelwright.compiler.graph.ir import (
     Computation,
+    Convolution,
     Map,
     Operand,
     Reduce,
@@ -37,8 +40,13 @@ EXACT_SUMMARY = (
 )
 
 
+def _main_operation(region: Region) -> str:
+    anchors = (name for name in region.operations if name in (*CONVOLUTIONS, *PRODUCTS))
+    return next(anchors, region.operations[0])
+
+
 def program_name(region: Region) -> str:
-    return f"{region.operations[0]}_{region.key[:6]}"
+    return f"{_main_operation(region)}_{region.key[:6]}"
 
 
 def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> Program:
@@ -49,10 +57,9 @@ def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> P
     computation, anchor = region.computation, region.computation.anchor
     validate(schedule, computation)
     lengths = lengths_of(computation) if region.varies and anchor.output.shape[0] > 1 else None
-    operands = [value.tensor for value in computation.values if isinstance(value, Operand)]
-    packed_once &= anchor.columns not in (anchor.rows, *operands)
+    packed_once &= anchor.columns not in (anchor.rows, *(v.tensor for v in computation.operands))
     passes = plan_passes(computation, schedule)
-    memory, outputs = _allocate(computation, passes)
+    memory, outputs = _allocate(computation, passes, region.sliced_output)
 
     def write(wide: bool) -> tuple[Factors, list[Launch]]:
         names = Names()
@@ -82,12 +89,15 @@ def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> P
     return Program(name, f"{pack}\n\n{source}", kernels, packed.spec, position)
 
 
-def _allocate(computation: Computation, passes: Sequence[Pass]) -> tuple[Memory, list[Buffer]]:
+def _allocate(
+    computation: Computation, passes: Sequence[Pass], sliced: int | None
+) -> tuple[Memory, list[Buffer]]:
     anchor, names = computation.anchor, Names([*computation.inputs, "torch"])
     inputs = {name: Buffer(name, spec) for name, spec in computation.inputs.items()}
     memory, outputs = Memory(inputs, {}, {}, {}), []
-    for result in computation.results:
-        outputs.append(Buffer(names.fresh("out"), result.spec))
+    first = names.fresh("out")  # the launcher's keyword, if it has one
+    for index, result in enumerate(computation.results):
+        outputs.append(Buffer(first if index == (sliced or 0) else names.fresh("out"), result.spec))
         memory.places.setdefault(result.value, []).append(Place(outputs[-1], result.terms))
 
     def scratch(name: str, value: Value, dtype: str, copies: int = 1) -> Place:
@@ -153,17 +163,21 @@ def _write_kernels(
     for step in passes:
         computed = [v for v in step.values if v not in step.stored_before and v.args]
         summary = ", ".join(v.name for v in computed if not isinstance(v, Operand)) or "a copy"
-        if step.has_anchor:
-            kernel = ProductKernel(new("product"), computation, schedule, cells, factors, step)
-            launches.append(kernel.write(memory, f"{region.operations[0]}, then: {summary}."))
+        fused = f"{_main_operation(region)}, then: {summary}."
+        if step.has_anchor and schedule.direct:
+            assert isinstance(computation.anchor, Convolution)
+            direct = DirectKernel(new("direct"), computation.anchor, cells, factors, step, memory)
+            launches.append(direct.write(fused, schedule))
+        elif step.has_anchor:
+            given = (computation, schedule, cells, factors, step, memory)
+            launches.append(ProductKernel(new("product"), *given).write(fused))
             if factors.non_finite:
-                kernel = ProductKernel(new("exact"), computation, schedule, cells, factors, step)
-                exact = kernel.write(memory, EXACT_SUMMARY, exact=True)
+                exact = ProductKernel(new("exact"), *given).write(EXACT_SUMMARY, exact=True)
                 launches.append(replace(exact, kernel=replace(exact.kernel, seldom_runs=True)))
         else:
             launches.append(_write_sweep(new("sweep"), computation, step, memory, summary))
         for group in step.partials:
-            launches.append(write_combine(new("combine"), group, step.tile.parts(group[0]), memory))
+            launches.append(write_combine(new("combine"), group, step, memory))
     return factors, launches
 
 
@@ -187,7 +201,7 @@ def _write_launcher(
     outputs: list[Buffer],
     lengths: Lengths | None,
 ) -> str:
-    computation, allocations = region.computation, {}
+    computation, first_sizes = region.computation, {}
     shapes = ", ".join(f"{buffer.name} {buffer.spec}" for buffer in inputs)
     lines = [f'"""{" -> ".join(region.operations)}\n', f"Inputs: {shapes}", f"Schedule: {schedule}"]
     lines.append('"""')
@@ -195,8 +209,12 @@ def _write_launcher(
         lines += launcher.read_length(computation.anchor.rows, lengths)
         for output, result in zip(outputs, computation.results, strict=True):
             if follows_length(result.terms):
-                size = lengths.scaled(output.spec.shape[0])
-                allocations[output] = launcher.allocation(output, inputs[0].name, size)
-    lines += launcher.launch_lines(launches, inputs, outputs, allocations)
+                first_sizes[output] = lengths.scaled(output.spec.shape[0])
+    parameters, existing = [buffer.name for buffer in inputs], list(inputs)
+    if region.sliced_output is not None:
+        sliced = outputs[region.sliced_output]
+        lines += launcher.accept_output(sliced, inputs[0].name, first_sizes.get(sliced))
+        parameters, existing = [*parameters, "*", f"{sliced.name}=None"], [*inputs, sliced]
+    lines += launcher.launch_lines(launches, existing, outputs, first_sizes)
     lines.append(f"return {as_tuple(buffer.name for buffer in outputs)}")
-    return launcher.function(program_name(region), [buffer.name for buffer in inputs], lines)
+    return launcher.function(program_name(region), parameters, lines)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
 from kernelwright.compiler.codegen.writer import Buffer, Launch
+from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.runtime.program import INTEGER
 
 
@@ -14,29 +15,45 @@ def read_length(rows: str, lengths: Lengths) -> list[str]:
     return [f"{LENGTH} = {rows}.shape[0]", f"if {wrong}:", f'    raise ValueError(f"{message}")']
 
 
-def allocation(buffer: Buffer, device_of: str, first_size: str | None = None) -> str:
-    spec = buffer.spec
+def _shape(buffer: Buffer, first_size: str | None) -> str:
+    shape = buffer.spec.shape
+    return as_tuple([first_size, *shape[1:]] if first_size else shape)
+
+
+def _allocation(buffer: Buffer, device_of: str, first_size: str | None) -> str:
+    shape, spec = _shape(buffer, first_size), buffer.spec
     options = f"dtype=torch.{spec.dtype}, device={device_of}.device"
     if buffer.zeroed:
-        return f"torch.zeros({spec.shape}, {options})"
-    shape = str(spec.shape)
-    if first_size:
-        shape = shape.replace(str(spec.shape[0]), first_size, 1)
-    return f"torch.empty_strided({shape}, {spec.strides}, {options})"
+        return f"{buffer.name} = torch.zeros({shape}, {options})"
+    return f"{buffer.name} = torch.empty_strided({shape}, {spec.strides}, {options})"
+
+
+def accept_output(buffer: Buffer, device_of: str, first_size: str | None) -> list[str]:
+    """Allocates an output, unless the caller gave one that the kernels can write."""
+    name, spec = buffer.name, buffer.spec
+    wanted = f"({_shape(buffer, first_size)}, {spec.strides}, torch.{spec.dtype})"
+    return [
+        f"if {name} is None:",
+        f"    {_allocation(buffer, device_of, first_size)}",
+        f"elif ({name}.shape, {name}.stride(), {name}.dtype) != {wanted}:",
+        f'    raise ValueError("{name} is not the slice that these kernels were written for")',
+    ]
 
 
 def launch_lines(
     launches: Sequence[Launch],
     inputs: Sequence[Buffer],
     outputs: Sequence[Buffer],
-    allocations: Mapping[Buffer, str],
+    first_sizes: Mapping[Buffer, str],
 ) -> list[str]:
-    """Each buffer lives from its first launch to its last, which keeps the peak low."""
+    """Each buffer lives from its first launch to its last, which keeps the peak low.
+
+    ``first_sizes`` has the first dimension of those whose size is known only at run time.
+    """
     lines, existing = [], set(inputs)
     for index, launch in enumerate(launches):
         for buffer in (buffer for buffer in launch.buffers if buffer not in existing):
-            made = allocations.get(buffer) or allocation(buffer, inputs[0].name)
-            lines.append(f"{buffer.name} = {made}")
+            lines.append(_allocation(buffer, inputs[0].name, first_sizes.get(buffer)))
             existing.add(buffer)
         kernel = launch.kernel
         given = [

@@ -13,7 +13,6 @@ from kernelwright.compiler.graph.ir import (
     UNIFORM,
     Computation,
     Matmul,
-    Operand,
     Reduce,
     Term,
     Window,
@@ -50,14 +49,13 @@ def lengths_of(computation: Computation) -> Lengths:
         raise IllegalSchedule("the weights vary along the first axis")
     units = [1]
     tensors = [(result.spec, result.terms) for result in computation.results]
+    tensors += [(computation.inputs[each.tensor], each.terms) for each in computation.operands]
     for value in computation.values:
         span = value.spans[0]
         reduced = isinstance(value, Reduce) and 0 in value.limits and span == UNIFORM
         slides = isinstance(value, Window) and 0 in value.slides
         if reduced or slides or span.extent not in (0, longest):
             raise IllegalSchedule("a reduction or a window spans the axis that varies")
-        if isinstance(value, Operand):
-            tensors.append((computation.inputs[value.tensor], value.terms))
         units.append(span.grain or 1)
     for spec, terms in tensors:
         if follows_length(terms):

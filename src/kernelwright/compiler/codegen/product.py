@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kernelwright.base.errors import IllegalSchedule
-from kernelwright.compiler.codegen.factors import Factor, Factors, by_phase
+from kernelwright.compiler.codegen.copies import by_phase
+from kernelwright.compiler.codegen.factors import Factor, Factors
 from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
+from kernelwright.compiler.codegen.prologue import Pixels, apply_prologue
 from kernelwright.compiler.codegen.tail import Memory, Tail, reduce_call
 from kernelwright.compiler.codegen.writer import (
     Count,
     Launch,
     Writer,
+    all_of,
     blocks,
     digit_of,
     masked,
@@ -19,12 +22,12 @@ from kernelwright.compiler.codegen.writer import (
     times,
     total,
 )
-from kernelwright.compiler.graph.ir import Computation, Term
+from kernelwright.compiler.graph.ir import Computation, Convolution, Term
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.schedule.cells import Cells
 from kernelwright.compiler.schedule.passes import Pass
 from kernelwright.compiler.schedule.schedule import Schedule
-from kernelwright.compiler.schedule.tile import SMALLEST_PRODUCT_SIDE, Dim, Side, power_of_two
+from kernelwright.compiler.schedule.tile import SMALLEST_PRODUCT_SIDE, Dim, Side, Tile, power_of_two
 
 MOST_RESIDENT_STEPS = 16
 EXACT_PROGRAMS = 512  # few, so that the launch costs little when it has nothing to do
@@ -40,6 +43,30 @@ def tile_lanes(writer: Writer, dims: Sequence[Dim]) -> dict[Dim, str]:
     }
 
 
+def side_lanes(writer: Writer, name: str, dims: Sequence[Dim]) -> tuple[str, dict[Dim, str]]:
+    """One arange for a side of a matrix, and each dimension's digit of it. The last is fastest."""
+    below = block = math.prod(dim.block for dim in dims)
+    lane, lanes = writer.let(name, writer.arange(block)), {}
+    for dim in dims:
+        count = dim.block if below < block else None
+        below //= dim.block
+        lanes[dim] = digit_of(lane, below, count)
+    return lane, lanes
+
+
+def as_tile(writer: Writer, acc: str, dims: Sequence[Dim], tile: Tile, reshape: bool) -> str:
+    """Give an accumulator, which counts through ``dims``, the tile's dimensions. No data moves."""
+    wanted = [dim for dim in tile.dims if dim.block > 1]
+    if reshape:
+        acc = f"tl.reshape({acc}, {as_tuple(dim.block for dim in dims)})"
+    if dims != wanted:
+        acc = f"tl.permute({acc}, {as_tuple(dims.index(dim) for dim in wanted)})"
+    for axis, dim in enumerate(wanted):
+        if not dim.digits:  # copies that only filled the smallest product
+            acc = reduce_call("max", acc, axis)
+    return writer.let("product", acc)
+
+
 class ProductKernel:
     def __init__(
         self,
@@ -49,7 +76,9 @@ class ProductKernel:
         cells: dict[int, Cells],
         factors: Factors,
         step: Pass,
+        memory: Memory,
     ) -> None:
+        self.memory = memory
         self.writer, self.computation, self.schedule = writer, computation, schedule
         self.cells, self.factors, self.step, self.tile = cells, factors, step, step.tile
         self.axes = computation.anchor.axes
@@ -67,8 +96,15 @@ class ProductKernel:
         self.numbers: dict[Dim, str] = {}
         self.taps: dict[int, str] = {}
         self.depth = ""
+        # An image that is read in place needs each pixel's position, for masks or a prologue.
+        anchor, packing = computation.anchor, factors.packing
+        self.in_place = bool(packing and not packing.image)
+        self.prologue = self.in_place and isinstance(anchor, Convolution) and bool(anchor.prologue)
+        self.masked_axes = packing.masked if packing else ()
+        self.first_taps: dict[int, str] = {}
+        self.corners: dict[int, str] = {}  # per axis of the image, where each row's run begins
 
-    def write(self, memory: Memory, summary: str, exact: bool = False) -> Launch:
+    def write(self, summary: str, exact: bool = False) -> Launch:
         """The ``exact`` form skips gaps, and only acts if the image holds NaN or infinity."""
         writer, schedule = self.writer, self.schedule
         rows = [dim for dim in self.tile.dims if dim.side == Side.ROW]
@@ -106,9 +142,9 @@ class ProductKernel:
             lanes = tile_lanes(writer, self.tile.dims)
             indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes)
             order = [*self.lane_order[self.sides[1]], *self.lane_order[self.sides[0]]]
-            Tail(self.step, memory, indexer, order).write(
-                {self.computation.anchor: self._as_tile(acc)}
-            )
+            dims = [dim for side in self.sides for dim in self.lane_order[side]]
+            product = as_tile(writer, acc, dims, self.tile, reshape=len(dims) > 2)
+            Tail(self.step, self.memory, indexer, order).write({self.computation.anchor: product})
         return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
 
     def _split_program(self, row_programs: Count) -> tuple[str, Count]:
@@ -147,7 +183,9 @@ class ProductKernel:
             self.taps[axis] = writer.let(f"{name}_taps", by_phase(phase, cell.taps[known]))
             stride = self.factors.tap_strides[axis]
             pairs = zip(cell.starts, cell.taps, strict=True)
-            starts = [(start - cell.lowest) * stride if taps else 0 for start, taps in pairs]
+            lowest = 0 if self.in_place else cell.lowest
+            starts = [(start - lowest) * stride if taps else 0 for start, taps in pairs]
+            self.first_taps[axis] = by_phase(phase, cell.starts[known])
             origin.append(by_phase(phase, starts[known]))
         fixed = math.prod(int(taps) for taps in self.taps.values() if taps.isdigit())
         varying = [taps for taps in self.taps.values() if not taps.isdigit()]
@@ -156,22 +194,54 @@ class ProductKernel:
 
     def _starts(self, side: Side, origin: str = "0") -> str:
         """A pointer per row or column of the tile, to the start of its run along the depth."""
-        writer, factor, block = self.writer, self.factor[side], self.tile.block(side)
-        lane = writer.let(side.value, writer.arange(block))
-        lanes, below = {}, block
-        for dim in self.lane_order[side]:
-            count = dim.block if below < block else None
-            below //= dim.block
-            lanes[dim] = digit_of(lane, below, count)
+        writer, factor = self.writer, self.factor[side]
+        lane, lanes = side_lanes(writer, side.value, self.lane_order[side])
         indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes, f"{side.value}_", True)
+        if side == Side.ROW and (self.masked_axes or self.prologue):
+            self._write_corners(indexer, lane)
         offset = total([indexer.offset(factor.terms), origin])
         moving = {digit.axis for dim in lanes for digit in dim.digits}
         if not any(term.axis in moving for term in factor.terms):
             offset = total([offset, f"{lane} * 0"])
         return writer.let(f"{side.value}_ptrs", f"{writer.pointer(factor.buffer)} + ({offset})")
 
+    def _write_corners(self, indexer: Indexer, lane: str) -> None:
+        anchor = self.computation.anchor
+        assert isinstance(anchor, Convolution)
+        terms = {a: Term(a, cell.size, cell.count, cell.advance) for a, cell in self.cells.items()}
+        if self.prologue:
+            batch, outputs = anchor.output.shape[:2]
+            terms[0] = Term(0, 1, batch, 1)
+            group = Term(1, outputs // anchor.groups, anchor.groups, self.factors.run)
+            self.corners[1] = indexer.offset([group] * (anchor.groups > 1))
+        for axis, term in terms.items():
+            if self.prologue or axis in self.masked_axes:
+                corner = [indexer.offset([term]), self.first_taps.get(axis, "0"), f"{lane} * 0"]
+                self.corners[axis] = self.writer.let(f"{self.axes[axis]}_corner", total(corner))
+
+    def _pixels(self, k: str, tap: str, across: str, in_depth: str) -> Pixels:
+        """Where in the image the rows are at steps ``k``. ``tap`` counts through the filter."""
+        anchor, positions, inside = self.computation.anchor, {}, {}
+        assert isinstance(anchor, Convolution)
+        for axis, cell in reversed(self.cells.items()):
+            taps: Count = int(self.taps[axis]) if self.taps[axis].isdigit() else self.taps[axis]
+            if axis in self.corners:
+                step = times(digit_of(tap, 1, taps), cell.step)
+                position = total([f"{self.corners[axis]}{across}", step])
+                positions[axis] = position = self.writer.let(f"{self.axes[axis]}_tap", position)
+            if axis in self.masked_axes:
+                bounds = [f"{position} >= 0", f"{position} < {anchor.image.shape[axis]}"]
+                inside[axis] = all_of(bounds)
+            tap = digit_of(tap, taps, None)
+        if self.prologue:
+            positions[0] = f"{self.corners[0]}{across}"
+            channel = total([self.corners[1], f"{k} % {self.factors.run}"])
+            positions[1] = self.writer.let("channel", channel)
+        present = all_of([*inside.values(), in_depth])
+        return Pixels(positions, inside, present and self.writer.let("present", present))
+
     def _image_digits(self) -> list[tuple[str, int]]:
-        """The depth's digits in the packed image as (count, stride), fastest first."""
+        """The depth's digits in the image as (count, stride), fastest first."""
         digits = [(str(self.factors.run), self.factors.rows.stride)]
         for axis, cell in reversed(self.cells.items()):
             taps, stride = self.taps[axis], cell.step * self.factors.tap_strides[axis]
@@ -187,29 +257,42 @@ class ProductKernel:
         for count, stride in digits[:-1]:
             summands.append(times(f"{k} % {count}", stride))
             k = f"{k} // {count}"
-        return total([*summands, times(k, digits[-1][1])])
+        return total([*summands, f"{k} * {digits[-1][1]}".removesuffix(" * 1")])
 
     def _load(self, side: Side, starts: str, first: str, size: int) -> str:
         """``size`` steps of the depth from ``first``, oriented for the factor's place."""
         writer, factor, digits = self.writer, self.factor[side], self._image_digits()
         k = writer.let("k", total([first, writer.arange(size)]))
+        aligned = not (first.isdigit() and int(first) % size)
         if side == Side.COLUMN or len(digits) == 1:
             steps = times(k, factor.stride) if factor.stride else f"({k} * 0)"
         else:
-            if int(digits[0][0]) % size == 0 and not (first.isdigit() and int(first) % size):
-                steps = f"{self._image_offset(first)} + {writer.arange(size)}"
+            if int(digits[0][0]) % size == 0 and aligned:
+                lanes = f"{writer.arange(size)} * {factor.stride}".removesuffix(" * 1")
+                steps = f"{self._image_offset(first)} + {lanes}"
             else:
                 steps = self._image_offset(k)
-            vector = factor.buffer.widest_vector
-            steps = f"tl.max_contiguous(tl.multiple_of({steps}, {vector}), {vector})"
+            assert self.factors.packing
+            if (vector := self.factors.packing.vector) > 1:
+                steps = f"tl.max_contiguous(tl.multiple_of({steps}, {vector}), {vector})"
         steps = writer.let("steps", steps)
         along, across = ("[None, :]", "[:, None]")[:: 1 if side == self.sides[0] else -1]
         if first.isdigit():
             ragged = int(first) + size > int(self.depth)
         else:
             ragged = (int(self.depth) if self.depth.isdigit() else self.factors.run) % size != 0
-        mask = masked(f"{k}{along} < {self.depth}" * ragged, "0.0")
-        load = f"tl.load({starts}{across} + {steps}{along}{mask})"
+        mask, pixels = f"{k}{along} < {self.depth}" * ragged, None
+        if side == Side.ROW and self.corners:
+            # Steps that stay within one tap share their masks.
+            one_tap = aligned and self.factors.run % size == 0
+            tap = digit_of(first if one_tap else k + along, self.factors.run, None)
+            pixels = self._pixels(k + along, tap, across, mask)
+            mask = pixels.present
+        load = f"tl.load({starts}{across} + {steps}{along}{masked(mask, '0.0')})"
+        if pixels and self.prologue:
+            anchor, loaded = self.computation.anchor, writer.let("loaded", load)
+            assert isinstance(anchor, Convolution)
+            load = apply_prologue(writer, anchor, self.memory.inputs, loaded, pixels)
         return writer.let(f"{side.value}s", self._rounded(factor, load))
 
     def _rounded(self, factor: Factor, load: str) -> str:
@@ -250,7 +333,7 @@ class ProductKernel:
             left, right = (operands[side] for side in self.sides)
             precision = "tf32" if self.computation.tf32 else "ieee"
             stated = f', input_precision="{precision}"' * (
-                self.factors.rows.buffer.spec.dtype == "float32"
+                self.computation.anchor.output.dtype == "float32"
             )
             self.writer.line(f"{acc} = tl.dot({left}, {right}, {acc}{stated})")
 
@@ -275,16 +358,3 @@ class ProductKernel:
             gap = f"{loaded[Side.COLUMN]}.to(tl.int32, bitcast=True) == -(2**31)"
             skipped = f'({gap}) | (tl.abs({loaded[Side.ROW]}) < float("inf"))'
             writer.line(f"{acc} += tl.where({skipped}, 0.0, {' * '.join(loaded.values())})")
-
-    def _as_tile(self, acc: str) -> str:
-        """Reshape the product's matrix to the tile's dimensions. No data moves."""
-        dims = [dim for side in self.sides for dim in self.lane_order[side]]
-        wanted = [dim for dim in self.tile.dims if dim.block > 1]
-        if len(dims) > 2:
-            acc = f"tl.reshape({acc}, {as_tuple(dim.block for dim in dims)})"
-        if dims != wanted:
-            acc = f"tl.permute({acc}, {as_tuple(dims.index(dim) for dim in wanted)})"
-        for axis, dim in enumerate(wanted):
-            if not dim.digits:  # copies that only filled the smallest product
-                acc = reduce_call("max", acc, axis)
-        return self.writer.let("product", acc)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
 from kernelwright.compiler.graph.printer import Names
+from kernelwright.compiler.schedule.packing import VECTOR_BYTES
 from kernelwright.runtime.program import INTEGER, Kernel, device_function_names
 
 # Masked lanes run a little past a tensor's end, so 64-bit offsets start short of 2**31.
 LARGEST_32_BIT_REACH = 2**31 - 2**24
-VECTOR_BYTES = 16  # the widest load or store
 Count = int | str  # a number, or an expression in the run-time length
 
 

@@ -1,6 +1,7 @@
 """Lowers the operation that a region starts from: a convolution or a matrix product."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -9,15 +10,18 @@ from torch.fx import Node
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import Builder, apply, arguments, operation, tensor_of
+from kernelwright.compiler.graph.inlining import InliningBuilder
 from kernelwright.compiler.graph.ir import (
     SPARE_AXES,
     UNIFORM,
     Anchor,
     Convolution,
     Matmul,
+    Operand,
     Slide,
     Span,
     Value,
+    ancestry,
 )
 from kernelwright.compiler.graph.lowering import per_axis
 from kernelwright.compiler.graph.views import View, plain_dim
@@ -41,14 +45,19 @@ def is_anchor(node: Node) -> bool:
     return operation(node) in CONVOLUTIONS or operation(node) in PRODUCTS
 
 
-def lower_anchor(node: Node) -> tuple[Anchor, Builder]:
-    """The anchor, and a builder that knows the node's value with its bias added."""
+def lower_anchor(node: Node, inlined: Collection[Node] = ()) -> tuple[Anchor, Builder]:
+    """The anchor, and a builder that knows the node's value with its bias added.
+
+    The ``inlined`` nodes are computed where they are used, and not read as operands.
+    """
     result = tensor_of(node)
     if any(tensor_of(arg).dtype != result.dtype for arg in node.all_input_nodes):
         raise Unsupported("operands of different dtypes")
     given, name = arguments(node), operation(node)
     anchor = _convolution(node) if name in CONVOLUTIONS else _matmul(node)
-    builder = Builder(len(anchor.axes), result.device)
+    builder = InliningBuilder(len(anchor.axes), result.device, inlined)
+    if isinstance(anchor, Convolution) and given.input in inlined:
+        anchor = _with_prologue(anchor, given.input, builder)
     dims = tuple(plain_dim(axis, span) for axis, span in enumerate(anchor.spans))
     dims = dims[anchor.rank - result.dim() : anchor.rank]
 
@@ -65,6 +74,22 @@ def lower_anchor(node: Node) -> tuple[Anchor, Builder]:
     return anchor, builder
 
 
+def _with_prologue(anchor: Convolution, image: Node, builder: Builder) -> Convolution:
+    """The activations become the input that the prologue reads element by element."""
+    shape = tuple(tensor_of(image).shape)
+    dims = tuple(plain_dim(axis, Span(1, size)) for axis, size in enumerate(shape))
+    prologue = builder.operand(image, dims)
+    inputs = {node.name: node for node in image.graph.find_nodes(op="placeholder")}
+    for value in ancestry([prologue]):
+        if isinstance(value, Operand) and len(shape) == anchor.rank:
+            source = inputs[value.tensor]
+            spec = TensorSpec.of(tensor_of(source))
+            whole = spec.shape == shape and spec.dtype != "bool" and all(spec.strides)
+            if whole and value.terms == builder.read(source, dims, dims).terms:
+                return replace(anchor, rows=value.tensor, image=spec, prologue=prologue)
+    raise Unsupported("a prologue that has no image of its own shape")
+
+
 def _spans(output: TensorSpec) -> tuple[Span, ...]:
     sizes = (*output.shape, *[1] * len(SPARE_AXES))
     return tuple(Span(1, size) if size > 1 else UNIFORM for size in sizes)
@@ -79,8 +104,6 @@ def _batched(tensor: torch.Tensor, rank: int) -> TensorSpec:
 
 def _convolution(node: Node) -> Convolution:
     given = arguments(node)
-    if given.groups != 1:
-        raise Unsupported("a grouped convolution")
     weight = TensorSpec.of(tensor_of(given.weight))
     sizes = weight.shape[2:]
     image, output = (_batched(tensor_of(n), len(weight.shape)) for n in (given.input, node))
@@ -99,11 +122,13 @@ def _convolution(node: Node) -> Convolution:
         output=output,
         rows=given.input.name,
         columns=given.weight.name,
-        depth=image.shape[1] * math.prod(sizes),
+        depth=image.shape[1] // given.groups * math.prod(sizes),
         slides={axis: Slide(*row) for axis, row in enumerate(rows, start=2)},
         transposed=getattr(given, "transposed", "transpose" in operation(node)),
         image=image,
         weight=weight,
+        groups=given.groups,
+        prologue=None,
     )
 
 

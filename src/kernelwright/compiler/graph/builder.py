@@ -148,13 +148,16 @@ class Builder:
         """An input, aligned with ``dims`` so that ``trailing`` dimensions follow its last."""
         if node in self.views:
             raise Unsupported("the anchor's result used as a parameter")
+        return self.read(node, dims[: len(dims) - trailing], dims)
+
+    def read(self, node: Node, dims: Dims, frame: Dims) -> Operand:
+        """An input that broadcasts against ``dims``, which are a part of ``frame``."""
         tensor = tensor_of(node)
         if tensor.device != self.device:
             raise Unsupported("an operand on another device")
-        shape, strides = (*tensor.shape, *[1] * trailing), (*tensor.stride(), *[0] * trailing)
-        terms = views.terms_of(dims, shape, strides)
+        terms = views.terms_of(dims, tensor.shape, tensor.stride(), frame)
         spans = []
-        for axis, span in enumerate(views.spans_of(dims, self.rank)):
+        for axis, span in enumerate(views.spans_of(frame, self.rank)):
             grain = min((term.grain for term in terms if term.axis == axis), default=0)
             spans.append(Span(grain, span.extent // grain) if grain else UNIFORM)
         return Operand(node.name, tuple(spans), (), None, node.name, terms)

@@ -140,6 +140,13 @@ class Convolution(Anchor):
     transposed: bool
     image: TensorSpec  # with a batch dimension, even if the user's has none
     weight: TensorSpec
+    groups: int
+    # What is convolved, if not ``rows`` itself: maps of it and other operands, on the image's axes.
+    prologue: Value | None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.image.shape[1] == self.output.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +175,13 @@ class Computation:
     @property
     def values(self) -> list[Value]:
         return ancestry(result.value for result in self.results)
+
+    @property
+    def operands(self) -> list[Operand]:
+        """Those of the tail and of the prologue."""
+        prologue = getattr(self.anchor, "prologue", None)
+        values = [*self.values, *ancestry([prologue] if prologue else [])]
+        return [value for value in values if isinstance(value, Operand)]
 
 
 def ancestry(

@@ -74,14 +74,19 @@ def _reshape(builder: Builder, node: Node, given: Arguments) -> Lowered:
     return View(x.value, views.reshaped(x.dims, _shape(node)))
 
 
+def permutation(given: Arguments, rank: int) -> list[int]:
+    """For each dimension of a permuted tensor, the one that it was."""
+    order = [dim % rank for dim in getattr(given, "dims", range(rank))]
+    if not hasattr(given, "dims") and rank > 1:
+        first, second = getattr(given, "dim0", 0), getattr(given, "dim1", 1)
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
 @_rule(*PERMUTES)
 def _permute(builder: Builder, node: Node, given: Arguments) -> Lowered:
     x = builder.view(given.input)
-    order = list(getattr(given, "dims", range(len(x.dims))))
-    if not hasattr(given, "dims") and len(order) > 1:
-        first, second = getattr(given, "dim0", 0), getattr(given, "dim1", 1)
-        order[first], order[second] = order[second], order[first]
-    return View(x.value, tuple(x.dims[dim] for dim in order))
+    return View(x.value, tuple(x.dims[dim] for dim in permutation(given, len(x.dims))))
 
 
 @_rule("prelu")
@@ -236,6 +241,7 @@ def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
 
 
 @_rule(*(f"adaptive_{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)))
+@_rule("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def _adaptive_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
     name, x, shape = operation(node), builder.view(given.input), _shape(node)
     slides = {}

@@ -2,6 +2,7 @@
 
 import math
 import string
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
@@ -12,6 +13,7 @@ from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.builder import (
     Arguments,
     Builder,
+    Input,
     apply,
     arguments,
     literal,
@@ -164,28 +166,32 @@ def _expression(name: str, given: Arguments, dtype: torch.dtype) -> str | None:
     return _EXPRESSIONS.get(name) or _LOGICAL.get(name)
 
 
-def lower_pointwise(builder: Builder, node: Node) -> View | None:
-    """The node's value, or None if it is not a pointwise operation that we know."""
-    name, given = _SYNONYMS.get(operation(node), operation(node)), arguments(node)
+def _name(node: Node) -> str:
+    return _SYNONYMS.get(operation(node), operation(node))
+
+
+def template(node: Node) -> str | None:
+    """The node's expression, or None if it is not a pointwise operation that we know."""
+    name, given = _name(node), arguments(node)
     dtype = getattr(node.meta.get("val"), "dtype", torch.float32)
     expression = _expression(name, given, dtype)
     if expression is None:
         return None
+    if (name in _LOGICAL or name in _COMPARISONS) != (tensor_of(node).dtype == torch.bool):
+        raise Unsupported("arithmetic on booleans")
     if name in _OVERFLOW_GUARDS and tensor_of(given.input).dtype == torch.float16:
-        expression = expression.replace("{x}", "{x}.to(tl.float16).to(tl.float32)")
-    result = tensor_of(node)
-    boolean = name in _LOGICAL or name in _COMPARISONS
-    if result.device != builder.device or boolean != (dtype == torch.bool):
-        raise Unsupported("a change of device, or arithmetic on booleans")
-    inside = [builder.views[arg] for arg in node.all_input_nodes if arg in builder.views]
-    dims = builder.broadcast(inside, result.shape)
-    spans = views.spans_of(dims, builder.rank)  # refuses an axis that is paired with itself
+        return expression.replace("{x}", "{x}.to(tl.float16).to(tl.float32)")
+    return expression
 
+
+def pointwise_value(node: Node, lower_argument: Callable[[object], Input]) -> Value:
+    name, given, expression = _name(node), arguments(node), template(node)
+    assert expression
     fields = list(dict.fromkeys(f for _, f, _, _ in string.Formatter().parse(expression) if f))
     terms, slots = [], {}
     for position, field in enumerate(fields):
         source = getattr(given, "input" if field == "x" else field)
-        term = builder.term(source, dims)
+        term = lower_argument(source)
         is_mask = isinstance(term, Value) and tensor_of(source).dtype == torch.bool
         if (name in _LOGICAL or field in ("mask", "condition")) != is_mask:
             if not is_mask:
@@ -193,7 +199,21 @@ def lower_pointwise(builder: Builder, node: Node) -> View | None:
             term = apply("as_float", "{0}.to(tl.float32)", term)
         terms.append(term)
         slots[field] = f"{{{position}}}"
-    value = apply(name.strip("_"), expression.format(**slots), *terms, boolean=boolean)
+    boolean = tensor_of(node).dtype == torch.bool
+    return apply(name.strip("_"), expression.format(**slots), *terms, boolean=boolean)
+
+
+def lower_pointwise(builder: Builder, node: Node) -> View | None:
+    """The node's value, or None if it is not a pointwise operation that we know."""
+    if template(node) is None:
+        return None
+    result = tensor_of(node)
+    if result.device != builder.device:
+        raise Unsupported("a change of device")
+    inside = [builder.views[arg] for arg in node.all_input_nodes if arg in builder.views]
+    dims = builder.broadcast(inside, result.shape)
+    spans = views.spans_of(dims, builder.rank)  # refuses an axis that is paired with itself
+    value = pointwise_value(node, lambda source: builder.term(source, dims))
     if [span.grain for span in value.spans] != [span.grain for span in spans]:
         raise Unsupported("an expanded operand that only repeats the result")
     return View(value, dims)

@@ -1,9 +1,9 @@
 """Cuts a graph into regions: an anchor and as much of what follows as the generator covers."""
 
+import contextlib
 import functools
-import operator
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch.fx import Graph, Node
@@ -16,13 +16,11 @@ from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_anchor, lower_anchor
 from kernelwright.compiler.graph.builder import Builder, arguments, operation, tensor_of
 from kernelwright.compiler.graph.capture import AtenGraph
+from kernelwright.compiler.graph.destinations import Destination, destination_of
+from kernelwright.compiler.graph.growth import Admission, Growth, absorb
+from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.ir import Computation, Result
-from kernelwright.compiler.graph.lowering import ALIASES, PERMUTES, RESHAPES, lower
 from kernelwright.compiler.graph.printer import Names, Printer, as_tuple
-
-LONGEST_TAIL = 200  # nodes; bounds a kernel's size and its compile time
-# Given an anchor and a node that would join its region, or itself, it may raise Unsupported.
-Admission = Callable[[Node, Node], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +39,12 @@ class Region:
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [TensorSpec.of(node.meta["val"]) for node in self.output_nodes]
+        return [n.meta.get("slice") or TensorSpec.of(n.meta["val"]) for n in self.output_nodes]
+
+    @property
+    def sliced_output(self) -> int | None:
+        """Which output is a slice of a concatenation. The launcher takes that one as ``out=``."""
+        return next((i for i, node in enumerate(self.output_nodes) if "slice" in node.meta), None)
 
     @property
     def output_nodes(self) -> list[Node]:
@@ -59,7 +62,8 @@ class Region:
     @functools.cached_property
     def key(self) -> str:
         specs = [asdict(spec) for spec in (*self.inputs.values(), *self.outputs)]
-        return digest(self.source("reference"), specs, self.tf32, self.varies)
+        sliced = [] if self.sliced_output is None else [self.sliced_output]
+        return digest(self.source("reference"), specs, self.tf32, self.varies, *sliced)
 
     def source(self, name: str) -> str:
         """The region in plain PyTorch: its specification."""
@@ -73,10 +77,13 @@ class Region:
     @functools.cached_property
     def computation(self) -> Computation:
         start = next(node for node in self.graph.nodes if is_anchor(node))
-        anchor, builder = lower_anchor(start)
+        computed = {
+            n for n in self.graph.nodes if n.op == "call_function" and "scalar" not in n.meta
+        }
+        anchor, builder = lower_anchor(start, computed)
         for node in self.graph.nodes:
             if node not in builder.views and _reads(node, builder):
-                _absorb(builder, node)
+                absorb(builder, node)
         results = []
         for node, spec in zip(self.output_nodes, self.outputs, strict=True):
             view = builder.views[node]
@@ -94,6 +101,7 @@ class Site:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     stopped_by: str | None  # why the tail goes no further
+    destination: Destination | None = None
 
 
 def find_regions(
@@ -101,72 +109,77 @@ def find_regions(
     settings: Settings,
     claimed: Iterable[Node] = (),
     admit: Admission = lambda anchor, node: None,
+    *,
+    reorder: bool = False,
+    concatenate: bool = False,
 ) -> tuple[list[Site], list[str]]:
-    """The sites, and a line for each anchor that is left to PyTorch."""
-    position = {node: index for index, node in enumerate(aten.graph.nodes)}
-    taken = set(claimed)
-    sites, skipped = [], []
-    for start in filter(is_anchor, position):
-        if start in taken:
+    """The sites, and a line for each anchor that is left to PyTorch.
+
+    With ``reorder``, nodes of the graph may be moved so that more of them join a region. With
+    ``concatenate``, a result that only a concatenation uses is laid out as its slice of that.
+    """
+    _mark_constants(aten.graph)
+    growth = Growth(aten.graph, claimed, admit)
+    tails, skipped = {}, []
+    for start in [node for node in aten.graph.nodes if is_anchor(node)]:
+        if start in growth.taken:
             continue
         try:
             admit(start, start)
-            nodes, stopped_by = _grow(start, position, taken, admit)
+            tails[start] = growth.tail(start, reorder)
         except Unsupported as reason:
             skipped.append(f"{operation(start)}: {reason}")
-            continue
-        taken.update(nodes)
+    # Only now, since a node costs less in the tail that produces it than in front of its user.
+    sites = []
+    for start, (nodes, stopped_by) in tails.items():
         allowed = settings.conv_tf32 if operation(start) in CONVOLUTIONS else settings.matmul_tf32
         tf32 = allowed and start.meta["val"].dtype == torch.float32
-        sites.append(_site(nodes, aten.device, tf32, stopped_by))
+        site = _with_chains(_site(nodes, aten.device, tf32, stopped_by), start, growth)
+        sites.append(_with_destination(site) if concatenate else site)
     return sites, skipped
+
+
+def _mark_constants(graph: Graph) -> None:
+    """Decompositions write a number as a tensor without dimensions."""
+    for node in graph.nodes:
+        if operation(node) == "full" and not node.args[0] and isinstance(node.args[1], int | float):
+            exact = torch.tensor(node.args[1], dtype=torch.float64, device="cpu")
+            node.meta.setdefault("scalar", exact.to(node.meta["val"].dtype).item())
+
+
+def _with_chains(site: Site, start: Node, growth: Growth) -> Site:
+    """The site with the nodes that compute its operands and then its image, where they lower."""
+    region = site.region
+    for prologue in (False, True):
+        if chain := growth.chains(start, list(site.nodes), prologue):
+            borrowed = growth.shared_reshapes(start, chain) if prologue else []
+            nodes = growth.in_order([*site.nodes, *chain, *borrowed])
+            larger = _site(nodes, region.device, region.tf32, site.stopped_by, borrowed)
+            with contextlib.suppress(Unsupported):
+                if larger.region.computation:
+                    growth.taken.update(chain)
+                    site = larger
+    return site
+
+
+def _with_destination(site: Site) -> Site:
+    region = site.region
+    for index, node in enumerate(site.outputs):
+        if destination := destination_of(node, index, site.nodes):
+            region.output_nodes[index].meta["slice"] = destination.spec
+            return replace(site, region=replace(region), destination=destination)
+    return site
 
 
 def _reads(node: Node, builder: Builder) -> bool:
     return node.op == "call_function" and any(a in builder.views for a in node.all_input_nodes)
 
 
-def _absorb(builder: Builder, node: Node) -> list[Node]:
-    """Lower the node, with the ``getitem`` nodes that unpack it. On failure nothing changes."""
-    lowered = lower(builder, node)
-    if not isinstance(lowered, list):
-        builder.views[node] = lowered
-        return [node]
-    picked = {}
-    for user in node.users:
-        view = lowered[user.args[1]] if user.target is operator.getitem else None  # type: ignore[call-overload, index]
-        if view is None:
-            raise Unsupported("its indices or saved statistics are used")
-        picked[user] = view
-    builder.views.update(picked)
-    return [node, *picked]
-
-
-def _grow(
-    start: Node, position: dict[Node, int], taken: set[Node], admit: Admission
-) -> tuple[list[Node], str | None]:
-    """Take users in graph order until one cannot join.
-
-    Every outside user then comes after every node taken, so regions can never form a cycle.
-    """
-    _, builder = lower_anchor(start)
-    nodes, waiting, stopped_by = [start], set(start.users), None
-    while waiting and len(nodes) < LONGEST_TAIL:
-        node = min(waiting, key=position.__getitem__)
-        if node.op == "output" or node in taken or is_anchor(node) or operation(node) == "copy_":
-            break
-        try:
-            admit(start, node)
-            joined = _absorb(builder, node)
-        except Unsupported as reason:
-            stopped_by = f"{operation(node) or node.target}: {reason}"
-            break
-        nodes += joined
-        waiting = (waiting | {user for new in joined for user in new.users}) - set(nodes)
-    # A view at the end costs nothing outside, and keeps its aliasing there.
-    while operation(nodes[-1]) in (*RESHAPES, *PERMUTES, *ALIASES):
-        nodes.pop()
-    return nodes, stopped_by
+def _is_variance(user: Node) -> bool:
+    """Whether the node leads straight to a root, as the variance of a decomposed norm does."""
+    if operation(user) in (*MOVES, "_to_copy", "add") and len(user.all_input_nodes) == 1:
+        return any(map(_is_variance, user.users))
+    return operation(user) in ("sqrt", "rsqrt")
 
 
 def _role(user: Node, source: Node) -> str:
@@ -177,10 +190,19 @@ def _role(user: Node, source: Node) -> str:
         return dict(zip(factors, ("x", "weight"), strict=True)).get(field, "bias")
     if field in ("weight", "bias"):
         return f"{'prelu' if operation(user) == 'prelu' else 'norm'}_{field}"
-    return field if field in ("running_mean", "running_var") else "operand"
+    if field in ("running_mean", "running_var"):
+        return field
+    return "running_var" if _is_variance(user) else "operand"
 
 
-def _site(nodes: list[Node], device: torch.device, tf32: bool, stopped_by: str | None) -> Site:
+def _site(
+    nodes: list[Node],
+    device: torch.device,
+    tf32: bool,
+    stopped_by: str | None,
+    borrowed: Collection[Node] = (),
+) -> Site:
+    """The ``borrowed`` among the nodes are copied into the region, and also stay in the graph."""
     graph, names, inside = Graph(), Names(), set(nodes)
     copies: dict[Node, Node] = {}
     scalars = []
@@ -188,7 +210,7 @@ def _site(nodes: list[Node], device: torch.device, tf32: bool, stopped_by: str |
         for source in node.all_input_nodes:
             if source in inside or source in copies:
                 continue
-            if "scalar" in source.meta and operation(node) != "prelu" and node is not nodes[0]:
+            if "scalar" in source.meta and operation(node) != "prelu" and not is_anchor(node):
                 scalars.append(source)
             else:
                 copies[source] = graph.placeholder(names.fresh(_role(node, source)))
@@ -202,6 +224,7 @@ def _site(nodes: list[Node], device: torch.device, tf32: bool, stopped_by: str |
         copies[source].meta = {"val": value, "scalar": source.meta["scalar"]}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+    nodes = [node for node in nodes if node not in borrowed]
     outputs = tuple(node for node in nodes if not inside.issuperset(node.users))
     graph.output(tuple(copies[node] for node in outputs))
     return Site(Region(graph, device, tf32), tuple(nodes), inputs, outputs, stopped_by)

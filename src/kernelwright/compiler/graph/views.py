@@ -124,12 +124,14 @@ def extended(dims: Dims, shape: Sequence[int], spare: Sequence[int], taken: set[
     return tuple(result)
 
 
-def terms_of(dims: Dims, shape: Sequence[int], strides: Sequence[int]) -> tuple[Term, ...]:
-    """Offsets into a tensor that broadcasts against ``dims``."""
+def terms_of(
+    dims: Dims, shape: Sequence[int], strides: Sequence[int], frame: Dims | None = None
+) -> tuple[Term, ...]:
+    """Offsets into a tensor that broadcasts against ``dims``, which are a part of ``frame``."""
     terms = []
     for dim, size, stride in zip(dims[::-1], shape[::-1], strides[::-1], strict=False):
         for piece in reversed(dim if size > 1 and stride else ()):
-            wraps = piece != chain(dims, piece.axis)[-1]
+            wraps = _top(piece) != _top(chain(frame or dims, piece.axis)[-1])
             terms.append(Term(piece.axis, piece.grain, piece.count, stride, wraps))
             stride *= piece.count
     joined: list[Term] = []

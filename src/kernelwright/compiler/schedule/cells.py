@@ -68,7 +68,7 @@ def _cells(slide: Slide, transposed: bool, outputs: int, merge: int, shift: int)
 
 
 def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:
-    """Per spatial axis. Empty for a matrix product."""
+    """Per spatial axis. Empty for a matrix product; only the last if it is direct."""
     anchor = computation.anchor
     if not isinstance(anchor, Convolution):
         return {}
@@ -85,4 +85,4 @@ def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:
         outputs = anchor.spans[axis].count
         options = [_cells(slide, anchor.transposed, outputs, merge, shift) for shift in shifts]
         cells[axis] = min(options, key=lambda option: sum(option.taps) * option.count)
-    return cells
+    return dict([cells.popitem()]) if schedule.direct else cells

@@ -35,12 +35,18 @@ class Pass:
     stored_before: frozenset[Value]  # what it may read from memory
     stores: tuple[Value, ...]
     partials: tuple[tuple[Reduce, ...], ...]  # a reduction, then any centred on it
+    finishes: tuple[Value, ...] = ()  # results that are maps of one such group, as a mean is
 
     @property
     def values(self) -> list[Value]:
         """All that it reads or computes."""
         sinks = [*self.stores, *(reduction for group in self.partials for reduction in group)]
         return ancestry(sinks, self.stored_before.__contains__)
+
+
+def is_map_of(value: Value, group: tuple[Reduce, ...]) -> bool:
+    behind = ancestry([value], group.__contains__)
+    return value not in group and all(isinstance(v, Map) or v in group for v in behind)
 
 
 def _realm(value: Value, anchor: Anchor) -> Realm:
@@ -62,7 +68,7 @@ def plan_passes(computation: Computation, schedule: Schedule) -> list[Pass]:
         else:
             raise IllegalSchedule("no pass makes progress")
         passes.append(step)
-        stored.update(step.stores, *step.partials)
+        stored.update(step.stores, step.finishes, *step.partials)
     return passes
 
 
@@ -108,9 +114,9 @@ class _Planner:
             return None
         used = ancestry(sinks, self.stored.__contains__)
         tile = self._tile([r for r in self.local if r in used], self.partial, sinks)
-        return Pass(
-            tile, self.anchor in used and self.has_anchor, self.stored, tuple(stores), groups
-        )
+        finishes = tuple(v for v in dict.fromkeys(pending) if any(is_map_of(v, g) for g in groups))
+        has_anchor = self.anchor in used and self.has_anchor
+        return Pass(tile, has_anchor, self.stored, tuple(stores), groups, finishes)
 
     def _pointwise_from(self, sources: Iterable[Value]) -> set[Value]:
         """Values that a later pass can rebuild for less than a store and a load would cost."""

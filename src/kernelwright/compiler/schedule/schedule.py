@@ -17,11 +17,13 @@ class Schedule:
     swap: bool = False  # the weights are the left factor, so positions lie along a thread
     merge: tuple[int, ...] = ()  # per spatial axis, neighbouring outputs computed as more channels
     resident: int = 1  # tiles that a program computes with one copy of the weights
-    pack_input: bool = False  # matmul only: convolutions always pack both factors
+    pack_input: bool = False  # matmul only: a convolution packs its image unless that gains nothing
     pack_weight: bool = False
     split: bool = False  # reduce long axes through partial results, even if a tile could hold one
     recompute: bool = False  # run the anchor again rather than store it for a later pass
     sweep: int = 2048  # elements per program in the passes after the anchor's
+    unpacked: bool = False  # a convolution reads its image in place, with masks for the padding
+    direct: bool = False  # a depthwise convolution is computed tap by tap, without tensor cores
 
     def steps(self) -> list[str]:
         steps = []
@@ -61,8 +63,9 @@ def _is_power_of_two(number: int, low: int, high: int) -> bool:
 def validate(schedule: Schedule, computation: Computation) -> None:
     """Raise IllegalSchedule, with the reason, unless the generator can apply every step."""
     anchor = computation.anchor
-    if len(schedule.tile) != 3 or not all(_is_power_of_two(n, 16, 512) for n in schedule.tile):
-        raise IllegalSchedule("a tile has three sides, each a power of two from 16 to 512")
+    low, high = (2, 2048) if schedule.direct else (16, 512)
+    if len(schedule.tile) != 3 or not all(_is_power_of_two(n, low, high) for n in schedule.tile):
+        raise IllegalSchedule(f"a tile has three sides, each a power of two from {low} to {high}")
     if not _is_power_of_two(schedule.warps, 1, 16):
         raise IllegalSchedule("warps must be a power of two up to 16")
     if not (1 <= schedule.pipeline <= 8 and 1 <= schedule.resident <= 64):
@@ -70,11 +73,11 @@ def validate(schedule: Schedule, computation: Computation) -> None:
     if not _is_power_of_two(schedule.sweep, 16, 16384):
         raise IllegalSchedule("sweep must be a power of two from 16 to 16384")
     if not isinstance(anchor, Convolution):
-        if schedule.merge:
-            raise IllegalSchedule("only a convolution has outputs to merge")
+        if schedule.merge or schedule.unpacked or schedule.direct:
+            raise IllegalSchedule("merge, unpacked and direct are steps of a convolution")
         return
-    if schedule.pack_input or schedule.pack_weight:
-        raise IllegalSchedule("a convolution packs both factors anyway")
+    if schedule.pack_input:
+        raise IllegalSchedule("a convolution packs its image unless it is told not to")
     if len(schedule.merge) not in (0, len(anchor.slides)):
         raise IllegalSchedule("merge takes one factor per spatial axis")
     for factor, (axis, slide) in zip(schedule.merge, anchor.slides.items(), strict=False):
@@ -82,3 +85,17 @@ def validate(schedule: Schedule, computation: Computation) -> None:
             raise IllegalSchedule("a merge factor must lie between 1 and the axis's size")
         if anchor.transposed and factor > 1 and factor % slide.stride:
             raise IllegalSchedule("a transposed convolution merges whole multiples of its stride")
+    if schedule.direct:
+        _validate_direct(schedule, anchor)
+
+
+def _validate_direct(schedule: Schedule, anchor: Convolution) -> None:
+    if not anchor.is_depthwise:
+        raise IllegalSchedule("only a depthwise convolution is computed directly")
+    if schedule.swap or schedule.unpacked or schedule.resident > 1:
+        raise IllegalSchedule("swap, unpacked and resident are steps of a product")
+    *leading, last = schedule.merge or (1,)
+    if any(factor > 1 for factor in leading) or not _is_power_of_two(last, 1, 16):
+        raise IllegalSchedule("direct merges a power of two up to 16, along the last axis alone")
+    if anchor.transposed and last % [*anchor.slides.values()][-1].stride:
+        raise IllegalSchedule("direct must merge the phases of the last axis")

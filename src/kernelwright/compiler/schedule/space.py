@@ -6,10 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
+from kernelwright.compiler.schedule.packing import image_vector
 from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.tile import power_of_two
 
 MOST_ACCUMULATORS = 128  # per thread; more would spill
 SHALLOW = 320  # depth up to which the weights may stay resident
+CHANNELS_PER_THREAD = 8  # one 16-byte load of a 16-bit image
+MOST_DIRECT_ACCUMULATORS = 64  # pixels and weights need registers beside them
 
 
 def _merges(computation: Computation) -> list[tuple[int, ...]]:
@@ -39,9 +43,25 @@ def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int
                 yield (positions, channels, depth), warps
 
 
+def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Schedule]:
+    widths = {16, 32, 64, 128}
+    if any(isinstance(value, Reduce) and 1 in value.limits for value in computation.values):
+        widths.add(power_of_two(anchor.groups))
+    choices = itertools.product(sorted(widths), (1, 2, 4), (1, 2), (4, 8), (False, True))
+    for channels, merged, repeats, warps, pack_weight in choices:
+        positions = 32 * warps * CHANNELS_PER_THREAD * merged * repeats // channels
+        merge = (*[1] * (len(anchor.slides) - 1), merged) if merged > 1 else ()
+        tile, stages = (positions, channels, 16), 3 if merged * repeats <= 2 else 1
+        yield Schedule(tile, warps, stages, merge=merge, pack_weight=pack_weight, direct=True)
+
+
 def starting_points(computation: Computation) -> Iterator[Schedule]:
     """Not all are legal: generating one tells."""
     anchor = computation.anchor
+    if isinstance(anchor, Convolution) and anchor.is_depthwise and anchor.groups > 1:
+        yield from _direct_points(computation, anchor)
+        if not anchor.transposed or [*anchor.slides.values()][-1].stride == 1:
+            return
     reduces = any(isinstance(value, Reduce) for value in computation.values)
     packs = [(False, False)]
     if not isinstance(anchor, Convolution):
@@ -56,11 +76,58 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
     )
     for merge, (tile, warps), swap, resident, recompute, pack in choices:
         stages = 2 if resident > 1 else 3
-        yield Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
+        schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
+        yield schedule
+        if _may_stay_unpacked(computation) and not merge:
+            yield replace(schedule, unpacked=True)
+
+
+def _may_stay_unpacked(computation: Computation) -> bool:
+    """Channels that lie apart would each take a load of their own."""
+    anchor = computation.anchor
+    return isinstance(anchor, Convolution) and image_vector(anchor) > 1
+
+
+def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]:
+    positions, channels, depth = schedule.tile
+    merged = schedule.merge[-1] if schedule.merge else 1
+    changes: list[Mapping[str, object]] = [
+        {"pack_weight": not schedule.pack_weight},
+        {"pipeline": 1 if schedule.pipeline > 1 else 5},
+        {"split": not schedule.split},
+        {"recompute": not schedule.recompute},
+    ]
+    for scale in (2.0, 0.5):
+        taller, wider = (int(positions * scale), channels, depth), int(channels * scale)
+        merge = (*[1] * (rank - 1), int(merged * scale)) if merged * scale > 1 else ()
+        changes += [
+            {"tile": taller},
+            {"tile": taller, "warps": int(schedule.warps * scale)},
+            {"tile": taller, "merge": merge},
+            {"tile": (int(positions / scale), wider, depth)},
+            {"merge": merge},
+            {"sweep": int(schedule.sweep * scale)},
+        ]
+    return changes
 
 
 def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
     """Schedules that are one step away."""
+    if schedule.direct:
+        changes, most = (
+            _direct_changes(schedule, computation.anchor.rank - 2),
+            MOST_DIRECT_ACCUMULATORS,
+        )
+    else:
+        changes, most = _product_changes(computation, schedule), MOST_ACCUMULATORS
+    for change in changes:
+        changed = replace(schedule, **change)  # type: ignore[arg-type]
+        accumulators = math.prod(changed.tile[:2]) // (32 * max(changed.warps, 1))
+        if changed != schedule and changed.warps in (4, 8) and accumulators <= most:
+            yield changed
+
+
+def _product_changes(computation: Computation, schedule: Schedule) -> list[Mapping[str, object]]:
     positions, channels, depth = schedule.tile
     changes: list[Mapping[str, object]] = [
         {"pipeline": schedule.pipeline + 1},
@@ -92,8 +159,6 @@ def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedul
             {"tile": (positions, channels, int(depth * scale))},
         ]
     changes.append({"tile": (positions, channels, depth // 2), "pipeline": schedule.pipeline + 1})
-    for change in changes:
-        changed = replace(schedule, **change)  # type: ignore[arg-type]
-        accumulators = math.prod(changed.tile[:2]) // (32 * max(changed.warps, 1))
-        if changed != schedule and changed.warps in (4, 8) and accumulators <= MOST_ACCUMULATORS:
-            yield changed
+    if _may_stay_unpacked(computation):
+        changes.append({"unpacked": not schedule.unpacked})
+    return changes

@@ -12,7 +12,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from kernelwright.base.errors import IllegalSchedule
-from kernelwright.compiler.graph.ir import UNIFORM, Anchor, Matmul, Operand, Reduce, Span, Value
+from kernelwright.compiler.graph.ir import (
+    UNIFORM,
+    Anchor,
+    Convolution,
+    Matmul,
+    Operand,
+    Reduce,
+    Span,
+    Value,
+)
 from kernelwright.compiler.schedule.cells import Cells
 from kernelwright.compiler.schedule.schedule import Schedule
 
@@ -24,7 +33,7 @@ COALESCED_RUN = 16  # neighbouring elements that a program should read, at least
 class Side(enum.Enum):
     ROW = "row"  # selects activations
     COLUMN = "column"  # selects weights
-    BOTH = "both"  # a phase or a batch of weights: one per program
+    BOTH = "both"  # a phase, a group or a batch of weights: one per program
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,7 @@ def _digits(
     order: Sequence[int],
     reductions: Sequence[Reduce],
     cells: dict[int, Cells],
+    group_size: int = 0,
 ) -> list[Digit]:
     digits = []
     for axis in order:
@@ -90,6 +100,7 @@ def _digits(
             continue
         extent = max(domain[axis].extent, 1) + (cells[axis].shift if axis in cells else 0)
         cuts = {max(domain[axis].grain, 1), cells[axis].size if axis in cells else 0}
+        cuts.add(group_size if axis == 1 else 0)
         for reduction in reductions:
             if axis in reduction.limits:
                 cuts |= {reduction.args[0].spans[axis].grain, reduction.spans[axis].grain}
@@ -153,6 +164,9 @@ def product_tile(
     schedule: Schedule,
 ) -> Tile:
     """The tile of a pass that computes the anchor."""
+    group_size = 0  # in output channels, if a tile must stay within a group
+    if isinstance(anchor, Convolution) and anchor.groups > 1 and not schedule.direct:
+        group_size = anchor.output.shape[1] // anchor.groups
 
     def in_cell(digit: Digit) -> bool:
         return digit.axis in cells and digit.grain < cells[digit.axis].size
@@ -162,7 +176,9 @@ def product_tile(
             if not anchor.column_strides[digit.axis]:
                 return Side.ROW
             return Side.BOTH if anchor.row_strides[digit.axis] else Side.COLUMN
-        if in_cell(digit):
+        if digit.axis == 1 and digit.grain >= group_size > 0:
+            return Side.BOTH
+        if in_cell(digit) and not schedule.direct:
             return Side.COLUMN if cells[digit.axis].merged else Side.BOTH
         return Side.ROW if digit.axis != 1 else Side.COLUMN
 
@@ -173,15 +189,16 @@ def product_tile(
     def kind(digit: Digit) -> Hashable:
         return in_cell(digit), *(r.covers(digit.axis, digit.grain) for r in (*local, *partial))
 
-    digits = _digits(domain, anchor.memory_order, [*local, *partial], cells)
+    digits = _digits(domain, anchor.memory_order, [*local, *partial], cells, group_size)
     dims = _group(digits, side, whole, kind)
     if any(dim.whole and dim.side == Side.BOTH for dim in dims):
-        raise IllegalSchedule("a tile cannot span phases or batches of weights")
+        raise IllegalSchedule("a tile cannot span phases, groups or batches of weights")
+    smallest = 2 if schedule.direct else SMALLEST_PRODUCT_SIDE
     for which, budget in ((Side.ROW, schedule.tile[0]), (Side.COLUMN, schedule.tile[1])):
         dims = _fill(dims, which, budget)
         block = math.prod(dim.block for dim in dims if dim.side == which)
-        if block < SMALLEST_PRODUCT_SIDE:
-            dims.insert(0, Dim((), SMALLEST_PRODUCT_SIDE // block, which))
+        if block < smallest:
+            dims.insert(0, Dim((), smallest // block, which))
     return Tile(tuple(dims), {axis: cell.shift for axis, cell in cells.items() if cell.shift})
 
 

@@ -1,0 +1,175 @@
+"""Chooses a region's nodes: forwards from the anchor, then backwards from its operands."""
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable
+from fractions import Fraction
+
+import torch
+from torch.fx import Graph, Node
+
+from kernelwright.base.errors import Unsupported
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_anchor, lower_anchor
+from kernelwright.compiler.graph.builder import Builder, arguments, operation, tensor_of
+from kernelwright.compiler.graph.inlining import MOVES, can_inline
+from kernelwright.compiler.graph.lowering import ALIASES, PERMUTES, RESHAPES, lower
+
+LONGEST_TAIL = 200  # nodes; bounds a kernel's size and its compile time
+MOST_EXTRA_BYTES = 1.25  # that a chain may make others store, over what it saves
+VIEWS = (*RESHAPES, *PERMUTES, *ALIASES)
+# Given an anchor and a node that would join its region, or itself, it may raise Unsupported.
+Admission = Callable[[Node, Node], None]
+
+
+def absorb(builder: Builder, node: Node) -> list[Node]:
+    """Lower the node, with the ``getitem`` nodes that unpack it. On failure nothing changes."""
+    lowered = lower(builder, node)
+    if not isinstance(lowered, list):
+        builder.views[node] = lowered
+        return [node]
+    picked = {}
+    for user in node.users:
+        view = lowered[user.args[1]] if user.target is operator.getitem else None  # type: ignore[call-overload, index]
+        if view is None:
+            raise Unsupported("its indices or saved statistics are used")
+        picked[user] = view
+    builder.views.update(picked)
+    return [node, *picked]
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(TensorSpec.of(tensor_of(node)).nbytes for node in nodes)
+
+
+def _sources(nodes: Collection[Node]) -> list[Node]:
+    given = (source for node in nodes for source in node.all_input_nodes)
+    return [s for s in dict.fromkeys(given) if s not in nodes and "scalar" not in s.meta]
+
+
+class Growth:
+    """Knows the order of a graph's nodes, and which belong to a region already."""
+
+    def __init__(self, graph: Graph, claimed: Iterable[Node], admit: Admission) -> None:
+        self.position = {node: Fraction(index) for index, node in enumerate(graph.nodes)}
+        self.taken, self.admit = set(claimed), admit
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self.position.__getitem__)
+
+    def tail(self, start: Node, reorder: bool) -> tuple[list[Node], str | None]:
+        """Take users in graph order until one cannot join, and say why if that is a limit of ours.
+
+        With ``reorder``, later users that need nothing new are moved ahead of that one and taken.
+        Every outside user then comes after every node taken, so regions can never form a cycle.
+        """
+        _, builder = lower_anchor(start)
+        nodes, waiting, seen = [start], set(start.users), {start}
+        blocker, stopped_by = None, None
+        while waiting and len(nodes) < LONGEST_TAIL and (reorder or not blocker):
+            node = min(waiting, key=self.position.__getitem__)
+            joined = []
+            if self._may_join(node, builder) and (not blocker or self._ready(node, nodes, blocker)):
+                try:
+                    self.admit(start, node)
+                    joined = absorb(builder, node)
+                except Unsupported as reason:
+                    if not blocker:
+                        stopped_by = f"{operation(node) or node.target}: {reason}"
+            if not joined:
+                blocker = blocker or node
+            nodes += joined
+            seen.update([node, *joined])
+            waiting = (waiting | {user for new in joined for user in new.users}) - seen
+        if reorder:
+            nodes = self._gathered(nodes, blocker or self.in_order(nodes)[-1].next)
+        # A view at the end costs nothing outside, and keeps its aliasing there.
+        while operation(nodes[-1]) in VIEWS:
+            nodes.pop()
+        self.taken.update(nodes)
+        return nodes, stopped_by
+
+    def _may_join(self, node: Node, builder: Builder) -> bool:
+        if node.op == "output" or node in self.taken or is_anchor(node):
+            return False
+        return operation(node) != "copy_" and not self._scales_next_image(node, builder)
+
+    def _scales_next_image(self, node: Node, builder: Builder) -> bool:
+        """Whether a small result meets a large image, which its one reader can do as it loads."""
+        readers = list(node.users)
+        if len(readers) != 1 or operation(readers[0]) not in CONVOLUTIONS:
+            return False
+        if readers[0] in self.taken or not can_inline(node, builder.device):
+            return False
+        ours = [builder.views[arg] for arg in node.all_input_nodes if arg in builder.views]
+        return all(view.value.numel < tensor_of(node).numel() for view in ours)
+
+    def _ready(self, node: Node, nodes: list[Node], blocker: Node) -> bool:
+        """Whether the node's arguments exist before the blocker runs."""
+        known = {*nodes, *_sources(set(nodes))}
+        # Another region's results only appear where its last node stands.
+        return all(
+            source in known
+            or ("scalar" in source.meta and not source.all_input_nodes)
+            or (self.position[source] < self.position[blocker] and source not in self.taken)
+            for source in node.all_input_nodes
+        )
+
+    def _gathered(self, nodes: list[Node], blocker: Node) -> list[Node]:
+        """Move the nodes ahead of the blocker, and behind them the views that only others use."""
+        kept: set[Node] = set()
+        for node in reversed(nodes):
+            if operation(node) not in VIEWS or not kept.isdisjoint(node.users):
+                kept.add(node)
+        scalars = {s for node in kept for s in node.all_input_nodes if "scalar" in s.meta}
+        late = [n for n in {*scalars, *kept} if self.position[n] > self.position[blocker]]
+        for node in [*self.in_order(late), *self.in_order(set(nodes) - kept)]:
+            if node is not blocker.prev:
+                self.position[node] = (self.position[blocker.prev] + self.position[blocker]) / 2
+                blocker.prepend(node)
+        return self.in_order(kept)
+
+    def chains(self, start: Node, nodes: list[Node], prologue: bool) -> list[Node]:
+        """Pointwise nodes that only these use: behind a convolution's image, or behind operands."""
+        given = arguments(start)
+        fields = PRODUCTS.get(operation(start), ("input", "weight"))[:2]
+        rows, columns = (getattr(given, field) for field in fields)
+        if prologue and operation(start) not in CONVOLUTIONS:
+            return []
+        inside, chain = set(nodes), set[Node]()
+        roots = [rows] if prologue else _sources(inside)
+        barred = {columns} if prologue else {rows, columns}
+        waiting, device = set(roots), tensor_of(start).device
+        while waiting and len(chain) < LONGEST_TAIL:
+            waiting.remove(node := max(waiting, key=self.position.__getitem__))
+            free = node not in barred and node not in self.taken and inside.issuperset(node.users)
+            if free and can_inline(node, device) and self._admits(start, node):
+                inside.add(node)
+                chain.add(node)
+                waiting.update(node.all_input_nodes)
+        leaves = _sources(chain)
+        if any(isinstance(leaf.meta.get("val"), (tuple, list)) for leaf in leaves):
+            return []
+        if prologue and all(operation(node) in MOVES for node in chain):
+            return []
+        # Inductor would have fused these into the chain, and now has to store them.
+        exposed = [
+            leaf
+            for leaf in leaves
+            if torch.Tag.pointwise in getattr(leaf.target, "tags", ()) and leaf not in self.taken
+        ]
+        saved = _bytes(root for root in roots if root in chain)
+        return self.in_order(chain) if _bytes(exposed) <= MOST_EXTRA_BYTES * saved else []
+
+    def shared_reshapes(self, start: Node, chain: list[Node]) -> list[Node]:
+        """Reshapes that a chain reads, as do others. A group norm's statistics read one too."""
+        reshapes = filter(lambda leaf: operation(leaf) in RESHAPES, _sources(set(chain)))
+        usable = functools.partial(can_inline, device=tensor_of(start).device)
+        return [n for n in reshapes if n not in self.taken and usable(n) and self._admits(start, n)]
+
+    def _admits(self, start: Node, node: Node) -> bool:
+        try:
+            self.admit(start, node)
+        except Unsupported:
+            return False
+        return True
