@@ -45,7 +45,7 @@ def test_a_depthwise_convolution_is_one_kernel_of_wide_loads(size, stride, tail,
     region, inputs = region_of(function, given)
     assert first_proposal(region).direct
     assert library_candidates(region)
-    program = check(region, inputs, "tile(128,32,16) warps(2) merge(1,4) direct")
+    program = check(region, inputs, "tile(128,32,16) warps(1) merge(1,4) direct")
     assert roles(program) == ["direct"]
     compiled = compile_kernel(program.kernels[0], 90)
     assert "ld.global.v4" in compiled.asm["ptx"]

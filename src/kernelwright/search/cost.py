@@ -164,8 +164,8 @@ def _product_pass(
     loads = tiles * (rows * row_price + columns / schedule.resident) * depth * size * price.load
     # An unpacked factor is rounded, or goes through its prologue, in registers.
     streamed = (packed[0] or not (computation.tf32 or prologue), packed[1] or not computation.tf32)
-    streamed = streamed[:: -1 if schedule.swap else 1]
-    product *= (1 if streamed[0] else 1.2) * (1 if streamed[1] else 1.6)
+    left_streams, right_streams = streamed[:: -1 if schedule.swap else 1]
+    product *= (1 if left_streams else 1.2) * (1 if right_streams else 1.6)
     product += prologue
 
     tail = tiles * rows * columns * _tail_price(computation, schedule, step, price)

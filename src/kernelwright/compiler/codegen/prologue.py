@@ -12,7 +12,7 @@ from kernelwright.compiler.codegen.writer import (
     times,
     total,
 )
-from kernelwright.compiler.graph.ir import Convolution, Map, Operand, Term, ancestry
+from kernelwright.compiler.graph.ir import Convolution, Map, Operand, Term, Value, ancestry
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def apply_prologue(
     assert anchor.prologue
     layout = zip(anchor.image.shape, anchor.image.strides, strict=True)
     own = {Term(axis, 1, size, stride) for axis, (size, stride) in enumerate(layout) if size > 1}
-    known = {}
+    known: dict[Value, str] = {}
     for value in ancestry([anchor.prologue]):
         if isinstance(value, Map):
             expression = value.expression.format(*(known[arg] for arg in value.args))
