@@ -41,11 +41,11 @@ def test_a_depthwise_convolution_is_one_kernel_of_wide_loads(size, stride, tail,
     def function(x, weight, *rest):
         return tail(F.conv2d(x, weight, None, stride, size // 2, groups=24), *rest)
 
-    given = tensors(device, (2, 24, 7, 7), (24, 1, size, size), (24,), (24,))
+    given = tensors(device, (8, 24, 7, 7), (24, 1, size, size), (24,), (24,))
     region, inputs = region_of(function, given)
     assert first_proposal(region).direct
     assert library_candidates(region)
-    program = check(region, inputs, "tile(128,32,16) warps(1) merge(1,4) direct")
+    program = check(region, inputs, "tile(128,32,16) merge(1,4) direct")
     assert roles(program) == ["direct"]
     compiled = compile_kernel(program.kernels[0], 90)
     assert "ld.global.v4" in compiled.asm["ptx"]

@@ -1,6 +1,5 @@
 """Writes the kernel that merges a reduction's partial results, one from each tile."""
 
-
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.lengths import follows_length
 from kernelwright.compiler.codegen.tail import NEUTRAL, Memory, combined, reduce_call
