@@ -2,16 +2,20 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from benchmarks.figures import BENCHMARKS
 from benchmarks.page import PAGE, RESULTS, ROOT, page_text
-from benchmarks.request import Request
-from kernelwright.base.errors import BadInput
+from benchmarks.request import Request, Result
+from benchmarks.resume import carried_in
+from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import write_atomically
+from kernelwright.base.progress import progress
 from kernelwright.base.target import Target, resolve_device
 from kernelwright.cli.console import reporting
 from kernelwright.search.tuner import software
@@ -26,9 +30,21 @@ def current_commit() -> str:
     return described.stdout.strip() or "unknown"
 
 
+def measured(name: str, request: Request, commit: str) -> Result:
+    return {
+        "format": FORMAT,
+        "name": name,
+        "device": Target.of(torch.device(request.device)).name,
+        "commit": commit,
+        "software": software(),
+        "cores": usable_cores(),
+        **BENCHMARKS[name].measure(request),
+    }
+
+
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=", ".join(BENCHMARKS))] = None,
-    device: Annotated[str, typer.Option(help="cuda or cuda:N; for the judge also cpu.")] = "cuda",
+    device: Annotated[str, typer.Option(help="cuda or cuda:N; for some also cpu.")] = "cuda",
     kernelbench: Annotated[
         Path | None, typer.Option(envvar="KERNELBENCH", help="A clone of KernelBench.")
     ] = None,
@@ -38,30 +54,43 @@ def main(
         int | None, typer.Option(min=1, help="Candidates, for mutants and judge-pool.")
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(help="Seconds. level2 and mutants resume.")
+        float | None, typer.Option(min=0, help="Seconds for all. Run again to go on.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Work only on rows named like this, such as '*LSTM*'.")
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="A file that carries rows and trials between machines.")
     ] = None,
     commit: Annotated[str | None, typer.Option(help="For a copy that lacks its history.")] = None,
 ) -> None:
-    with reporting(as_json=False) as show:
+    began, unfinished = time.monotonic(), []
+    with reporting(as_json=False) as show, carried_in(state):
         if unknown := [name for name in names or () if name not in BENCHMARKS]:
             raise BadInput(f"unknown benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
         commit = commit or current_commit()  # before a result file makes the tree dirty
         for name in names or ():
-            chosen, benchmark = resolve_device(device), BENCHMARKS[name]
-            request = Request(str(chosen), kernelbench, budget, jobs, timeout, count)
-            result = {
-                "format": FORMAT,
-                "name": name,
-                "device": Target.of(chosen).name,
-                "commit": commit,
-                "software": software(),
-                "cores": usable_cores(),
-                **benchmark.measure(request),
-            }
+            left = None if timeout is None else max(timeout - (time.monotonic() - began), 0)
+            if timeout and not left:
+                unfinished.append(f"{name}: not reached")
+                continue
+            chosen, patterns = str(resolve_device(device)), tuple(only or ())
+            request = Request(chosen, kernelbench, budget, jobs, left, count, patterns)
+            try:
+                result = measured(name, request, commit)
+            except BadInput:
+                raise
+            except KernelwrightError as error:  # the others may still use the machine's time
+                unfinished.append(f"{name}: {error}")
+                continue
             write_atomically({RESULTS / f"{name}.json": json.dumps(result, indent=1) + "\n"})
             write_atomically({PAGE: page_text()})
-            show(result, f"{name}: {benchmark.headline(result)}")
+            progress(headline := f"{name}: {BENCHMARKS[name].headline(result)}")
+            show(result, headline)
         write_atomically({PAGE: page_text()})
+        if unfinished:
+            raise KernelwrightError("\n".join(unfinished))
 
 
-typer.run(main)
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,9 +1,10 @@
 """Every benchmark, by name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from benchmarks import judge_pool, judge_self, level2
+from benchmarks import cold, judge_pool, judge_self, level2, pretrained, speed, whole
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 
@@ -21,7 +22,12 @@ BENCHMARKS = {
     "judge-self": Benchmark(judge_self.measure, judge_self.headline, judge_self.section),
     "judge-pool": Benchmark(judge_pool.measure, judge_pool.headline, judge_pool.section),
     "judge-pool-cpu": Benchmark(judge_pool.measure_on_cpu, judge_pool.headline, judge_pool.section),
+    "pretrained": Benchmark(pretrained.measure, pretrained.headline, pretrained.section),
+    "first-result": Benchmark(cold.first_result, cold.headline, cold.section),
+    "depth": Benchmark(partial(cold.depth, "cuda"), cold.headline, cold.section),
+    "depth-cpu": Benchmark(partial(cold.depth, "cpu"), cold.headline, cold.section),
 } | {
-    name: Benchmark(figure.measure, level2.headline, level2.section)
-    for name, figure in level2.FIGURES.items()
+    name: Benchmark(figure.measure, speed.headline, family.section)
+    for family in (whole, level2)
+    for name, figure in family.FIGURES.items()
 }

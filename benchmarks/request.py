@@ -1,8 +1,12 @@
-"""What every benchmark is given."""
+"""What every benchmark is given, and what it must give back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+from kernelwright.base.errors import KernelwrightError
 
 Result = dict[str, Any]  # at least ``value`` and ``rows``
 
@@ -17,3 +21,15 @@ class Request:
     jobs: int | None = None
     timeout: float | None = None
     count: int | None = None
+    only: tuple[str, ...] = ()  # patterns for the names of the rows to work on
+
+    def includes(self, problem: str) -> bool:
+        return not self.only or any(fnmatchcase(problem, pattern) for pattern in self.only)
+
+
+def require_every_row(rows: Sequence[Mapping[str, Any]]) -> None:
+    lines = [f"{row['problem']}: {row['summary']}" for row in rows if row["status"] == "failed"]
+    if pending := [row["problem"] for row in rows if row["status"] == "pending"]:
+        lines.append(f"{len(pending)} of {len(rows)} not reached: {', '.join(pending)}")
+    if lines:
+        raise KernelwrightError("a figure needs every row:\n" + "\n".join(lines))

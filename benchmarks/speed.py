@@ -1,0 +1,164 @@
+"""What the speed figures share: problems go through ``Bench``, and their rows into one mean."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.markdown import provenance
+from benchmarks.request import Request, Result, require_every_row
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import home
+from kernelwright.base.progress import progress
+from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.bench import (
+    Bench,
+    Row,
+    default_jobs,
+    problems_in,
+    summarize,
+    summary_text,
+)
+from kernelwright.optimizer.job import Options
+from kernelwright.optimizer.plan import EAGER
+
+SLOWEST_ALLOWED = 0.97
+EVERY_PEER = (
+    *(EAGER, "torch.compile", "reduce-overhead"),
+    *("max-autotune", "max-autotune-no-cudagraphs"),
+)
+
+
+def number_of(row: Row) -> str:
+    """KernelBench's files begin with it."""
+    return row["problem"].partition("_")[0]
+
+
+def kernelbench_problems(level: str, request: Request) -> list[Path]:
+    """From a clone of the repository, or any folder between it and the problems."""
+    if (clone := request.kernelbench) is None:
+        raise BadInput("name a clone of KernelBench with --kernelbench or KERNELBENCH")
+    for folder in (clone / "KernelBench" / level, clone / level, clone):
+        if folder.name == level and folder.is_dir():
+            return problems_in(folder)
+    raise BadInput(f"{clone} holds no folder {level}")
+
+
+@dataclass(frozen=True)
+class Figure:
+    description: str
+    target: float
+    folder: str  # of its rows, which figures may share
+    problems: Callable[[Request], list[Path]]
+    options: Options
+    uncounted: tuple[str, ...] = ()  # numbers of the problems that are checked, but in no mean
+    recurrent: tuple[str, ...] = ()  # numbers of those that a second mean leaves out
+
+    def measure(self, request: Request) -> Result:
+        device = torch.device(request.device)
+        if device.type != "cuda":
+            raise BadInput(f"{self.folder} is measured on a GPU")
+        return {
+            "description": self.description,
+            "budget_seconds": request.budget,
+            "jobs": request.jobs or default_jobs(device),
+            **self.result(self.rows(request)),
+        }
+
+    def rows(self, request: Request) -> list[Row]:
+        """More jobs than the default search sooner, but slow the host, which short calls feel.
+
+        Their rows are therefore measured again, from the store, at the default.
+        """
+        device, began = torch.device(request.device), time.monotonic()
+        problems, quiet_jobs = self.problems(request), default_jobs(device)
+        chosen = [path for path in problems if request.includes(path.stem)]
+        jobs, options = request.jobs or quiet_jobs, replace(self.options, budget=request.budget)
+        bench = Bench(home() / "bench" / self.folder, device, options, True, min(jobs, quiet_jobs))
+        searched: list[Row] = []
+        if jobs > quiet_jobs:
+            search = replace(bench, out=bench.out.with_name(f"{self.folder}-search"), jobs=jobs)
+            searched = search.run(chosen, request.timeout)
+        if any(row["status"] == "pending" for row in searched):  # Ctrl-C, or the timeout
+            rows = searched
+        else:
+            spent = time.monotonic() - began
+            rows = bench.run(chosen, None if request.timeout is None else request.timeout - spent)
+        progress(summary_text(summarize(rows)))
+        failed = {row["problem"]: row for row in rows if row["status"] == "failed"}
+        return [failed.get(row["problem"], row) for row in bench.run(problems, timeout=0)]
+
+    def result(self, rows: Sequence[Row]) -> Result:
+        require_every_row(rows)
+        kept: list[Row] = [
+            {name: value for name, value in row.items() if name not in ("format", "key", "status")}
+            | {"counted": number_of(row) not in self.uncounted}
+            for row in rows
+        ]
+        counted = [row for row in kept if row["counted"]]
+        mean, more = statistics.geometric_mean, {}
+        if self.recurrent:
+            others = [row for row in counted if number_of(row) not in self.recurrent]
+            more["without_recurrent"] = mean(row["speedup"] for row in others)
+        return {
+            "value": mean(row["speedup"] for row in counted),
+            "target": self.target,
+            **more,
+            "over_eager": mean(row["ms"][EAGER] / row["ms"][OURS] for row in counted),
+            "correct": sum(row["verified"] for row in rows),
+            "slowest": min(row["speedup"] for row in rows),
+            "too_slow": [row["problem"] for row in rows if row["speedup"] < SLOWEST_ALLOWED],
+            "more_memory": [row["problem"] for row in rows if _needs_more_than_eager(row)],
+            # A peer that cannot run a problem flatters its row, so the gap is part of the result.
+            "missing_peers": {
+                row["problem"]: missing
+                for row in rows
+                if self.options.every_peer
+                and (missing := [peer for peer in EVERY_PEER if peer not in row["ms"]])
+            },
+            "rows": kept,
+        }
+
+
+def _needs_more_than_eager(row: Row) -> bool:
+    return (row["peak_bytes"][OURS] or 0) > (row["peak_bytes"][EAGER] or 0)
+
+
+def headline(result: Result) -> str:
+    return f"{result['value']:.3f}x (target {result['target']}x)"
+
+
+def figure_cells(result: Result) -> dict[str, object]:
+    return {
+        "Benchmark": f"`{result['name']}`",
+        "Over the best peer": f"**{result['value']:.2f}x**",
+        "Target": f"{result['target']}x",
+        "Over eager": f"{result['over_eager']:.2f}x",
+        "Correct": f"{result['correct']} of {len(result['rows'])}",
+        "Slowest row": f"{result['slowest']:.2f}x",
+        "Rows above eager's memory": len(result["more_memory"]),
+    }
+
+
+def conditions(result: Result) -> str:
+    return (
+        f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
+        f"{result['budget_seconds']:g} s of search each, "
+        f"{result['jobs']} searches at once on {result['cores']} cores."
+    )
+
+
+def problem_cells(row: Row) -> dict[str, object]:
+    ms, peaks = row["ms"], row["peak_bytes"]
+    return {
+        "Problem": row["problem"].replace("_", " ") + ("" if row["counted"] else " (not counted)"),
+        "Best peer, ms": f"{ms[row['best_peer']]:.3f} ({row['best_peer']})",
+        "Ours, ms": f"{ms[OURS]:.3f}",
+        "Floor, ms": f"{row['floor_ms']:.3f}" if row["floor_ms"] else "-",
+        "Speedup": f"{row['speedup']:.2f}x",
+        "Peak memory over eager's": f"{peaks[OURS] / peaks[EAGER]:.2f}" if peaks[EAGER] else "-",
+        "Runs": row["plan"],
+    }
