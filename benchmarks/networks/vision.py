@@ -13,16 +13,22 @@ SIZE: dict[str, Any] = {
     "dtype": "bfloat16",
     "training": False,
 }
+BRANCH_SCALE = 0.2
 
 
 class Model(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.network = timm.create_model(SIZE["name"], **SIZE["arguments"])
-        # timm starts many branches at zero or near it, where an error within them would not show.
+        # A residual branch that starts at zero hides any error within it. At full strength, random
+        # branches magnify rounding until bfloat16 cannot be judged.
+        for block in self.network.modules():
+            if getattr(block, "has_skip", False):  # MobileNet's
+                *_, last = (m for m in block.children() if isinstance(m, torch.nn.BatchNorm2d))
+                torch.nn.init.constant_(last.weight, BRANCH_SCALE)
         for name, parameter in self.network.named_parameters():
             if parameter.dim() == 1 and not name.endswith("bias") and parameter.abs().max() < 1e-4:
-                torch.nn.init.constant_(parameter, 0.2)
+                torch.nn.init.constant_(parameter, BRANCH_SCALE)
         self.to(getattr(torch, SIZE["dtype"])).train(SIZE["training"])
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
