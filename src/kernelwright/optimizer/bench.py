@@ -34,6 +34,7 @@ from kernelwright.search.workshop import Lane, Workshop, usable_cores
 FORMAT = 1
 ROW_FILE, LOG_FILE = "row.json", "progress.log"
 HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its waits for the device
+PEERS_LONGER = 3  # every_peer compiles twice as many modes, and autotunes in two of them
 CORES_PER_JOB, BYTES_PER_JOB = 4, 7 * 2**30  # the bytes are for three contexts and the tensors
 CORES_TO_SPARE_ONE = 4
 Row = dict[str, Any]
@@ -134,7 +135,7 @@ class Bench:
             key = self._key(path)
             report = worker.call(
                 "optimize_in_worker",
-                self.options.budget + HUNG_AFTER,
+                self.options.budget + HUNG_AFTER * (PEERS_LONGER if self.options.every_peer else 1),
                 path=str(path.absolute()),
                 folder=str(folder.absolute()),
                 device=str(self.device),
