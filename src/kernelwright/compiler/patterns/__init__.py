@@ -6,11 +6,15 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site, find_regions
+from kernelwright.compiler.patterns.attention import match_attention
+from kernelwright.compiler.patterns.chain import match_chain
+from kernelwright.compiler.patterns.gated import match_gated
+from kernelwright.compiler.patterns.loss import match_loss
 from kernelwright.compiler.patterns.recurrent import match_recurrence
 
 # Each is given a node that its pattern could start from. It returns None, or raises Unsupported,
 # if the pattern is not there.
-_MATCHERS = (match_recurrence,)
+_MATCHERS = (match_recurrence, match_attention, match_gated, match_loss, match_chain)
 
 
 def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.codegen.writer import LARGEST_32_BIT_REACH, digit_of, times, total
-from kernelwright.compiler.graph.printer import as_tuple
+from kernelwright.compiler.graph.printer import Names, as_tuple
 from kernelwright.compiler.patterns.pattern import Choice, Pattern, choice_name
 from kernelwright.runtime.program import Kernel, Program
 
@@ -72,6 +72,7 @@ class Draft:
         self.pattern, self.choice, self.name = pattern, choice, program_name(pattern)
         self.specs = dict(pattern.inputs)
         self.first = next(iter(self.specs))
+        self.names = Names()  # of values and buffers whose number varies
         reach = max(spec.reach for spec in (*self.specs.values(), *pattern.outputs))
         self._cast = ".to(tl.int64)" * (max(reach, largest_scratch) > LARGEST_32_BIT_REACH)
         self.lines: list[str | Lines] = []  # of the launcher

@@ -1,12 +1,17 @@
 """The tiled matrix product that several patterns start with."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from torch.fx import Node
+
+from kernelwright.base.errors import Unsupported
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked, times, total
+from kernelwright.compiler.graph.anchors import PRODUCTS
+from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.patterns.draft import (
     Draft,
     Lines,
@@ -48,9 +53,47 @@ class Matrix:
         return loaded if self.is_rounded else draft.rounded(loaded)
 
 
+@dataclass(frozen=True)
+class Linear:
+    """A product of rows with one matrix. Its factors bear the names of their nodes."""
+
+    x: Matrix
+    weight: Matrix  # a row for each column of the result
+
+    def inputs_of(self, pattern: Pattern) -> "Linear":
+        """With the names of the pattern's inputs."""
+        x, weight = (replace(m, name=pattern.names[m.name]) for m in (self.x, self.weight))
+        return Linear(x, weight)
+
+
+def linear_factors(node: Node) -> tuple[Node, Node, Linear]:
+    """The nodes of the input and the weight, and what is made of them."""
+    if operation(node) not in ("linear", "matmul", "mm", "addmm"):
+        raise Unsupported("not a linear layer")
+    x, weight = (getattr(arguments(node), field) for field in PRODUCTS[operation(node)][:2])
+    if tensor_of(weight).dim() != 2 or not tensor_of(node).is_floating_point():
+        raise Unsupported("not a linear layer")
+    if any(tensor_of(arg).dtype != tensor_of(node).dtype for arg in node.all_input_nodes):
+        raise Unsupported("operands of different dtypes")
+    matrix = tensor_of(weight) if operation(node) == "linear" else tensor_of(weight).mT
+    factors = (
+        Matrix(x.name, TensorSpec.of(tensor_of(x))),
+        Matrix(weight.name, TensorSpec.of(matrix)),
+    )
+    return x, weight, Linear(*factors)
+
+
+def stored(draft: Draft, value: str, n: str, tests: Sequence[str]) -> str:
+    """Writes a tile of the result, whose rows are ``m``."""
+    spec = draft.specs["out"]
+    rows = flat_offset("m", spec.shape[:-1], spec.strides[:-1])
+    offsets = total([rows if rows != "0" else "m * 0", f"{n} * {spec.strides[-1]}"])
+    return f"tl.store(out_ptr + ({offsets}), {value}{masked(all_of(tests))})"
+
+
 def packed(draft: Draft, matrix: Matrix) -> Matrix:
     """A rounded copy with the depth contiguous, which tensor cores can read as it arrives."""
-    name, count, depth = f"packed_{matrix.name}", matrix.count, matrix.depth
+    name, count, depth = draft.names.fresh(f"packed_{matrix.name}"), matrix.count, matrix.depth
     draft.allocate(name, TensorSpec.dense((count, depth), matrix.spec.dtype))
     across = ceil_div(depth, PACK_BLOCK)
     tests = below("row", count, PACK_BLOCK), below("k", depth, PACK_BLOCK)
@@ -62,7 +105,7 @@ def packed(draft: Draft, matrix: Matrix) -> Matrix:
         f"tl.store({name}_ptr + (row * {depth} + k), values{masked(all_of(tests))})",
     ]
     programs = ceil_div(count, PACK_BLOCK) * across
-    draft.launch(f"pack_{matrix.name}", "Rounds a factor to TF32.", body, programs)
+    draft.launch(name, "Rounds a factor to TF32.", body, programs)
     return Matrix(name, draft.specs[name], is_rounded=True)
 
 

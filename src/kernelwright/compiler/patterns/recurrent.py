@@ -72,8 +72,8 @@ class Recurrence(Pattern):
             # Programs that wait for each other must all be on the card at once.
             if split.exchanges and split.programs > target.multiprocessors:
                 continue
-            step = held + GATES_COST + EXCHANGE_COST * split.exchanges
-            step *= 1.5 if split.rows < 64 * (warps // 4) else 1  # some warps have nothing to do
+            idle = 1.5 if split.rows < 64 * (warps // 4) else 1  # some warps have nothing to do
+            step = (held + GATES_COST + EXCHANGE_COST * split.exchanges) * idle
             waves = max(split.programs / target.multiprocessors, 1)
             choice = dict(zip(self.knobs, (units, batch, depth, warps), strict=True))
             costs.append((step * waves * (n.steps + depth) * n.count / depth, choice))
