@@ -6,14 +6,14 @@ from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from kernelwright.optimizer.api import export, optimize, report
+    from kernelwright.optimizer.api import export, load, optimize, report
 
-__all__ = ["BadInput", "KernelwrightError", "__version__", "export", "optimize", "report"]
+__all__ = ["BadInput", "KernelwrightError", "__version__", "export", "load", "optimize", "report"]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `kernelwright --help` should not.
-    if name in ("export", "optimize", "report"):
+    if name in ("export", "load", "optimize", "report"):
         from kernelwright.optimizer import api
 
         return getattr(api, name)

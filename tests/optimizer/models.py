@@ -50,7 +50,7 @@ class Pair:
     def of(cls, model, *inputs, **options):
         eager = copy.deepcopy(model)
         with torch.enable_grad():  # as in an ordinary script
-            fast = kw.optimize(model, inputs, **{"force": True} | options)
+            fast = kw.optimize(model, inputs, **{"force": True, "backward": False} | options)
         report = kw.report(fast)
         assert any(region["schedule"] for region in report["regions"]), report["rejected"]
         return cls(fast, eager)
@@ -78,3 +78,47 @@ class Pair:
     def both(self, action):
         action(self.fast)
         action(self.eager)
+
+
+class Residual(nn.Module):
+    """Enough convolutions for the whole graph to go channels-last."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.stem = nn.Conv2d(4, width, 3, padding=1)
+        self.inner = nn.Sequential(
+            *(nn.Conv2d(width, width, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()),
+            *(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width)),
+        )
+        self.down, self.head = nn.Conv2d(width, width, 3, 2, 1), nn.Linear(16 * width, 5)
+        for norm in (self.inner[1], self.inner[4]):
+            norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+
+    def forward(self, x):
+        h = self.stem(x).relu()
+        h = self.down((h + self.inner(h)).relu())
+        return self.head(h.view(h.shape[0], -1)), h
+
+
+class Encoder(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(50, width), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.score, self.pool = nn.Linear(width, 3), nn.Linear(width, 4)
+
+    def forward(self, ids, mask):
+        h = self.embed(ids)
+        h = self.norm(h + self.down(nn.functional.gelu(self.up(h)))) * mask[..., None]
+        return self.score(h).softmax(1), self.pool(h.mean(1)).tanh()
+
+
+def tokens(batch, length):
+    return torch.randint(50, (batch, length)), torch.rand(batch, length)
+
+
+def generated(fast):
+    """The operations of each region that runs on generated kernels, in any of the plans."""
+    report = kw.report(fast)
+    regions = [region for each in (report, *report["others"]) for region in each["regions"]]
+    return [region["operations"] for region in regions if region["schedule"]]

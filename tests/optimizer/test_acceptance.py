@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import kernelwright as kw
-from kernelwright.optimizer import accept, pipeline
+from kernelwright.optimizer import accept, peers, pipeline
 from kernelwright.optimizer.accept import OURS
 from kernelwright.optimizer.pipeline import PER_REGION
 from kernelwright.optimizer.plan import COMPILE, EAGER
-from kernelwright.runtime.dispatch import compile_apart
+from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
 from kernelwright.search.tuner import Tuner
@@ -33,9 +33,13 @@ def optimized(monkeypatch):
 
         monkeypatch.setattr(accept.Acceptance, "_measure", measure)
         monkeypatch.setattr(
-            accept, "compile_apart", lambda f, **_: compile_apart(f, backend="eager")
+            peers, "compile_apart", lambda f, **_: compile_apart(f, backend="eager")
         )
-        monkeypatch.setattr(Tuner, "winner", lambda _, region, guess: library_candidates(region)[0])
+        monkeypatch.setattr(
+            Tuner,
+            "winners",
+            lambda _, regions, guess: {r: library_candidates(r)[0] for r in regions},
+        )
         monkeypatch.setattr(Tuner, "floor", lambda *_: None)
         model = model or ConvBn().eval()
         return kw.optimize(model, images(), budget=0)
@@ -84,7 +88,7 @@ def test_wrong_kernels_are_never_returned(monkeypatch):
         return dataclasses.replace(program, kernels=tuple(kernels))
 
     monkeypatch.setattr(candidates, "generate", with_min_for_max)
-    monkeypatch.setattr(accept, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
+    monkeypatch.setattr(peers, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
     monkeypatch.setattr(Tuner, "floor", lambda *_: None)
     report = kw.report(kw.optimize(Mlp(), rows(), force=True))
     assert "worst error" in report["rejected"][pipeline.GENERATED]

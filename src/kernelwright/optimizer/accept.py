@@ -1,9 +1,10 @@
 """Decides between plans on the whole model: timed beside PyTorch, verified, and timed afresh."""
 
-import functools
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -12,17 +13,31 @@ from kernelwright.base.progress import progress
 from kernelwright.judge.verify import Verdict
 from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.plan import COMPILE, EAGER, MAX_AUTOTUNE, Plan
-from kernelwright.optimizer.planner import mode_options
+from kernelwright.optimizer.job import Job, Options
+from kernelwright.optimizer.peers import peer, peer_settings
+from kernelwright.optimizer.plan import (
+    AUTOTUNED,
+    COMPILE,
+    EAGER,
+    MAX_AUTOTUNE,
+    PEERS,
+    REDUCE_OVERHEAD,
+    Plan,
+)
 from kernelwright.runtime.build import preload
-from kernelwright.runtime.dispatch import compile_apart, generous_recompile_limit
+from kernelwright.runtime.tracing import tracing_settings
+from kernelwright.search.workshop import usable_cores
 
-OURS = "kernelwright"
+OURS, REPLAYED = "kernelwright", ", from CUDA graphs"
 LEAST_GAIN = 1.02  # below this a plan's lead is within the drift between runs
 RANKING_ROUNDS, FINAL_ROUNDS = 5, 15
 # A card's clock wanders by a few percent under load, so a close race gets more rounds.
 CLOSE_RACE, CLOSE_RACE_ROUNDS = 1.1, 45
+# Per operation. Beside longer ones, the few microseconds that a CUDA graph saves are under 1%.
+LAUNCHES_MATTER_BELOW_MS = 0.2
+WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
+Samples = dict[str, list[float]]  # ms
+Peaks = dict[str, int | None]  # bytes
 
 
 class Rejected(Exception):
@@ -34,13 +49,34 @@ class Accepted:
     plan: Plan
     built: Built
     verdict: Verdict
-    samples: dict[str, list[float]] = field(default_factory=dict)  # ms, by peer and for OURS
-    peak_bytes: dict[str, int | None] = field(default_factory=dict)
+    samples: Samples = field(default_factory=dict)  # by peer and for OURS
+    peak_bytes: Peaks = field(default_factory=dict)
 
 
-def best_peer(samples: dict[str, list[float]]) -> str:
-    peers = [name for name in (EAGER, COMPILE, MAX_AUTOTUNE) if name in samples]
-    return min(peers, key=lambda name: statistics.median(samples[name]))
+@dataclass(frozen=True)
+class _Entry:
+    """Something that could be returned. A peer is timed in place of one that is not built yet."""
+
+    plan: Plan
+    built: Built | None = None
+    direct: str | None = None  # for one that replays, its twin that does not
+
+    @property
+    def key(self) -> str:
+        is_pytorch = self.built and not self.plan.operators
+        return f"{self.plan.name} as a plan" if is_pytorch else self.plan.name
+
+
+def fastest_of(names: Collection[str], samples: Samples) -> str:
+    return min(names, key=lambda name: statistics.median(samples[name]))
+
+
+def best_peer(samples: Samples) -> str:
+    return fastest_of([name for name in PEERS if name in samples], samples)
+
+
+def _direct(plan: Plan) -> Plan:
+    return replace(plan, guards=replace(plan.guards, replayed=()))
 
 
 class Acceptance:
@@ -50,32 +86,52 @@ class Acceptance:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
         with job.lock.held(brief=True):
-            self.args, self.kwargs = job.arguments()
+            self.arguments = job.arguments()
 
-    def _call(self, function: Callable[..., object]) -> Call:
-        return functools.partial(function, *self.args, **self.kwargs)
+    def _call(self, plan: Plan, built: Built) -> Call:
+        """One module serves a plan with CUDA graphs and without, so that it is compiled once."""
+        step = self.job.step(built.module, built.module, self.arguments)
+        dispatcher, replayed = built.dispatchers[0], plan.guards.replayed
+
+        def call() -> object:
+            dispatcher.replayed = replayed
+            return step()
+
+        return call
 
     def _reject(self, name: str, reason: object) -> None:
         self.rejections[name] = str(reason)
         progress(f"dropped {name}: {reason}")
 
-    def _first_call(self, call: Call) -> None:
+    def _first_calls(self, call: Call, settings: Any, count: int = 1) -> None:
         try:
-            with self.job.lock.held_except_while_compiling(), generous_recompile_limit():
-                call()
+            with self.job.lock.held_except_while_compiling(), settings:
+                for _ in range(count):
+                    call()
         except Exception as error:
             raise Rejected(f"raised {describe(error)}") from error
+
+    def _preload(self, plan: Plan, built: Built) -> None:
+        """Compiled here, kernels do not hold up the device."""
+
+        def load(kernel: Any) -> None:
+            with torch.cuda.device(self.job.device):
+                preload(built.namespace[kernel.name], kernel)
+
+        kernels = {k for operator in plan.operators for k in operator.program.kernels}
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            list(threads.map(load, kernels))
 
     def started(self, plan: Plan) -> Built:
         """Raises Rejected unless the example takes the planned path."""
         try:
             built = self.build(plan)
-            if plan.guards.capability:  # compiled here, they do not hold up the device
-                for kernel in (k for operator in plan.operators for k in operator.program.kernels):
-                    preload(built.namespace[kernel.name], kernel)
+            if plan.guards.capability:
+                self._preload(plan, built)
         except Exception as error:
             raise Rejected(f"cannot be built: {describe(error)}") from error
-        self._first_call(self._call(built.module))
+        step = self.job.step(built.module, built.module, self.arguments)
+        self._first_calls(step, tracing_settings())  # a replayer's first call is a direct one
         self._require_planned_path(built)
         return built
 
@@ -86,12 +142,16 @@ class Acceptance:
     def verified(self, plan: Plan, built: Built) -> Verdict:
         """Raises Rejected on failure, except for the original code, which needs no proof."""
         progress(f"verifying {plan.name} against float64")
-        with generous_recompile_limit():
+        dispatcher = built.dispatchers[0]
+        dispatcher.replayed, before = plan.guards.replayed, dispatcher.planned_calls
+        with tracing_settings():
             verdict = self.job.verify(built.module)
         if verdict.failure and plan.graphs:
             raise Rejected(verdict.failure)
-        if plan.graphs and not built.dispatchers[0].planned_calls > 1:
+        if plan.graphs and dispatcher.planned_calls == before:
             self._require_planned_path(built)  # a probe may take another branch, but not all may
+        if self.job.smaller and (fallbacks := dispatcher.fallbacks):
+            self._reject(f"{plan.name}, at some sizes or values", next(iter(fallbacks)))
         return verdict
 
     def unmeasured(self, plan: Plan) -> Accepted | None:
@@ -102,56 +162,109 @@ class Acceptance:
             self._reject(plan.name, reason)
             return None
 
-    def _peers(self) -> dict[str, Call]:
-        peers = {EAGER: self._call(self.job.model)}
-        for mode in (COMPILE, MAX_AUTOTUNE) if self.job.device.type == "cuda" else (COMPILE,):
+    def _peers(self, modes: Sequence[str], frozen: bool) -> dict[str, Call]:
+        peers = {}
+        for mode in modes:
             progress(f"compiling the model with {mode}")
-            compiled = compile_apart(type(self.job.model).forward, options=mode_options(mode))
-            call = functools.partial(compiled, self.job.model, self.args, self.kwargs)
+            call = peer(self.job, mode, self.arguments)
+            count = WARM_UP_CALLS if mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE) else 1
             try:
-                self._first_call(call)
+                self._first_calls(call, peer_settings(frozen), count)
                 peers[mode] = call
             except Rejected as reason:
                 self._reject(mode, reason)
         return peers
 
-    def _measure(
-        self, calls: dict[str, Call], rounds: int
-    ) -> tuple[dict[str, list[float]], dict[str, int | None]]:
+    def _entries(self, plan: Plan, replays: bool) -> list[_Entry]:
+        plan = plan if replays else _direct(plan)
+        try:
+            built = self.started(plan)
+        except Rejected as reason:
+            self._reject(plan.name, reason)
+            return []
+        entries = [_Entry(_direct(plan), built)]
+        if plan.guards.replayed:
+            plan = replace(plan, name=plan.name + REPLAYED)
+            try:
+                self._first_calls(self._call(plan, built), tracing_settings(), WARM_UP_CALLS)
+                entries.append(_Entry(plan, built, entries[0].key))
+            except Rejected as reason:
+                self._reject(plan.name, reason)
+        return entries
+
+    def _measure(self, calls: dict[str, Call], rounds: int) -> tuple[Samples, Peaks]:
         device = self.job.device
         with self.job.lock.held():
             samples = time_calls(calls, device, rounds)
-            return samples, {name: peak_memory(call, device) for name, call in calls.items()}
+            peaks = {name: peak_memory(call, device) for name, call in calls.items()}
+        # A CUDA graph keeps its memory, so its calls seem to need none.
+        for name, direct in ((REDUCE_OVERHEAD, COMPILE), (MAX_AUTOTUNE, AUTOTUNED)):
+            if peaks.get(name) is not None:
+                peaks[name] = (peaks[name] or 0) + (peaks.get(direct) or 0)
+        return samples, peaks
 
     def fastest(
-        self, plans: Sequence[Plan], pytorch_plan: Callable[[str], Plan], force: bool
+        self,
+        plans: Callable[[str], Sequence[Plan]],
+        pytorch_plan: Callable[[str], Plan],
+        operations: int,
+        options: Options,
+    ) -> Accepted:
+        """Both functions take Inductor's mode. ``operations`` counts those of one call."""
+        on_card = self.job.device.type == "cuda"
+        peers = {EAGER: peer(self.job, EAGER, self.arguments)}
+        peers |= self._peers((COMPILE, AUTOTUNED) if on_card else (COMPILE,), options.frozen)
+        mode, replays = COMPILE, False
+        if on_card:
+            samples, _ = self._measure(peers, RANKING_ROUNDS)
+            ms = {name: statistics.median(each) for name, each in samples.items()}
+            if ms.get(AUTOTUNED, float("inf")) * LEAST_GAIN < ms.get(COMPILE, float("inf")):
+                mode = AUTOTUNED
+            replays = options.every_peer or min(ms.values()) < LAUNCHES_MATTER_BELOW_MS * operations
+            if replays:
+                peers |= self._peers((REDUCE_OVERHEAD, MAX_AUTOTUNE), options.frozen)
+        ours = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
+        # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
+        if replays or options.precision or options.frozen or self.job.sizes:
+            rivals = self._entries(pytorch_plan(mode), replays)
+            rivals += self._entries(pytorch_plan(EAGER), False)
+        else:
+            rivals = [_Entry(_direct(pytorch_plan(name))) for name in peers]
+        return self._decided(ours, rivals, peers, options.force)
+
+    def _decided(
+        self, ours: list[_Entry], rivals: list[_Entry], peers: dict[str, Call], force: bool
     ) -> Accepted:
         """With ``force``, a plan that is right is accepted whatever its time and memory."""
-        peers, started = self._peers(), {}
-        for plan in plans:
-            try:
-                started[plan.name] = self.started(plan)
-            except Rejected as reason:
-                self._reject(plan.name, reason)
-        calls = peers | {name: self._call(built.module) for name, built in started.items()}
+        calls = peers | {e.key: self._call(e.plan, e.built) for e in (*ours, *rivals) if e.built}
         samples, peaks = self._measure(calls, RANKING_ROUNDS)
-        ranking = sorted(calls, key=lambda name: statistics.median(samples[name]))
-        ours = [plan for name in ranking for plan in plans if plan.name == name]
-        for plan in [*ours, *(pytorch_plan(name) for name in ranking if name in peers)]:
-            must_win = plan in ours and not force
+        rival = fastest_of([entry.key for entry in rivals], samples)
+
+        def ranked(entries: list[_Entry]) -> list[_Entry]:
+            return sorted(entries, key=lambda entry: statistics.median(samples[entry.key]))
+
+        for entry in (*ranked(ours), *ranked(rivals)):
+            plan, must_win = entry.plan, bool(entry.plan.operators) and not force
             try:
                 if must_win:
-                    _require_gain(plan.name, samples, peaks)
-                built = started.get(plan.name) or self.started(plan)
+                    _require_gain(entry.key, [rival], samples)
+                    _require_fit(peaks[entry.direct or entry.key], peaks, best_peer(samples))
+                built = entry.built or self.started(plan)
                 verdict = self.verified(plan, built)
                 # The ranking favours lucky samples, so the figure comes from new ones.
-                rounds = _final_rounds(plan.name, samples, self.job.device)
-                final = self._measure(peers | {OURS: self._call(built.module)}, rounds)
+                rounds = _final_rounds(entry.key, samples, self.job.device)
+                again = peers | {rival: calls[rival]} if must_win else peers
+                final, used = self._measure(again | {OURS: self._call(plan, built)}, rounds)
                 if must_win:
-                    _require_gain(OURS, *final)
-                elif plan.graphs and plan not in ours:
-                    _require_lead_over_eager(final[0])
-                return Accepted(plan, built, verdict, *final)
+                    _require_gain(OURS, [e.key for e in rivals if e.key in final], final)
+                elif plan.graphs and not entry.built:
+                    _require_lead_over_eager(final)
+                if entry.direct:
+                    used[OURS] = (used[OURS] or 0) + (peaks[entry.direct] or 0)
+                built.dispatchers[0].replayed = plan.guards.replayed
+                shown = [*peers, OURS]
+                figures = {n: final[n] for n in shown}, {n: used[n] for n in shown}
+                return Accepted(plan, built, verdict, *figures)
             except Exception as error:
                 if not plan.graphs or not (isinstance(error, Rejected) or is_out_of_memory(error)):
                     raise
@@ -159,20 +272,23 @@ class Acceptance:
         raise AssertionError("the original code is always accepted")
 
 
-def _final_rounds(name: str, samples: dict[str, list[float]], device: torch.device) -> int:
+def _final_rounds(name: str, samples: Samples, device: torch.device) -> int:
     is_close = speedup(samples[best_peer(samples)], samples[name]).median < CLOSE_RACE
     return CLOSE_RACE_ROUNDS if is_close and device.type == "cuda" else FINAL_ROUNDS
 
 
-def _require_gain(name: str, samples: dict[str, list[float]], peaks: dict[str, int | None]) -> None:
-    peer = best_peer(samples)
-    if (gain := speedup(samples[peer], samples[name]).median) < LEAST_GAIN:
-        raise Rejected(f"no gain: it runs at {gain:.2f} times the speed of {peer}")
+def _require_gain(name: str, rivals: Collection[str], samples: Samples) -> None:
+    rival = fastest_of(rivals, samples)
+    if (gain := speedup(samples[rival], samples[name]).median) < LEAST_GAIN:
+        raise Rejected(f"no gain: it runs at {gain:.2f} times the speed of {rival}")
+
+
+def _require_fit(needed: int | None, peaks: Peaks, best: str) -> None:
     # Where the best peer needs more than eager, refusing this plan would save nothing.
-    if (peaks[name] or 0) > max(peaks[EAGER] or 0, peaks[peer] or 0):
-        raise Rejected(f"it needs {peaks[name]} bytes at its peak, and eager {peaks[EAGER]}")
+    if (needed or 0) > max(peaks[EAGER] or 0, peaks[best] or 0):
+        raise Rejected(f"it needs {needed} bytes at its peak, and eager {peaks[EAGER]}")
 
 
-def _require_lead_over_eager(samples: dict[str, list[float]]) -> None:
+def _require_lead_over_eager(samples: Samples) -> None:
     if (gain := speedup(samples[EAGER], samples[OURS]).median) < 1:
         raise Rejected(f"behind its guards it runs at {gain:.2f} times the speed of eager")

@@ -10,10 +10,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.judge.probes import private_rng
-from kernelwright.optimizer.accept import Acceptance, Rejected
-from kernelwright.optimizer.dropin import build_drop_in, twin
+from kernelwright.base.errors import BadInput
+from kernelwright.optimizer.dropin import Built, build_drop_in, twin
 from kernelwright.optimizer.export import (
     build_export,
     check_destination,
@@ -22,9 +20,11 @@ from kernelwright.optimizer.export import (
 )
 from kernelwright.optimizer.job import Job, Options, Parked, as_arguments, check_model, duplicate
 from kernelwright.optimizer.origin import origin_of
+from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
-from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.report import Report
+from kernelwright.optimizer.saved import Saved, environment, weights_signature
+from kernelwright.optimizer.shapes import shapes_text
 from kernelwright.search.workshop import Workshop
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -36,10 +36,9 @@ class _State:
     """Kept on the drop-in's class, since its instance's attributes are the original's."""
 
     original: type[torch.nn.Module]
-    plans: list[Plan]
+    saved: Saved
     dispatchers: list[Any]
-    report: Report
-    example: Parked
+    example: Parked | None
 
 
 def optimize(
@@ -47,6 +46,10 @@ def optimize(
     example_inputs: Any,
     *,
     budget: float = 60.0,
+    precision: str | None = None,
+    frozen: bool = False,
+    shapes: Any = None,
+    backward: bool | None = None,
     force: bool = False,
     target: str | None = None,
 ) -> Module:
@@ -55,21 +58,105 @@ def optimize(
     Args:
         model: Optimized in its present mode, on its present device. It is not changed.
         example_inputs: A tensor, a tuple or list of arguments, or a dict of keyword arguments.
-            Calls with other shapes, or that need gradients, run the original code.
+            Calls that were not planned for run the original code.
         budget: Seconds of search. What earlier runs spent on the same regions counts too.
+        precision: ``"tf32"``, ``"bf16"`` or ``"fp16"``, for the products of a float32 model.
+        frozen: The weights will not change, so what follows from them is worked out once.
+        shapes: A list or range of batch sizes, a list of (batch, sequence) pairs, or a dict with
+            a list or range under ``"batch"`` and ``"sequence"``.
+        backward: Plan for calls that need gradients, in place of those that do not. By default
+            both are planned if the model is in training mode and gradients are enabled.
         force: Use generated kernels even where they lose. Without a GPU they are interpreted.
         target: A card that is not in this machine, such as ``"sm_90"``, to write kernels for too.
     """
-    options = Options(budget, force, target)
     check_model(model)
-    original = _state(model).original if hasattr(model, _STATE) else type(model)
-    job = Job(twin(duplicate(model), original), as_arguments(example_inputs))
-    with Workshop() as workshop:
+    trains = model.training and torch.is_grad_enabled() and not frozen
+    options = Options(
+        budget,
+        force,
+        target,
+        precision,
+        frozen,
+        shapes_text(shapes),
+        backward=bool(backward),
+        also_backward=backward is None and trains,
+    )
+    with torch.inference_mode(False), Workshop() as workshop:
+        job = Job(_private(model), as_arguments(example_inputs))
         outcome = run_pipeline(job, options, functools.partial(build_drop_in, job.model), workshop)
-    kind, dispatchers = type(outcome.built.module), outcome.built.dispatchers
-    state = _State(original, outcome.plans, dispatchers, outcome.report, Parked(job.example))
-    setattr(kind, _STATE, state)
+        saved = Saved.of(job, outcome.plans, outcome.report)
+        return _dressed(model, outcome.built, saved, Parked(job.example))
+
+
+def _original(model: torch.nn.Module) -> type[torch.nn.Module]:
+    return _state(model).original if hasattr(model, _STATE) else type(model)
+
+
+def _private(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy for trial runs, with the original ``forward``."""
+    return duplicate(twin(model, _original(model)))
+
+
+def _dressed(model: Module, built: Built, saved: Saved, example: Parked | None) -> Module:
+    kind = type(built.module)
+    setattr(kind, _STATE, _State(_original(model), saved, built.dispatchers, example))
+    kind.__reduce_ex__ = _reduced  # type: ignore[method-assign]
+    if not hasattr(kind, "__deepcopy__"):
+        kind.__deepcopy__ = _deep_copy  # type: ignore[attr-defined]
+    if not hasattr(kind, "__copy__"):
+        kind.__copy__ = lambda self: twin(copy.copy(twin(self, _original(self))), kind)  # type: ignore[attr-defined]
     return cast(Module, twin(model, kind))
+
+
+def _deep_copy(self: torch.nn.Module, memo: dict[int, Any]) -> torch.nn.Module:
+    """It shares the plan and its counts."""
+    clone = memo[id(self)] = object.__new__(type(self))
+    clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+    return clone
+
+
+def _reduced(self: torch.nn.Module, protocol: Any) -> tuple[Any, ...]:
+    """Pickled as the original model with its saved plan, since the class is made at run time."""
+    return unpickled, (twin(self, _original(self)), _state(self).saved.text())
+
+
+def unpickled(model: torch.nn.Module, text: str) -> torch.nn.Module:
+    """Pickles name this function, so it stays where it is."""
+    saved = Saved.parse(text, "the pickle")
+    kinds = {plan.guards.device_type for plan in saved.plans}
+    if Job(model, ((), {})).device.type not in kinds:  # by map_location; calls will say so
+        return _dressed(model, build_drop_in(model, saved.plans), saved, None)
+    return _restored(model, saved, None)
+
+
+def load(path: str | os.PathLike[str], model: Module, example_inputs: Any = None) -> Module:
+    """``model``, run by the plan that ``export`` wrote to this folder. Nothing is searched.
+
+    If the card, torch, Triton or Kernelwright has changed, the plan is verified again: on
+    ``example_inputs``, or else on random inputs of the example's shapes.
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise BadInput(
+            f"load takes an export's folder and then the model, not {type(path).__name__}"
+        )
+    check_model(model)
+    saved = Saved.read(Path(path))
+    if saved.weights != weights_signature(model):
+        raise BadInput(
+            f"the plan is for a {saved.report['model']} with other weight shapes or types"
+        )
+    return _restored(model, saved, example_inputs)
+
+
+def _restored(model: Module, saved: Saved, example_inputs: Any) -> Module:
+    given = None if example_inputs is None else as_arguments(example_inputs)
+    device = Job(model, given or ((), {})).device
+    if saved.environment != environment(device):
+        with torch.inference_mode(False):
+            job = Job(_private(model), given or saved.drawn_example(device))
+            saved = saved.moved_to(job).verified(job, functools.partial(build_drop_in, job.model))
+    built = build_drop_in(twin(model, _original(model)), saved.plans)
+    return _dressed(model, built, saved, given and Parked(given))
 
 
 def _state(module: object) -> _State:
@@ -79,6 +166,10 @@ def _state(module: object) -> _State:
     return state
 
 
+def dispatchers_of(module: torch.nn.Module) -> list[Any]:
+    return _state(module).dispatchers
+
+
 def report(module: torch.nn.Module) -> Report:
     """A dict with the fields of ``report.json``, and ``calls``. Printing it gives a short table."""
     state = _state(module)
@@ -86,24 +177,30 @@ def report(module: torch.nn.Module) -> Report:
         "planned": sum(dispatcher.planned_calls for dispatcher in state.dispatchers),
         "fallbacks": dict(sum((each.fallbacks for each in state.dispatchers), Counter())),
     }
-    return Report(copy.deepcopy(state.report), calls=calls)
+    return Report(copy.deepcopy(state.saved.report), calls=calls)
 
 
-def export(module: torch.nn.Module, folder: str | os.PathLike[str]) -> Path:
-    """Writes ``model_new.py`` and ``report.json``, once the file has been verified itself.
+def export(
+    module: torch.nn.Module, folder: str | os.PathLike[str], *, format: str = "python"
+) -> Path:
+    """Writes the kernels, ``plan.json`` and ``report.json``, once what it writes has been verified.
 
+    ``format`` is ``"python"`` for ``model_new.py``, or ``"kernels"`` for a Hugging Face package.
     Returns the folder.
     """
     state, folder = _state(module), Path(folder)
-    check_destination(folder)
-    origin = origin_of(state.original)
-    job = Job(twin(duplicate(module), state.original), state.example.restored())
-    with private_rng(job.device), torch.no_grad():
-        acceptance = Acceptance(job, lambda _: build_export(job.model, origin, state.plans))
-        try:
-            verdict = acceptance.verified(state.plans[0], acceptance.started(state.plans[0]))
-        except Rejected as reason:
-            raise KernelwrightError(f"the export failed its check: {reason}") from reason
-    checked = state.report | {"errors": verdict.errors}
-    write_export(folder, export_text(origin, state.plans), checked)
+    if format not in ("python", "kernels"):
+        raise BadInput(f"format must be 'python' or 'kernels', not {format!r}")
+    (check_destination if format == "python" else check_package_destination)(folder)
+    with torch.inference_mode(False):
+        model, device = _private(module), Job(module, ((), {})).device
+        example = state.example.restored() if state.example else state.saved.drawn_example(device)
+        job = Job(model, example)
+        if format == "kernels":
+            saved = state.saved.verified(job, functools.partial(build_package, model))
+            write_package(folder, state.original, saved)
+        else:
+            origin = origin_of(state.original)
+            saved = state.saved.verified(job, functools.partial(build_export, model, origin))
+            write_export(folder, export_text(origin, saved.plans), saved)
     return folder

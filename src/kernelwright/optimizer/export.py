@@ -21,6 +21,7 @@ from kernelwright.optimizer.job import duplicate
 from kernelwright.optimizer.origin import Origin, names_bound
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import heading, render
+from kernelwright.optimizer.saved import PLAN_FILE, Saved
 
 FORMAT = 1
 MODEL_FILE, REPORT_FILE = "model_new.py", "report.json"
@@ -141,14 +142,19 @@ def check_destination(folder: Path) -> None:
         raise BadInput(f"cannot write to {folder}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise BadInput(f"cannot write to {folder}: permission denied")
-    for name in (MODEL_FILE, REPORT_FILE):
+    for name in (MODEL_FILE, REPORT_FILE, PLAN_FILE):
         if (folder / name).is_dir():
             raise BadInput(f"cannot write {folder / name}: it is a folder")
 
 
-def write_export(folder: Path, text: str, report: Mapping[str, Any]) -> None:
-    files = {folder / MODEL_FILE: text, folder / REPORT_FILE: json.dumps(report, indent=2) + "\n"}
-    write_files(folder, files)
+def records(folder: Path, saved: Saved) -> dict[Path, str]:
+    """What every kind of export holds."""
+    report = json.dumps(saved.report, indent=2) + "\n"
+    return {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()}
+
+
+def write_export(folder: Path, text: str, saved: Saved) -> None:
+    write_files(folder, {folder / MODEL_FILE: text} | records(folder, saved))
 
 
 def write_files(folder: Path, files: Mapping[Path, str]) -> None:

@@ -5,27 +5,47 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from kernelwright.base.errors import Unsupported, describe, is_out_of_memory
 from kernelwright.compiler.graph.capture import AtenGraph, to_aten
+from kernelwright.compiler.graph.stages import stage_to_aten
 from kernelwright.optimizer.dropin import subclass, twin
 from kernelwright.optimizer.job import Job
-from kernelwright.runtime.dispatch import (
-    autocast_dtype,
+from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
+from kernelwright.runtime.sizes import Sizes, pass_on_marks
+from kernelwright.runtime.staged import boxed, stage_key, through_stages
+from kernelwright.runtime.tracing import (
     compile_apart,
     describe_inputs,
     fingerprint,
-    generous_recompile_limit,
+    needs_gradient,
     tensors_in,
+    traced_value,
+    tracing_settings,
 )
+
+# Kernels read channels last, so between convolutions the conversions cancel. With a few of them,
+# those at both ends may cost more than that saves, and the layout as written is tried as well.
+SEVERAL_CONVOLUTIONS, MANY_CONVOLUTIONS = 2, 4
+WHOLE = ""  # in place of a stage's key, for a graph that is rewritten as Dynamo gives it
+
+
+@dataclass
+class Form:
+    """A graph after some edits: whole, or as AOTAutograd's stages. None is left to Inductor."""
+
+    edits: tuple[str, ...]
+    stages: dict[str, AtenGraph | None] = field(default_factory=dict)
 
 
 @dataclass
 class CapturedGraph:
     key: str
     order: list[int]  # of its inputs, as the dispatcher passes them
-    aten: AtenGraph | None = None
+    forms: list[Form] = field(default_factory=list)  # the likeliest to be fast comes last
     calls: int = 0
+    operations: int = 0
 
 
 @dataclass
@@ -35,48 +55,88 @@ class Capture:
     omissions: list[str] = field(default_factory=list)  # why a graph has no ATen form
 
 
-def capture(job: Job) -> Capture:
-    found, forward = Capture(), type(job.model).forward
+def _edits(module: GraphModule, job: Job, frozen: bool) -> list[tuple[str, ...]]:
+    found, narrow = convolutions(module.graph), job.narrowing
+    is_strided = any("as_strided" in str(node.target) for node in module.graph.nodes)
+    if len(found) < SEVERAL_CONVOLUTIONS or is_strided:
+        return [narrow]
+    laid_out = (CHANNELS_LAST, *[FILTERS_LAST] * frozen, *narrow)
+    return [laid_out] if len(found) >= MANY_CONVOLUTIONS else [narrow, laid_out]
 
-    def record(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+
+def _needs_stages(module: GraphModule, inputs: list[Any]) -> bool:
+    """A fingerprint says nothing of constants and subgraphs, but stages spell those out."""
+    values = map(traced_value, module.graph.find_nodes(op="placeholder"))
+    varies = any(isinstance(value, torch.SymInt) for value in values)
+    return varies or needs_gradient(inputs) or bool(module.graph.find_nodes(op="get_attr"))
+
+
+def _stages(module: GraphModule, inputs: list[Any], form: Form, omissions: list[str]) -> None:
+    def record(stage: GraphModule, *_: Any, **__: Any) -> Any:
+        key = stage_key(stage)
+        form.stages[key] = None
+        try:
+            form.stages[key] = stage_to_aten(stage)
+        except Unsupported as reason:
+            omissions.append(str(reason))
+        return boxed(stage.forward)
+
+    try:
+        through_stages(module, inputs, form.edits, {}, record)
+    except torch._dynamo.exc.RestartAnalysis:
+        raise  # Dynamo's way to trace again, with a number as a constant
+    except Exception as error:
+        form.stages.clear()
+        omissions.append(f"a graph has no functional form ({describe(error)})")
+
+
+def capture(job: Job, frozen: bool = False) -> Capture:
+    found, forward = Capture(), type(job.model).forward
+    sizes = job.sizes and Sizes(**job.sizes)
+
+    def record(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         key, order = fingerprint(module.graph, inputs)
         if key not in found.graphs:
-            found.graphs[key] = CapturedGraph(key, order)
-            # Both would change what a graph computes without showing among its nodes.
-            if autocast_dtype(job.device.type) or module.graph.find_nodes(op="get_attr"):
-                found.omissions.append(
-                    "a graph runs under autocast, or holds constants or subgraphs"
-                )
-            else:
-                pending.append((found.graphs[key], module, list(inputs)))
+            forms = [Form(edits) for edits in _edits(module, job, frozen)]
+            for form in forms:
+                if _needs_stages(module, inputs):
+                    _stages(module, inputs, form, found.omissions)
+                else:  # export cannot run while Dynamo does
+                    autocast = narrowing(form.edits, job.device.type)
+                    pending.append((form, edited(module, form.edits), list(inputs), autocast))
+            found.graphs[key] = CapturedGraph(key, order, forms, 0, len(module.graph.nodes))
 
         def run(*given: Any) -> Any:
             found.graphs[key].calls += 1
             return module.forward(*given)
 
-        return run
+        return pass_on_marks(run, module.graph) if sizes else run
 
     def traced_forward(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return forward(module, *args, **kwargs)
         found.inputs = describe_inputs(tensors_in(args, kwargs))
+        if sizes:
+            args, kwargs = sizes.marked(args, kwargs)
         return traced(forward, (module, *args), kwargs)
 
-    pending: list[tuple[CapturedGraph, torch.fx.GraphModule, list[Any]]] = []
+    pending: list[tuple[Form, GraphModule, list[Any], Any]] = []
     traced = compile_apart(forward, backend=record)
     recorder = twin(job.model, subclass(job.model, traced_forward))
     try:
-        with job.lock.held_except_while_compiling(), generous_recompile_limit():
+        with job.lock.held_except_while_compiling(), tracing_settings():
             args, kwargs = job.arguments()
-            recorder(*args, **kwargs)
+            with torch.set_grad_enabled(job.backward):
+                recorder(*args, **kwargs)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return Capture(omissions=[f"Dynamo cannot trace the model ({describe(error)})"])
     while pending:
-        graph, module, inputs = pending.pop(0)
+        form, module, inputs, autocast = pending.pop(0)
         try:
-            graph.aten = to_aten(module, inputs)
+            with autocast:
+                form.stages[WHOLE] = to_aten(module, inputs)
         except Unsupported as reason:
             found.omissions.append(str(reason))
     return found

@@ -1,10 +1,11 @@
 """What is to be optimized, and how."""
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,11 +13,16 @@ import torch
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target, resolve_device
-from kernelwright.judge.values import Weights, copied, tensors_within, with_tensors
-from kernelwright.judge.verify import Subject, Verdict, verify
+from kernelwright.base.tensors import dtype_name
+from kernelwright.judge.probes import Probe
+from kernelwright.judge.values import Weights, copied, copied_tensor, tensors_within, with_tensors
+from kernelwright.judge.verify import AS_GIVEN, PROBES, SIGNED, Subject, Verdict, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.runtime.dispatch import main_device
+from kernelwright.measure.timer import Call
+from kernelwright.optimizer.shapes import parse_shapes
+from kernelwright.optimizer.steps import NARROW, PRECISIONS, Backward, at_precision, by_layer
+from kernelwright.runtime.tracing import main_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,12 +37,20 @@ class Options:
     shapes: str | None = None  # as the flag spells them
     backward: bool = False
     every_peer: bool = False  # also those with CUDA graphs, where launches cannot matter
+    also_backward: bool = False  # beside calls without gradients, if the model has any
 
     def __post_init__(self) -> None:
         if not (isinstance(self.budget, (int, float)) and 0 <= self.budget < math.inf):
             raise BadInput(f"budget must be a number of seconds from 0 up, not {self.budget!r}")
         if self.target is not None:
             Target.named(self.target)
+        if self.precision not in (None, *PRECISIONS):
+            choices = ", ".join(PRECISIONS)
+            raise BadInput(f"precision must be one of {choices}, not {self.precision!r}")
+        if self.shapes is not None:
+            parse_shapes(self.shapes)
+        if self.frozen and self.backward:
+            raise BadInput("frozen weights cannot be trained; choose frozen or backward")
 
 
 def as_arguments(example_inputs: Any) -> Arguments:
@@ -73,45 +87,116 @@ def check_model(model: object) -> None:
 
 
 class Job:
-    """``model`` is ours to run, which may update it. ``example`` is never run, only copied."""
+    """``model`` is ours to run, which may update it. ``example`` is never run, only copied.
 
-    def __init__(self, model: torch.nn.Module, example: Arguments) -> None:
-        self.model, self.example = model, example
+    Where ``sizes`` vary, the example has the largest, and ``smaller`` ones are verified too.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        example: Arguments,
+        precision: str | None = None,
+        backward: bool = False,
+        sizes: dict[str, Any] | None = None,
+        smaller: Sequence[Arguments] = (),
+    ) -> None:
+        self.model, self.example, self.backward = model, example, backward
+        self.sizes, self.smaller = sizes, smaller
         tensors = [*tensors_within(example), *model.parameters(), *model.buffers()]
         self.device = resolve_device(str(main_device(tensors) or "cpu"))
+        self.precision = _effective(precision, [*model.parameters()] or tensors)
+        self.narrowing = (NARROW[self.precision],) if self.precision in NARROW else ()
         # The TF32 flags say nothing of the CPU.
-        self.settings = Settings.current() if self.device.type == "cuda" else Settings()
+        on_card = self.device.type == "cuda"
+        self.settings = self.with_precision(Settings.current()) if on_card else Settings()
         self.lock = DeviceLock(self.device, report_wait)
+        self._differentiated = [t.requires_grad and backward for t in tensors_within(example)]
+        self._backward = Backward()
 
-    def arguments(self) -> Arguments:
-        arguments: Arguments = copied(self.example)
+    def with_precision(self, settings: Settings) -> Settings:
+        asks = self.precision == "tf32"
+        return replace(settings, matmul_tf32=True, conv_tf32=True) if asks else settings
+
+    def arguments(self, example: Arguments | None = None) -> Arguments:
+        arguments: Arguments = copied(example or self.example)
+        self._sources(arguments)
         return arguments
+
+    def _sources(self, arguments: Any) -> dict[str, torch.Tensor]:
+        """The inputs whose gradients are wanted, marked as such."""
+        pairs = enumerate(zip(tensors_within(arguments), self._differentiated, strict=True))
+        return {f"input {at}": tensor.requires_grad_() for at, (tensor, wanted) in pairs if wanted}
+
+    def step(self, run: Callable[..., Any], owner: torch.nn.Module, arguments: Arguments) -> Call:
+        """What is timed: the call, and its backward pass into the parameters of ``owner``."""
+        forward = functools.partial(run, *arguments[0], **arguments[1])
+        if not self.backward:
+            return forward
+        sources = self._sources(arguments) | _trainable(dict(owner.named_parameters()))
+        return torch.enable_grad()(lambda: self._backward(forward(), sources))
 
     def verify(self, module: torch.nn.Module) -> Verdict:
         """``module`` against the model. Both run on the same copies of the model's weights."""
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        subjects = _subject(module), _subject(self.model)
+        subjects = self._subject(module, False), self._subject(self.model, True)
+
+        def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
+            given = dict(weights), example, self.device, self.settings, probes, self.model
+            return verify(*subjects, *given)
+
         with self.lock.held():
-            return verify(
-                *subjects, dict(weights), self.example, self.device, self.settings, model=self.model
-            )
+            verdict = verdict_on(self.example, PROBES)
+            for example in () if verdict.failure else self.smaller:
+                # The second probe is the first that a CUDA graph can serve.
+                if failure := verdict_on(example, (AS_GIVEN, SIGNED)).failure:
+                    shapes = [list(tensor.shape) for tensor in tensors_within(example)]
+                    return replace(verdict, failure=f"at {shapes}: {failure}")
+        return verdict
+
+    def _subject(self, module: torch.nn.Module, is_reference: bool) -> Subject:
+        parameters = {name: each.requires_grad for name, each in module.named_parameters()}
+        narrow = getattr(torch, self.narrowing[0]) if is_reference and self.narrowing else None
+
+        def forward(given: Weights, example: tuple[Any, ...]) -> Any:
+            if narrow is None:
+                return torch.func.functional_call(module, given, *example)
+            # A plan may err as far as autocast does, but returns the model's own types.
+            with at_precision(self.precision, self.device):
+                result = torch.func.functional_call(module, given, *example)
+            return with_tensors(result, lambda t: t.float() if t.dtype == narrow else t)
+
+        def run(weights: Weights, example: tuple[Any, ...]) -> Any:
+            given: Weights = {
+                name: torch.nn.Parameter(weight, parameters[name])  # as Dynamo saw it
+                if name in parameters
+                else weight
+                for name, weight in weights.items()
+            }
+            with torch.set_grad_enabled(self.backward):
+                sources = self._sources(example) | _trainable(given)
+                result = forward(given, example)
+                if self.backward:
+                    gradients = by_layer(self._backward(result, sources))
+                    result = {"result": with_tensors(result, torch.detach), "gradients": gradients}
+            weights.update(given)  # a buffer may have been replaced rather than updated
+            return result
+
+        return run
 
 
-def _subject(module: torch.nn.Module) -> Subject:
-    parameters = dict(module.named_parameters())
+def _trainable(weights: Mapping[str, torch.Tensor]) -> Weights:
+    return {name: weight for name, weight in weights.items() if weight.requires_grad}
 
-    def run(weights: Weights, example: tuple[Any, ...]) -> Any:
-        given: Weights = {
-            name: torch.nn.Parameter(weight, parameters[name].requires_grad)  # as Dynamo saw it
-            if name in parameters
-            else weight
-            for name, weight in weights.items()
-        }
-        result = torch.func.functional_call(module, given, *example)
-        weights.update(given)  # a buffer may have been replaced rather than updated
-        return result
 
-    return run
+def _effective(precision: str | None, weights: Sequence[torch.Tensor]) -> str | None:
+    """A precision narrows float32, and so means nothing to a model that has it already."""
+    dtypes = {dtype_name(w.dtype) for w in weights if w.is_floating_point()} - {"float32"}
+    if precision not in NARROW or not dtypes:
+        return precision
+    if dtypes == {NARROW[precision]}:
+        return None
+    raise BadInput(f"precision {precision} narrows float32, but the model holds {min(dtypes)}")
 
 
 class Parked:
@@ -120,8 +205,12 @@ class Parked:
     def __init__(self, example: Arguments) -> None:
         self.example = copied(example, torch.device("cpu"))
         pairs = zip(tensors_within(self.example), tensors_within(example), strict=True)
-        self.devices = {id(parked): original.device for parked, original in pairs}
+        self.states = {id(parked): (t.device, t.requires_grad) for parked, t in pairs}
 
     def restored(self) -> Arguments:
-        example: Arguments = with_tensors(self.example, lambda t: copied(t, self.devices[id(t)]))
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            device, requires_grad = self.states[id(tensor)]
+            return copied_tensor(tensor, device).requires_grad_(requires_grad)
+
+        example: Arguments = with_tensors(self.example, moved)
         return example

@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from types import MethodType
-from typing import Any
 
 import torch
 
@@ -21,10 +20,11 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home, import_file, write_atomically
 from kernelwright.base.version import VERSION
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.export import REPORT_FILE, check_destination, write_files
+from kernelwright.optimizer.export import check_destination, records, write_files
 from kernelwright.optimizer.job import duplicate
-from kernelwright.optimizer.plan import Plan, operator_name
+from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import render
+from kernelwright.optimizer.saved import Saved
 
 FORMAT = 1
 BACKENDS = ("cpu", "cuda")
@@ -71,9 +71,7 @@ def _parameters(kind: type[torch.nn.Module]) -> str:
 
 
 def _sources(kind: type[torch.nn.Module], plans: list[Plan]) -> dict[str, str]:
-    operators = sorted(
-        {operator_name(each.program, each.registered) for p in plans for each in p.operators}
-    )
+    operators = sorted({each.name for p in plans for each in p.operators})
     imports = "".join(f"from ._plan import {name}\n" for name in operators)
     sources = {
         INIT: _INIT.format(imports=imports, names=["dispatchers", "layers", *operators]),
@@ -129,16 +127,14 @@ def build_package(model: torch.nn.Module, plans: list[Plan]) -> Built:
     return Built(module, code.dispatchers, vars(code._plan))
 
 
-def write_package(
-    folder: Path, kind: type[torch.nn.Module], plans: list[Plan], report: Mapping[str, Any]
-) -> None:
+def write_package(folder: Path, kind: type[torch.nn.Module], saved: Saved) -> None:
     """``kind`` is the original class."""
-    sources, guards = _sources(kind, plans), plans[0].guards
+    sources, guards = _sources(kind, saved.plans), saved.plans[0].guards
     # The loader goes by how torch was built, and a build for CUDA also runs a plan for the CPU.
     backends = BACKENDS if guards.device_type == "cpu" else ("cuda",)
-    files = {folder / REPORT_FILE: json.dumps(report, indent=2) + "\n"}
+    files = records(folder, saved)
     for backend in backends:
-        metadata = _metadata(report["model"], backend, guards.capability, sources)
+        metadata = _metadata(saved.report["model"], backend, guards.capability, sources)
         for name, text in (sources | {METADATA: metadata}).items():
             files[_variant(folder, backend) / name] = text
     write_files(folder, files)

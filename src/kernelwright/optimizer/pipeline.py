@@ -3,8 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,24 +22,29 @@ from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
 from kernelwright.optimizer.accept import Acceptance, Accepted
+from kernelwright.optimizer.cases import cases_of
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
-from kernelwright.optimizer.plan import Plan
+from kernelwright.optimizer.peers import peer
+from kernelwright.optimizer.plan import EAGER, Plan
 from kernelwright.optimizer.planner import Planner
-from kernelwright.runtime.dispatch import tensors_in
+from kernelwright.optimizer.steps import NoGradient
+from kernelwright.runtime.program import Program
+from kernelwright.runtime.tracing import tensors_in
 from kernelwright.search.candidates import LIBRARY, Candidate, Proposer, is_library
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.unmeasured import checked_kernels, excess
-from kernelwright.search.work import region_size
 from kernelwright.search.workshop import Workshop
 
-GENERATED, PER_REGION = "generated kernels", "the best per region"
+GENERATED, PER_REGION, CLEAR = "generated kernels", "the best per region", "the clear winners"
+FEW_REGIONS = 3  # with more, compiling the library's winners one by one takes too long
+CLEAR_LEAD = 0.15  # of the library's time; Inductor may win less back by fusing across regions
 
 
 @dataclass(frozen=True)
 class Outcome:
-    plans: list[Plan]  # for this device, then for the target if there is one
+    plans: list[Plan]  # for each case: for this device, then for the target if there is one
     built: Built
     report: report.Report
 
@@ -53,130 +58,202 @@ def run_pipeline(
 ) -> Outcome:
     if options.target and job.device.type != "cpu":
         raise BadInput("target writes kernels for an absent card, so the model must be on the CPU")
-    try:
-        with private_rng(job.device), torch.no_grad():
-            return _run(job, options, build, workshop, path)
-    except Exception as error:
-        if isinstance(error, BadInput) or not is_out_of_memory(error):
-            raise
-        raise BadInput(f"ran out of memory while optimizing: {describe(error)}") from error
-
-
-def _run(
-    job: Job,
-    options: Options,
-    build: Callable[[list[Plan]], Built],
-    workshop: Workshop,
-    path: Path | None,
-) -> Outcome:
-    amounts, eager_bytes = _first_runs(job, path)
-    tuner = Tuner(job.device, job.settings, workshop, options.force, eager_bytes or math.inf)
-    found = capture(job)
-    planner = Planner(job, found, job.settings)
-    progress(f"captured {len(found.graphs)} graph(s) with {len(planner.uses)} distinct region(s)")
-    extra: list[Plan] = []
-    target_report = None
-    if options.target:
-        target_planner = Planner(job, found, Settings.current())
-        extra, target_report = _for_target(target_planner, Target.named(options.target), workshop)
-    acceptance = Acceptance(job, lambda plan: build([plan, *extra]))
-
-    accepted: Accepted | None = None
-    if options.force and job.device.type == "cpu" and (plan := _for_interpreter(planner, options)):
-        accepted = acceptance.unmeasured(plan)
-    began, seconds = time.monotonic(), 0.0
-    if accepted is None:
-        tuner.search(planner.uses, options.budget)
-        seconds = time.monotonic() - began
-        plans = _measured_plans(planner, tuner, options)
-        accepted = acceptance.fastest(plans, planner.pytorch_plan, options.force)
-
-    for dispatcher in accepted.built.dispatchers:
-        dispatcher.planned_calls = 0
-        dispatcher.fallbacks.clear()
-    least = tuner.floor(amounts) if amounts and accepted.samples else None
-    rejections = tuner.out_of_memory | acceptance.rejections
-    written = report.describe_outcome(job, accepted, planner, tuner, rejections, least)
-    written["search"] = {
-        "budget_seconds": options.budget,
-        "seconds": seconds,
-        "interrupted": tuner.interrupted,
-    }
-    written["target"] = target_report
-    return Outcome([accepted.plan, *extra], accepted.built, written)
-
-
-def _first_runs(job: Job, path: Path | None) -> tuple[dict[str, int], int | None]:
-    """The model's work, by ceiling, and eager's peak memory."""
-
-    def measure() -> tuple[dict[str, int], int | None]:
-        args, kwargs = job.arguments()
-        with blamed_on_user("forward", path):
-            moved = tensors_in(args, kwargs, job.model(*args, **kwargs), [*job.model.parameters()])
-            specs = [TensorSpec.of(t) for t in moved if t.layout == torch.strided]
-            del moved
-            peak = peak_memory(lambda: job.model(*args, **kwargs), job.device)
-        # Higher-order operators refuse to run under a dispatch mode. Such a model has no floor.
-        with contextlib.suppress(NotImplementedError), FlopCount(job.settings) as count:
-            job.model(*args, **kwargs)
-            return work(count.flops, specs), peak
-        return {}, peak
-
-    with job.lock.held():
-        return measure()
-
-
-def _measured_plans(planner: Planner, tuner: Tuner, options: Options) -> list[Plan]:
-    heaviest = max(planner.uses, key=region_size, default=None)
-    winners = {
-        region: winner
-        for region in planner.uses
-        if (winner := tuner.winner(region, guess=options.force or region is heaviest))
-        and winner.name != LIBRARY  # Inductor does the same with a product that is left to it
-    }
-    # Between library regions, Inductor's own choice of layouts may beat converting at each.
-    generated = {region: each for region, each in winners.items() if not is_library(each.name)}
-    choices = {GENERATED: generated} | ({PER_REGION: winners} if winners != generated else {})
-    capability = tuner.target.capability
-    plans = (planner.plan(name, chosen, "measured", capability) for name, chosen in choices.items())
-    return [plan for plan in plans if plan]
-
-
-def _for_interpreter(planner: Planner, options: Options) -> Plan | None:
-    target, choices = Target.named(options.target or "sm_90"), {}
-    for region in planner.uses:
-        if excess(region) > 1:
-            planner.omissions.append(f"{region.operations[0]}: too large for the interpreter")
-        elif candidate := Proposer(region, target).propose({}, None):
-            choices[region] = candidate
-    return planner.plan(GENERATED, choices, "interpreted")
-
-
-def _for_target(
-    planner: Planner, target: Target, workshop: Workshop
-) -> tuple[list[Plan], dict[str, Any]]:
-    choices: dict[Region, Candidate] = {}
-    rows = []
-    for region in planner.uses:
-        progress(f"writing {' -> '.join(region.operations)} for {target.name}")
+    cases, done = cases_of(job.example, options), list[Outcome]()
+    share = replace(options, budget=options.budget / len(cases))
+    skipped = {}
+    for case in cases:
+        if len(cases) > 1:
+            progress(f"planning {case.name}")
+        taken = _programs([plan for outcome in done for plan in outcome.plans])
+        is_optional = case.backward and options.also_backward
         try:
-            checked = checked_kernels(region, target, Settings.current(), workshop)
-        except Unsupported as reason:
-            planner.omissions.append(f"{region.operations[0]}: {reason}")
-            continue
-        # The CPU's plan shares the file, and may have another program for the same region.
-        program = checked.candidate.program
-        choices[region] = Candidate(
-            checked.candidate.name, program.renamed(f"{program.name}_{target.name}")
+            with private_rng(job.device), torch.no_grad():
+                run = _Run(case.job(job, options.precision), share, workshop, taken)
+                done.append(run.outcome(build, path))
+            done[-1].report["case"] = case.name
+            done[-1].plans[:] = [replace(plan, bucket=case.bucket) for plan in done[-1].plans]
+        except Exception as error:
+            if is_optional and (isinstance(error, BadInput) or is_out_of_memory(error)):
+                skipped[case.name] = describe(error)
+            elif isinstance(error, BadInput) or not is_out_of_memory(error):
+                raise
+            else:
+                raise BadInput(f"ran out of memory while optimizing: {describe(error)}") from error
+    first, *others = done
+    first.built.dispatchers.extend(each for other in others for each in other.built.dispatchers)
+    first.report["others"] = [other.report for other in others]
+    first.report["rejected"] |= skipped
+    return replace(first, plans=[plan for outcome in done for plan in outcome.plans])
+
+
+def _programs(plans: Sequence[Plan]) -> dict[str, Program]:
+    return {each.program.name: each.program for plan in plans for each in plan.operators}
+
+
+@dataclass
+class _Run:
+    """For one case."""
+
+    job: Job
+    options: Options
+    workshop: Workshop
+    taken: dict[str, Program]
+
+    def outcome(self, build: Callable[[list[Plan]], Built], path: Path | None) -> Outcome:
+        job, options = self.job, self.options
+        amounts, eager_bytes = self._first_runs(path)
+        found = capture(job, options.frozen)
+        planner = Planner(job, found, job.settings, options.frozen, self.taken)
+        regions = len(planner.uses)
+        progress(f"captured {len(found.graphs)} graph(s) with {regions} distinct region(s)")
+        # The libraries follow the user's flags, so only our kernels can use a TF32 that is off.
+        force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
+        tuner = Tuner(job.device, job.settings, self.workshop, force, eager_bytes or math.inf)
+        tuner.device_time = planner.uses.total() > FEW_REGIONS
+        extra: list[Plan] = []
+        target_report = None
+        if options.target:
+            settings = job.with_precision(Settings.current())
+            for_card = Planner(job, found, settings, options.frozen, self.taken)
+            extra, target_report = self._for_target(
+                for_card, Target.named(options.target), settings
+            )
+        acceptance = Acceptance(job, lambda plan: build([plan, *extra]))
+
+        accepted: Accepted | None = None
+        if options.force and job.device.type == "cpu" and (plan := self._interpreted(planner)):
+            accepted = acceptance.unmeasured(plan)
+        began, seconds = time.monotonic(), 0.0
+        if accepted is None:
+            tuner.search(planner.uses, options.budget)
+            seconds = time.monotonic() - began
+            choices = self._choices(planner, tuner)
+            accepted = acceptance.fastest(
+                lambda mode: _measured_plans(planner, choices, tuner.target.capability, mode),
+                planner.pytorch_plan,
+                sum(graph.operations * graph.calls for graph in found.graphs.values()),
+                options,
+            )
+
+        for dispatcher in accepted.built.dispatchers:
+            dispatcher.start_afresh()
+        least = tuner.floor(amounts) if amounts and accepted.samples else None
+        rejections = tuner.out_of_memory | acceptance.rejections
+        written = report.describe_outcome(job, accepted, planner, tuner, rejections, least)
+        written["search"] = {
+            "budget_seconds": options.budget,
+            "seconds": seconds,
+            "interrupted": tuner.interrupted,
+        }
+        written["target"] = target_report
+        return Outcome([accepted.plan, *extra], accepted.built, written)
+
+    def _first_runs(self, path: Path | None) -> tuple[dict[str, int], int | None]:
+        """The model's work, by ceiling, and eager's peak memory."""
+        job = self.job
+
+        def measure() -> tuple[dict[str, int], int | None]:
+            args, kwargs = job.arguments()
+            call = peer(job, EAGER, (args, kwargs))
+            try:
+                with blamed_on_user("forward", path):
+                    for smaller in job.smaller:
+                        peer(job, EAGER, job.arguments(smaller))()
+                    moved = tensors_in(args, kwargs, call(), [*job.model.parameters()])
+                    specs = [TensorSpec.of(t) for t in moved if t.layout == torch.strided]
+                    del moved
+                    peak = peak_memory(call, job.device)
+            except BadInput as error:
+                raise (
+                    error.__cause__ if isinstance(error.__cause__, NoGradient) else error
+                ) from None
+            # Higher-order operators refuse to run under a dispatch mode. They leave it no floor.
+            with contextlib.suppress(NotImplementedError), FlopCount(job.settings) as count:
+                call()
+                return work(count.flops, specs), peak
+            return {}, peak
+
+        with job.lock.held():
+            return measure()
+
+    def _choices(self, planner: Planner, tuner: Tuner) -> dict[str, dict[Region, Candidate]]:
+        """By the name of a plan."""
+        guess = tuner.force or len(planner.uses) == 1
+        winners = {
+            region: winner
+            for region, winner in tuner.winners(planner.uses, lambda _: guess).items()
+            if winner.name != LIBRARY  # Inductor does the same with a product that is left to it
+        }
+
+        def lead(region: Region) -> float:
+            library = tuner.ranked(region, library=True)
+            return (tuner.gain_ms(region) or 0) / (library[0].ms or 1) if library else math.inf
+
+        if tuner.force and not self.options.force:  # wherever the library has the precision too
+            allowed = Settings.current().conv_tf32
+            winners = {
+                region: winner
+                for region, winner in winners.items()
+                if lead(region) > 0 or (region.tf32 and not (region.convolves and allowed))
+            }
+        # Between library regions, Inductor's own choice of layouts may beat converting at each.
+        choices = {GENERATED: {r: each for r, each in winners.items() if not is_library(each.name)}}
+        if planner.uses.total() > FEW_REGIONS or self.job.sizes or self.job.backward:
+            if not tuner.force:
+                clear = {r: each for r, each in choices[GENERATED].items() if lead(r) > CLEAR_LEAD}
+                choices[CLEAR] = clear
+        else:
+            choices[PER_REGION] = winners
+        return {n: c for n, c in choices.items() if n == GENERATED or c != choices[GENERATED]}
+
+    def _interpreted(self, planner: Planner) -> Plan | None:
+        target, choices = Target.named(self.options.target or "sm_90"), {}
+        for region in planner.uses:
+            if excess(region) > 1:
+                planner.omissions.append(f"{region.operations[0]}: too large for the interpreter")
+            elif candidate := Proposer(region, target).propose({}, None):
+                choices[region] = candidate
+        return planner.plan(GENERATED, choices, "interpreted")
+
+    def _for_target(
+        self, planner: Planner, target: Target, settings: Settings
+    ) -> tuple[list[Plan], dict[str, Any]]:
+        choices: dict[Region, Candidate] = {}
+        rows = []
+        for region in planner.uses:
+            progress(f"writing {' -> '.join(region.operations)} for {target.name}")
+            try:
+                checked = checked_kernels(region, target, settings, self.workshop)
+            except Unsupported as reason:
+                planner.omissions.append(f"{region.operations[0]}: {reason}")
+                continue
+            # The CPU's plan shares the file, and may have another program for the same region.
+            program = checked.candidate.program
+            choices[region] = Candidate(
+                checked.candidate.name, program.renamed(f"{program.name}_{target.name}")
+            )
+            sizes = {name: str(spec) for name, spec in checked.inputs.items()}
+            row = report.describe_region(region, planner.uses[region], checked.candidate.name)
+            rows.append(row | {"interpreted_at": sizes})
+        name = f"{GENERATED} for {target.name}"
+        plan = planner.plan(name, choices, "compiled", target.capability)
+        described = {
+            "name": target.name,
+            "evidence": "compiled" if plan else None,
+            "regions": rows if plan else [],
+            "left_to_pytorch": list(dict.fromkeys(planner.omissions)),
+        }
+        return [plan] if plan else [], described
+
+
+def _measured_plans(
+    planner: Planner, choices: dict[str, dict[Region, Candidate]], capability: int, mode: str
+) -> list[Plan]:
+    plans = (
+        planner.plan(
+            name + ", channels last" * layout, chosen, "measured", capability, layout, mode
         )
-        sizes = {name: str(spec) for name, spec in checked.inputs.items()}
-        row = report.describe_region(region, planner.uses[region], checked.candidate.name)
-        rows.append(row | {"interpreted_at": sizes})
-    plan = planner.plan(f"{GENERATED} for {target.name}", choices, "compiled", target.capability)
-    described = {
-        "name": target.name,
-        "evidence": "compiled" if plan else None,
-        "regions": rows if plan else [],
-        "left_to_pytorch": list(dict.fromkeys(planner.omissions)),
-    }
-    return [plan] if plan else [], described
+        for name, chosen in choices.items()
+        for layout in range(planner.layouts)
+    )
+    return [plan for plan in plans if plan]

@@ -1,4 +1,4 @@
-"""A plan: how to run a model on one kind of device, as plain values."""
+"""A plan: how to run one kind of call on one kind of device, as plain values."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,7 +7,9 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.runtime.program import Program
 
 Evidence = Literal["measured", "compiled", "interpreted"]
-EAGER, COMPILE, MAX_AUTOTUNE = "eager", "torch.compile", "max-autotune"
+EAGER, COMPILE, AUTOTUNED = "eager", "torch.compile", "max-autotune-no-cudagraphs"
+REDUCE_OVERHEAD, MAX_AUTOTUNE = "reduce-overhead", "max-autotune"  # those two with CUDA graphs
+PEERS = (EAGER, COMPILE, AUTOTUNED, REDUCE_OVERHEAD, MAX_AUTOTUNE)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,19 @@ class Operator:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     registered: bool  # Inductor compiles the code around it
+    interpreted: bool = False
+    varying: tuple[int, ...] = ()  # the inputs whose first size is given at run time
+
+    @property
+    def name(self) -> str:
+        role = "interpreted" if self.interpreted else "operator"
+        return f"{self.program.name}_{'registered' if self.registered else role}"
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Operator":
+        specs = (tuple(map(TensorSpec.from_json, fields[side])) for side in ("inputs", "outputs"))
+        flags = fields["registered"], fields["interpreted"], tuple(fields["varying"])
+        return cls(Program.from_json(fields["program"]), next(specs), next(specs), *flags)
 
 
 @dataclass(frozen=True)
@@ -26,11 +41,14 @@ class Guards:
 
     device_type: str
     inputs: str
+    sizes: dict[str, Any] | None = None
+    backward: bool = False
     capability: int = 0
     tf32: tuple[str, ...] = ()
     autocast: str | None = None
     hooks: int = 0
     updates_inputs: bool = False
+    replayed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,15 +57,23 @@ class Plan:
     guards: Guards
     evidence: Evidence = "measured"
     operators: tuple[Operator, ...] = ()
-    # By fingerprint: the source of the function that replaces a graph, or Inductor's options.
-    graphs: dict[str, str | dict[str, Any]] = field(default_factory=dict)
+    graphs: dict[str, str] = field(default_factory=dict)  # by fingerprint, what replaces a graph
+    functions: tuple[str, ...] = ()  # the source of those that ``graphs`` names
     choices: dict[str, str] = field(default_factory=dict)  # by region key, the candidate's name
+    edits: tuple[str, ...] = ()  # of the whole graph
+    bucket: dict[str, Any] | None = None  # of sizes, if they were asked for
 
-
-def graph_function(key: str, evidence: Evidence) -> str:
-    """A plan for a card that is not here shares a file, and its graphs, with the CPU's plan."""
-    return f"graph_{key[:8]}{'_on_card' if evidence == 'compiled' else ''}"
-
-
-def operator_name(program: Program, registered: bool) -> str:
-    return f"{program.name}_{'registered' if registered else 'operator'}"
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Plan":
+        guards = fields["guards"]
+        return cls(
+            fields["name"],
+            Guards(**guards | {name: tuple(guards[name]) for name in ("tf32", "replayed")}),
+            fields["evidence"],
+            tuple(map(Operator.from_json, fields["operators"])),
+            fields["graphs"],
+            tuple(fields["functions"]),
+            fields["choices"],
+            tuple(fields["edits"]),
+            fields["bucket"],
+        )

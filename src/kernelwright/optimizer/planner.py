@@ -2,65 +2,126 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
+from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.builder import operation
+from kernelwright.compiler.graph.capture import AtenGraph
+from kernelwright.compiler.graph.folding import freeze
 from kernelwright.compiler.graph.regions import Region, Site
+from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
 from kernelwright.compiler.patterns import find_sites
-from kernelwright.optimizer.graphs import Capture
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.plan import (
-    EAGER,
-    MAX_AUTOTUNE,
-    Evidence,
-    Guards,
-    Operator,
-    Plan,
-    graph_function,
-)
-from kernelwright.optimizer.rewrite import inductor_options, leftovers, needs_inductor, rewritten
-from kernelwright.runtime.dispatch import autocast_dtype, count_hooks
+from kernelwright.optimizer.plan import COMPILE, EAGER, Evidence, Guards, Operator, Plan
+from kernelwright.optimizer.rewrite import leftovers, needs_inductor, rewritten
+from kernelwright.runtime.dispatch import count_hooks
+from kernelwright.runtime.edits import CHANNELS_LAST
+from kernelwright.runtime.program import Program
+from kernelwright.runtime.tracing import autocast_dtype, is_weight
 from kernelwright.search.candidates import Candidate
+
+WAITING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
 def mode_options(mode: str) -> dict[str, Any]:
-    # CUDA graphs would overwrite the outputs of earlier calls, which a drop-in must not do.
-    name = "max-autotune-no-cudagraphs" if mode == MAX_AUTOTUNE else "default"
-    return dict(torch._inductor.list_mode_options(name))
+    return dict(torch._inductor.list_mode_options("default" if mode == COMPILE else mode))
+
+
+def _inductor_options(mode: str, form: Form) -> dict[str, Any]:
+    """Inductor draws other random numbers than eager does, unless it is told not to."""
+    graphs = [aten.graph for aten in form.stages.values() if aten]
+    tags = (getattr(node.target, "tags", ()) for graph in graphs for node in graph.nodes)
+    is_random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
+    is_known = graphs and len(graphs) == len(form.stages)
+    return mode_options(mode) | ({} if is_known and not is_random else {"fallback_random": True})
+
+
+def _can_replay(form: Form) -> bool:
+    """A replay repeats the card's work alone, on copies of every input that is no weight."""
+    if len(form.stages) != 1 or not (aten := next(iter(form.stages.values()))):
+        return False
+    for node in aten.graph.nodes:
+        tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, torch.Tensor)]
+        if any(t.device != aten.device for t in tensors) and "scalar" not in node.meta:
+            return False
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "kernelwright"):
+            return False
+        # Indexing only waits for the device if it has to count a mask, which makes a symbol.
+        is_plain_index = operation(node) == "index" and not symbols_of(node)
+        if not (is_plain_index or WAITING.isdisjoint(getattr(node.target, "tags", ()))):
+            return False
+        if operation(node) == "copy_" and not is_weight(node.all_input_nodes[0]):
+            return False
+    return True
+
+
+@dataclass
+class _Draft:
+    """A plan in the making."""
+
+    mode: str  # of Inductor, for what is left to it
+    choices: Mapping[str, Candidate]  # by region key
+    evidence: Evidence
+    functions: list[str] = field(default_factory=list)
+    operators: dict[Operator, Region] = field(default_factory=dict)
 
 
 class Planner:
-    def __init__(self, job: Job, capture: Capture, settings: Settings) -> None:
-        self.capture = capture
+    """``taken`` holds the programs of plans that will share a file with these."""
+
+    def __init__(
+        self,
+        job: Job,
+        capture: Capture,
+        settings: Settings,
+        frozen: bool = False,
+        taken: Mapping[str, Program] = {},
+    ) -> None:
+        self.job, self.capture, self.frozen, self.taken = job, capture, frozen, taken
         self.guards = Guards(
             job.device.type,
             capture.inputs,
+            job.sizes,
+            job.backward,
             autocast=autocast_dtype(job.device.type),
             hooks=count_hooks(job.model),
         )
-        self.sites: dict[str, list[Site]] = {}  # by graph
+        self.sites: dict[AtenGraph, list[Site]] = {}
+        self.constant: dict[AtenGraph, set[Node]] = {}
         self.omissions = list(capture.omissions)
         self.uses: Counter[Region] = Counter()  # equal regions count as the first of them
         first: dict[str, Region] = {}
-        for key, graph in capture.graphs.items():
-            self.sites[key], skipped = find_sites(graph.aten, settings) if graph.aten else ([], [])
-            self.omissions += skipped
-            for site in self.sites[key]:
-                self.uses[first.setdefault(site.region.key, site.region)] += graph.calls
-                if site.stopped_by:
-                    self.omissions.append(site.stopped_by)
+        for graph in capture.graphs.values():
+            most: Counter[Region] = Counter()  # forms are alternatives
+            for form in graph.forms:
+                sites = [s for key in form.stages for s in self._find_sites(form, key, settings)]
+                most |= Counter(first.setdefault(site.region.key, site.region) for site in sites)
+            self.uses.update({region: count * graph.calls for region, count in most.items()})
+        self.layouts = max((len(graph.forms) for graph in capture.graphs.values()), default=1)
+
+    def _find_sites(self, form: Form, key: str, settings: Settings) -> list[Site]:
+        if not (aten := form.stages[key]):
+            return []
+        constant = self.constant[aten] = freeze(aten) if self.frozen and key == WHOLE else set()
+        varies = any(map(symbols_of, aten.graph.nodes))
+        sites, skipped = (find_varying_sites if varies else find_sites)(aten, settings)
+        self.sites[aten] = [site for site in sites if constant.isdisjoint(site.nodes)]
+        self.omissions += [*skipped, *filter(None, (site.stopped_by for site in sites))]
+        return self.sites[aten]
 
     def pytorch_plan(self, mode: str) -> Plan:
-        graphs: dict[str, str | dict[str, Any]] = {
-            key: mode_options(mode) | inductor_options(graph.aten)
-            for key, graph in self.capture.graphs.items()
-        }
-        return Plan(mode, self.guards, graphs={} if mode == EAGER else graphs)
+        if mode == EAGER:
+            return Plan(mode, self.guards)
+        return self._assembled(mode, _Draft(mode, {}, "measured"), self.layouts - 1)
 
     def plan(
         self,
@@ -68,41 +129,94 @@ class Planner:
         choices: Mapping[Region, Candidate],
         evidence: Evidence = "measured",
         capability: int = 0,
+        layout: int = -1,
+        mode: str = COMPILE,
     ) -> Plan | None:
         """None if no choice could be applied. Inductor takes whatever is left."""
-        by_key = {region.key: candidate for region, candidate in choices.items()}
-        graphs: dict[str, str | dict[str, Any]] = {}
-        operators: dict[Operator, Region] = {}
-        updates_inputs = False
-        for key, graph in self.capture.graphs.items():
-            graphs[key] = inductor_options(graph.aten)
-            chosen = [site for site in self.sites[key] if site.region.key in by_key]
-            programs = {site: by_key[site.region.key].program for site in chosen}
-            # Beside the interpreter speed means nothing, so the rest need not be compiled.
-            if not graph.aten or not (programs or evidence == "interpreted"):
+        draft = _Draft(mode, {region.key: each for region, each in choices.items()}, evidence)
+        plan = self._assembled(name, draft, layout % self.layouts)
+        if not plan.operators:
+            return None
+        generated = [region for each, region in draft.operators.items() if each.program.kernels]
+        if generated and capability:
+            tf32 = {"conv" if region.convolves else "matmul" for region in generated if region.tf32}
+            flags = () if self.job.precision == "tf32" else tuple(sorted(tf32))
+            guards = replace(plan.guards, device_type="cuda", capability=capability, tf32=flags)
+            return replace(plan, guards=guards)
+        return plan
+
+    def _assembled(self, name: str, draft: _Draft, layout: int) -> Plan:
+        forms = {k: g.forms[min(layout, len(g.forms) - 1)] for k, g in self.capture.graphs.items()}
+        graphs = {key: self._entry(self.capture.graphs[key], forms[key], draft) for key in forms}
+        atens = [aten for form in forms.values() for aten in form.stages.values() if aten]
+        updates = any(operation(node) == "copy_" for aten in atens for node in aten.graph.nodes)
+        on_card = self.job.device.type == "cuda" and not self.job.backward
+        guards = replace(
+            self.guards,
+            updates_inputs=updates and bool(draft.functions),
+            replayed=tuple(key for key, form in forms.items() if on_card and _can_replay(form)),
+        )
+        used = {edit for form in forms.values() for edit in form.edits if draft.functions}
+        return Plan(
+            name,
+            guards,
+            draft.evidence,
+            tuple(draft.operators),
+            graphs,
+            tuple(draft.functions),
+            {region.key: draft.choices[region.key].name for region in draft.operators.values()},
+            (*used & {CHANNELS_LAST}, *self.job.narrowing),
+        )
+
+    def _entry(self, graph: CapturedGraph, form: Form, draft: _Draft) -> str:
+        """The code for what replaces a graph. Its functions and operators go into the draft."""
+        options = _inductor_options(draft.mode, form)
+        is_interpreted = draft.evidence == "interpreted"
+        stages: dict[str, str | None] = dict.fromkeys(form.stages)
+        for key, aten in form.stages.items():
+            if not aten:
                 continue
-            rest = leftovers(graph.aten, chosen)
-            compiled = evidence != "interpreted" and needs_inductor(rest)
+            sites = [site for site in self.sites[aten] if site.region.key in draft.choices]
+            constant = self.constant[aten]
+            # Beside the interpreter speed means nothing, so the rest need not be compiled.
+            if not (sites or (key == WHOLE and (is_interpreted or constant))):
+                continue
+            rest = [node for node in leftovers(aten, sites) if node not in constant]
+            compiled = not is_interpreted and (key != WHOLE or needs_inductor(rest))
+            operators = {site: self._operator(site, draft, compiled, constant) for site in sites}
             try:
-                function = graph_function(key, evidence)
-                graphs[key] = rewritten(function, graph.aten, graph.order, programs, compiled)
+                if key == WHOLE:
+                    own = options if compiled else None
+                    function = rewritten(aten, graph.order, operators, own, constant)
+                else:
+                    function = rewritten(aten, None, operators)
             except Unsupported as reason:
                 self.omissions.append(f"a graph cannot be written down: {reason}")
                 continue
-            updates_inputs |= any(operation(node) == "copy_" for node in rest)
-            for site, program in programs.items():
-                specs = tuple(site.region.inputs.values()), tuple(site.region.outputs)
-                operators[Operator(program, *specs, compiled)] = site.region
-        if not operators:
-            return None
-        generated = [region for operator, region in operators.items() if operator.program.kernels]
-        guards = replace(self.guards, updates_inputs=updates_inputs)
-        if generated and capability:
-            tf32 = tuple(sorted({_kind(region) for region in generated if region.tf32}))
-            guards = replace(guards, device_type="cuda", capability=capability, tf32=tf32)
-        names = {region.key: by_key[region.key].name for region in operators.values()}
-        return Plan(name, guards, evidence, tuple(operators), graphs, names)
+            draft.functions.append(function.source)
+            draft.operators |= {each: site.region for site, each in operators.items()}
+            if function.folded:
+                return f"Frozen({function.name}_fold, {function.name}, {function.folded})"
+            if key == WHOLE:
+                return function.name
+            stages[key] = function.name
+        if not any(stages.values()):
+            return f"Staged({{}}, {options}, {self.job.narrowing})"
+        table = ", ".join(f"{key!r}: {function}" for key, function in stages.items())
+        return f"Staged({{{table}}}, {options}, {form.edits}, compiles={not is_interpreted})"
 
-
-def _kind(region: Region) -> str:
-    return "conv" if region.convolves else "matmul"
+    def _operator(self, site: Site, draft: _Draft, compiled: bool, constant: set[Node]) -> Operator:
+        region, candidate = site.region, draft.choices[site.region.key]
+        program, inputs = candidate.program, list(region.inputs.values())
+        if constant and program.kernels and type(region) is Region:
+            packing = generate(region, Schedule.parse(candidate.name), packed_once=True)
+            at = packing.packed_input
+            if packing.packed and at is not None and site.inputs[at] in constant:
+                program, inputs[at] = packing.renamed(f"{program.name}_frozen"), packing.packed
+        name = program.name
+        while self.taken.get(name, program.renamed(name)) != program.renamed(name):
+            name += "x"
+        varying = tuple(index for index, node in enumerate(site.inputs) if symbols_of(node))
+        is_interpreted = draft.evidence == "interpreted"
+        specs = tuple(inputs), tuple(region.outputs)
+        return Operator(program.renamed(name), *specs, compiled, is_interpreted, varying)

@@ -23,6 +23,7 @@ from kernelwright.optimizer.origin import Origin
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
 from kernelwright.optimizer.report import Report
+from kernelwright.optimizer.saved import Saved
 from kernelwright.search.workshop import Workshop
 
 
@@ -54,8 +55,9 @@ def optimize_problem(
         )
         outcome = run_pipeline(job, options, build, workshop, path)
     outcome.report["model"] = name or path.stem
+    saved = Saved.of(job, outcome.plans, outcome.report)
     if as_package:
-        write_package(folder, type(model), outcome.plans, outcome.report)
+        write_package(folder, type(model), saved)
     else:
-        write_export(folder, export_text(origin, outcome.plans), outcome.report)
+        write_export(folder, export_text(origin, outcome.plans), saved)
     return outcome.report

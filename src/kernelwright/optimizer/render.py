@@ -8,8 +8,10 @@ from pathlib import Path
 
 from kernelwright import runtime
 from kernelwright.base.tensors import TensorSpec
-from kernelwright.optimizer.plan import Operator, Plan, graph_function, operator_name
+from kernelwright.optimizer.plan import Operator, Plan
 from kernelwright.runtime.program import TRITON_IMPORTS, device_functions
+
+RUNTIME_FILES = ("tracing.py", "operators.py", "sizes.py", "edits.py", "staged.py", "dispatch.py")
 
 
 def heading(title: str) -> str:
@@ -32,34 +34,38 @@ def _specs(keyword: str, specs: Iterable[TensorSpec]) -> list[str]:
     return [f"{keyword}=[", *rows, "],"]
 
 
-def _operator(operator: Operator, plan: Plan) -> str:
+def _operator(operator: Operator) -> str:
     name = operator.program.name
-    launcher = f"interpreted({name})" if plan.evidence == "interpreted" else name
     lines = [
-        f"{operator_name(operator.program, operator.registered)} = FusedOperator(",
-        f"{launcher},",
+        f"{operator.name} = FusedOperator(",
+        f"interpreted({name})," if operator.interpreted else f"{name},",
         *_specs("inputs", operator.inputs),
         *_specs("outputs", operator.outputs),
+        *[f"varying={operator.varying},"] * bool(operator.varying),
     ]
     return "\n    ".join(lines) + f"\n){'.registered()' if operator.registered else ''}\n"
 
 
 def _dispatcher(plan: Plan) -> list[str]:
-    graphs = [
-        f"        {key!r}: {graph_function(key, plan.evidence) if isinstance(how, str) else how},"
-        for key, how in plan.graphs.items()
-    ]
-    guards = [f"    {name}={value!r}," for name, value in asdict(plan.guards).items()]
+    graphs = [f"        {key!r}: {code}," for key, code in plan.graphs.items()]
+    keywords = {name: repr(value) for name, value in asdict(plan.guards).items() if value}
+    keywords["inputs"] = repr(plan.guards.inputs)
+    if plan.guards.sizes:
+        keywords["sizes"] = f"Sizes(**{plan.guards.sizes!r})"
+    if plan.guards.replayed:
+        keywords["replayer"] = "Replayer"
+    guards = [f"    {name}={code}," for name, code in keywords.items()]
     table = ["    {", *graphs, "    },"] if graphs else ["    {},"]
     return [f"Dispatcher(  # {plan.name}; evidence: {plan.evidence}", *table, *guards, "),"]
 
 
 def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     """Defines ``make_dispatchers()``, which gives one for each plan, and ``dispatch``."""
-    operators = [(operator, plan) for plan in plans for operator in plan.operators]
-    programs = dict.fromkeys(operator.program for operator, _ in operators)
+    operators = dict.fromkeys(operator for plan in plans for operator in plan.operators)
+    programs = dict.fromkeys(operator.program for operator in operators)
     kernels = [kernel.source for program in programs for kernel in program.kernels]
-    files = ["dispatch.py", *runtime_files]
+    files = [*RUNTIME_FILES, *runtime_files]
+    files += ["replay.py"] * any(plan.guards.replayed for plan in plans)
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
     imports = {statement for name in files for statement in _included(name)[0]}
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())
@@ -73,8 +79,8 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     for program in programs:
         parts += [*(kernel.source for kernel in program.kernels), program.launcher]
     parts += [heading("Guards and dispatch"), *(_included(name)[1] for name in files)]
-    parts += [heading("The plan"), *(_operator(*pair) for pair in operators)]
-    parts += [how for plan in plans for how in plan.graphs.values() if isinstance(how, str)]
+    parts += [heading("The plan"), *map(_operator, operators)]
+    parts += dict.fromkeys(function for plan in plans for function in plan.functions)
     entries = [f"        {line}" for plan in plans for line in _dispatcher(plan)]
     parts.append("\n".join(["def make_dispatchers():", "    return [", *entries, "    ]\n"]))
     return "\n\n".join(parts)

@@ -10,12 +10,14 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
-from kernelwright.optimizer.accept import OURS, Accepted, best_peer
+from kernelwright.optimizer.accept import LEAST_GAIN, OURS, Accepted, best_peer
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import EAGER
 from kernelwright.optimizer.planner import Planner
+from kernelwright.runtime.edits import CHANNELS_LAST
 from kernelwright.search.candidates import is_library
-from kernelwright.search.tuner import Tuner, software
+from kernelwright.search.lab import software
+from kernelwright.search.tuner import Tuner
 
 FORMAT = 1
 MOST_REGIONS_SHOWN = 8
@@ -50,6 +52,9 @@ class Report(dict[str, Any]):
             lines.append(
                 f"Verified against float64 on {len(self['errors'])} probes: RMS error {worst:.2g}"
             )
+        if others := self.get("others"):
+            lines += [f"Planned above: {self['case']}"]
+            lines += [f"For {other['case']}: {other['summary']}" for other in others]
         fallbacks = self.get("calls", {}).get("fallbacks", {})
         lines += [
             f"{count} call(s) ran the original code: {why}" for why, count in fallbacks.items()
@@ -129,7 +134,7 @@ def describe_outcome(
     gain = speedup(samples[peer], samples[OURS]) if peer else None
     if gain is None:
         summary = "generated kernels in Triton's interpreter, with no claim on speed"
-    elif plan.operators:
+    elif plan.operators or (plan.graphs and gain.low > LEAST_GAIN):
         summary = f"{gain.median:.2f}x the speed of {peer}, with {plan.name}"
     else:
         runs = "the original code" if plan.name == EAGER else plan.name
@@ -145,7 +150,11 @@ def describe_outcome(
         device=Target.of(job.device).name,
         software=software(),
         settings=asdict(job.settings),
+        precision=job.precision,
+        frozen=planner.frozen,
         plan=plan.name,
+        channels_last=CHANNELS_LAST in plan.edits,
+        cuda_graphs=bool(plan.guards.replayed),
         evidence=plan.evidence,
         summary=summary,
         speedup=gain and gain.median,

@@ -1,23 +1,27 @@
-"""Writes a graph as a function in which programs stand in for regions."""
+"""Writes a graph as a function in which operators stand in for regions."""
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from kernelwright.base.files import digest
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.printer import Printer, as_tuple
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.optimizer.plan import operator_name
-from kernelwright.runtime.program import Program
+from kernelwright.compiler.graph.symbolic import expression, named_symbols
+from kernelwright.optimizer.plan import Operator
 
 # Leftovers this few and small, such as a batch norm's counter, cost less than entering Inductor.
 FEW_LEFTOVERS, SMALL_LEFTOVER = 6, 4096
+_NAME = "THIS_GRAPH"
 
 
-def leftovers(aten: AtenGraph, replaced: Sequence[Site]) -> list[Node]:
+def leftovers(aten: AtenGraph, replaced: Collection[Site]) -> list[Node]:
     """The operations outside these sites that still have a use."""
     last = {site.nodes[-1]: site for site in replaced}
     inside = {node for site in replaced for node in site.nodes}
@@ -41,17 +45,8 @@ def needs_inductor(nodes: Sequence[Node]) -> bool:
     ]
     touched = [other.meta.get("val") for node in work for other in (node, *node.all_input_nodes)]
     large = any(isinstance(t, torch.Tensor) and t.numel() > SMALL_LEFTOVER for t in touched)
-    return large or len(work) > FEW_LEFTOVERS
-
-
-def is_random(aten: AtenGraph) -> bool:
-    tags = (getattr(node.target, "tags", ()) for node in aten.graph.nodes)
-    return any(torch.Tag.nondeterministic_seeded in each for each in tags)
-
-
-def inductor_options(aten: AtenGraph | None) -> dict[str, bool]:
-    """Inductor draws other random numbers than eager does, unless it is told not to."""
-    return {"fallback_random": True} if aten is None or is_random(aten) else {}
+    uploads = any(node.target is torch.tensor for node in work)  # which would wait for the device
+    return large or uploads or len(work) > FEW_LEFTOVERS
 
 
 def _short_name(placeholder: Node) -> str:
@@ -61,45 +56,105 @@ def _short_name(placeholder: Node) -> str:
     return re.sub(r"^args_\d+$", "x", short)
 
 
+@dataclass(frozen=True)
+class Rewritten:
+    name: str  # of the function, which follows from its code
+    source: str
+    folded: tuple[int, ...] = ()  # the inputs that ``{name}_fold`` makes its constants from
+
+
+@dataclass(frozen=True)
+class _Step:
+    statement: str
+    used: Sequence[Node]
+
+
 def rewritten(
-    name: str,
     aten: AtenGraph,
-    order: Sequence[int],
-    programs: Mapping[Site, Program],
-    compiled: bool,
-) -> str:
-    """Raises Unsupported if an operation cannot be written down."""
+    order: Sequence[int] | None,
+    operators: Mapping[Site, Operator],
+    options: Mapping[str, Any] | None = None,
+    constant: Collection[Node] = (),
+) -> Rewritten:
+    """With ``options`` the function compiles itself. ``constant`` nodes are computed apart.
+
+    Raises Unsupported if an operation cannot be written down.
+    """
     printer, placeholders = Printer(aten.device), aten.graph.find_nodes(op="placeholder")
-    inputs = [placeholders[index] for index in order]
+    inputs = placeholders if order is None else [placeholders[index] for index in order]
     for node in inputs:
         printer.name(node, _short_name(node))
-    last = {site.nodes[-1]: site for site in programs}
-    kept = set(leftovers(aten, list(programs)))
-    steps: list[tuple[str, Sequence[Node]]] = []
+    last, kept = {site.nodes[-1]: site for site in operators}, set(leftovers(aten, operators))
+    sizes = {s: printer.text(node) for s, node in named_symbols(aten.graph).items()}
+    folding, steps, packed = list[_Step](), list[_Step](), list[str]()
     for node in aten.graph.nodes:
         if site := last.get(node):
-            call = f"{operator_name(programs[site], compiled)}{_listed(printer, site.inputs)}"
-            results = ", ".join(printer.name(output, "fused") for output in site.outputs)
-            steps.append((f"[{results}] = {call}", site.inputs))
+            chosen, given = operators[site], [printer.text(source) for source in site.inputs]
+            used = list(site.inputs)
+            if (at := chosen.program.packed_input) is not None:
+                packed.append(printer.names.fresh(f"packed_{given[at]}"))
+                call = _packing(chosen, site, given[at])
+                folding.append(_Step(f"{packed[-1]} = {call}", [used.pop(at)]))
+                given[at] = packed[-1]
+            steps.append(_Step(_call(printer, site, chosen, given, sizes), used))
         elif node in kept:
-            steps.append((printer.statement(node), node.all_input_nodes))
+            step = _Step(printer.statement(node), node.all_input_nodes)
+            (folding if node in constant else steps).append(step)
 
-    # Python would keep every value until the function returns.
-    alive = {*inputs, *aten.graph.output_node().all_input_nodes}
+    results = aten.graph.output_node()
+    returned = as_tuple(map(printer.text, results.args[0]))  # type: ignore[arg-type]
+    read = dict.fromkeys(source for step in steps for source in step.used)
+    made = [node for node in read if node in constant and node.op != "placeholder"]
+    body = _body(printer, steps, {*inputs, *made, *results.all_input_nodes}, options is None)
+    constants = [*map(printer.text, made), *packed]
+    source = printer.function(_NAME, inputs, body, returned, constants)
+    if options is not None:
+        source = f"@torch.compile(dynamic=False, fullgraph=True, options={options})\n{source}"
+    folded: tuple[int, ...] = ()
+    if constants:
+        body = _body(printer, folding, {*inputs, *made}, frees=True)
+        source = (
+            f"{printer.function(f'{_NAME}_fold', inputs, body, as_tuple(constants))}\n\n{source}"
+        )
+        sources = {node for step in folding for node in step.used}
+        folded = tuple(index for index, node in enumerate(inputs) if node in sources)
+    name = f"graph_{digest(source)[:8]}"
+    return Rewritten(name, source.replace(f"def {_NAME}", f"def {name}"), folded)
+
+
+def _packing(chosen: Operator, site: Site, weight: str) -> str:
+    spec = list(site.region.inputs.values())[chosen.program.packed_input or 0]
+    pack = f"{chosen.program.name}_pack"
+    pack = f"interpreted({pack})" if chosen.interpreted else pack
+    return f"packed_with({pack}, {weight}, {spec.strides})"
+
+
+def _call(
+    printer: Printer, site: Site, chosen: Operator, given: list[str], sizes: Mapping[Any, str]
+) -> str:
+    """Where sizes vary, kernels see all of them as one number of rows."""
+    for index in chosen.varying:
+        given[index] = f"{given[index]}.reshape{(-1, *chosen.inputs[index].shape[1:])}"
+    results = [printer.name(output, "fused") for output in site.outputs]
+    lines = [f"[{', '.join(results)}] = {chosen.name}({', '.join(given)})"]
+    for result, output in zip(results, site.outputs, strict=True) if chosen.varying else ():
+        shape = ", ".join(_size(expression(size), sizes) for size in output.meta["val"].shape)
+        lines.append(f"{result} = {result}.view({shape})")
+    return "\n    ".join(lines)
+
+
+def _size(size: Any, names: Mapping[Any, str]) -> str:
+    """A site's sizes are products of symbols and numbers."""
+    factors = size.as_ordered_factors() if hasattr(size, "free_symbols") else [size]
+    return " * ".join(names.get(factor) or str(int(factor)) for factor in factors)
+
+
+def _body(printer: Printer, steps: Sequence[_Step], alive: set[Node], frees: bool) -> list[str]:
+    """Python would keep every value until the function returns."""
     body: list[str] = []
-    for statement, used in reversed(steps):
-        if (spent := [node for node in used if node not in alive]) and body and not compiled:
+    for step in reversed(steps):
+        if (spent := [node for node in step.used if node not in alive]) and body and frees:
             body.append(f"del {', '.join(map(printer.text, spent))}")
-        alive.update(used)
-        body.append(statement)
-    returned = as_tuple(map(printer.text, aten.graph.output_node().args[0]))  # type: ignore[arg-type]
-    source = printer.function(name, inputs, body[::-1], returned)
-    if not compiled:
-        return source
-    return (
-        f"@torch.compile(dynamic=False, fullgraph=True, options={inductor_options(aten)})\n{source}"
-    )
-
-
-def _listed(printer: Printer, nodes: Sequence[Node]) -> str:
-    return f"({', '.join(map(printer.text, nodes))})"
+        alive.update(step.used)
+        body.append(step.statement)
+    return body[::-1]

@@ -30,6 +30,8 @@ def dispatch_under_autograd(
 
     if torch.compiler.is_compiling() or module in _differentiated or is_transformed():
         return call()
+    if any(dispatcher.backward for dispatcher in dispatchers):
+        return call()
     if kwargs or any(type(arg) is not torch.Tensor for arg in args) or count_hooks(module):
         return call()
     weights = dict(module.named_parameters())

@@ -18,8 +18,8 @@ from kernelwright.measure.floor import measure_ceiling
 from kernelwright.measure.lock import DeviceLock, load_libraries
 from kernelwright.measure.timer import Call, peak_memory, time_calls, time_replays
 from kernelwright.runtime.build import compile_kernel, preload, resources
-from kernelwright.runtime.dispatch import FusedOperator
 from kernelwright.runtime.interpreter import interpreted
+from kernelwright.runtime.operators import FusedOperator
 from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs, sampling
 

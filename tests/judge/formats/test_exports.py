@@ -94,8 +94,14 @@ class Recorder(Dispatcher):
         super().__init__({"graph": {}}, device_type="cpu", inputs="")
         self.planned = []
 
+    def refusal(self, module, tensors):
+        return None
+
+    def count_fallback(self, reason):
+        self.planned.append(False)
+
     def __call__(self, forward, module, args, kwargs):
-        self.planned.append(not torch.is_grad_enabled())
+        self.planned.append(True)
         return forward(module, *args, **kwargs)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
@@ -15,7 +16,7 @@ from kernelwright.base.errors import Unsupported, describe
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import operation
 from kernelwright.compiler.graph.decompositions import decompositions
-from kernelwright.runtime.dispatch import main_device
+from kernelwright.runtime.tracing import main_device
 
 aten = torch.ops.aten
 LARGEST_CONSTANT = 4096  # elements; constants are written into the source as literals
@@ -48,7 +49,7 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.CONSTANT_TENSOR:
             with graph.inserting_before(first_operation):
-                _inline(placeholders[spec.arg.name], program.constants[str(spec.target)])
+                inline(placeholders[spec.arg.name], program.constants[str(spec.target)])
         elif spec.kind != InputKind.USER_INPUT:
             raise Unsupported("the graph holds state or has side effects")
 
@@ -64,6 +65,19 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
             returned.append(value)
     output.args = (tuple(updated.get(value, value) for value in returned),)
 
+    tidy(graph)
+    return AtenGraph(graph, main_device(inputs) or inputs[0].device)
+
+
+def add_node(graph: Graph, function: Any, *args: Any, **keywords: Any) -> Node:
+    """With its fake value."""
+    node = graph.call_function(function, args, keywords)
+    values, named = torch.fx.node.map_arg((args, keywords), lambda source: source.meta["val"])
+    node.meta["val"] = function(*values, **named)
+    return node
+
+
+def tidy(graph: Graph) -> None:
     for node in list(graph.nodes):
         if operation(node) == "_assert_tensor_metadata":  # guards already cover these
             graph.erase_node(node)
@@ -71,7 +85,6 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
             _mark_scalar(node)
             _bypass_expansions(node)
     remove_dead_nodes(graph)
-    return AtenGraph(graph, main_device(inputs) or inputs[0].device)
 
 
 def remove_dead_nodes(graph: Graph) -> None:
@@ -81,14 +94,15 @@ def remove_dead_nodes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _inline(placeholder: Node, constant: object) -> None:
+def inline(placeholder: Node, constant: object) -> None:
     if not isinstance(constant, torch.Tensor) or isinstance(constant, FakeTensor):
         raise Unsupported("the graph holds a constant without values")
-    if not 0 < constant.numel() <= LARGEST_CONSTANT:
+    if constant.numel() > LARGEST_CONSTANT or 0 in constant.shape[:-1]:  # a list would lose those
         raise Unsupported(f"the graph holds a constant of {constant.numel()} elements")
     maker = aten.scalar_tensor.default if constant.dim() == 0 else torch.tensor
     options: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
-    node = placeholder.graph.call_function(maker, (constant.tolist(),), options)
+    with unset_fake_temporarily():
+        node = placeholder.graph.call_function(maker, (constant.tolist(),), options)
     node.meta["val"] = placeholder.meta["val"]
     placeholder.replace_all_uses_with(node)
     placeholder.graph.erase_node(placeholder)
@@ -114,11 +128,14 @@ def _mark_scalar(node: Node) -> None:
     name, source = operation(node), node.args[0] if node.args else None
     if name == "scalar_tensor" and isinstance(source, (int, float)):
         number = source
+    elif name == "full" and source == [] and isinstance(node.args[1], (int, float)):
+        number = node.args[1]
     elif name in ("clone", "lift_fresh_copy", "detach", "_to_copy") and isinstance(source, Node):
         if "scalar" not in source.meta:
             return
         number = source.meta["scalar"]
     else:
         return
-    exact = torch.tensor(number, dtype=torch.float64, device="cpu")
-    node.meta["scalar"] = exact.to(node.meta["val"].dtype).item()
+    with unset_fake_temporarily():
+        exact = torch.tensor(number, dtype=torch.float64, device="cpu")
+        node.meta["scalar"] = exact.to(node.meta["val"].dtype).item()

@@ -12,6 +12,22 @@ from torch.fx import Node
 from kernelwright.base.errors import Unsupported
 from kernelwright.compiler.graph.builder import literal, operation
 
+# The arithmetic that a graph does on symbolic sizes.
+_ON_SIZES: dict[Any, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
+    operator.pow: "({}) ** {}",
+    operator.neg: "-{}",
+    torch.sym_sum: "torch.sym_sum({})",
+    torch.sym_float: "torch.sym_float({})",
+    torch.sym_max: "torch.sym_max({}, {})",
+    torch.sym_min: "torch.sym_min({}, {})",
+}
+
 
 class Names:
     """Hands out identifiers, each once."""
@@ -35,7 +51,7 @@ class Printer:
 
     def __init__(self, main_device: torch.device) -> None:
         self.main_device = main_device
-        self.names = Names(["aten", "torch", "device", "float"])
+        self.names = Names(["aten", "torch", "device", "float", "interpreted", "packed_with"])
         self.known: dict[Node, str] = {}
 
     def name(self, node: Node, wanted: str | None = None) -> str:
@@ -68,15 +84,26 @@ class Printer:
         elif isinstance(node.target, torch._ops.OpOverload):
             prefix = "" if operation(node) else "torch.ops."
             call = f"{prefix}{node.target}({', '.join(given)})"
+        elif node.target in _ON_SIZES:
+            call = _ON_SIZES[node.target].format(*given)
         else:
             raise Unsupported(f"{node.target} is not an operator")
         return f"{self.name(node)} = {call}" if node.users else call
 
-    def function(self, name: str, inputs: Sequence[Node], body: list[str], result: str) -> str:
+    def function(
+        self,
+        name: str,
+        inputs: Sequence[Node],
+        body: list[str],
+        result: str,
+        more_parameters: Sequence[str] = (),
+    ) -> str:
         if any(re.search(r"\bdevice\b[,)]", line) for line in body):
-            local = next(n for n in inputs if n.meta["val"].device == self.main_device)
+            places = {getattr(n.meta["val"], "device", None): n for n in reversed(inputs)}
+            local = places[self.main_device]
             body = [f"device = {self.known[local]}.device", *body]
-        lines = [f"def {name}({', '.join(self.known[node] for node in inputs)}):"]
+        parameters = [*(self.known[node] for node in inputs), *more_parameters]
+        lines = [f"def {name}({', '.join(parameters)}):"]
         return "\n    ".join([*lines, *body, f"return {result}"]) + "\n"
 
 

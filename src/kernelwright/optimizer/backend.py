@@ -1,0 +1,110 @@
+"""``torch.compile(model, backend="kernelwright")``: each of Dynamo's graphs is optimized alone."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.progress import progress
+from kernelwright.optimizer import api
+from kernelwright.optimizer.job import Options
+from kernelwright.runtime.staged import through_stages
+from kernelwright.runtime.tracing import fingerprint, is_weight, needs_gradient, traced_value
+
+KEYWORDS = ("budget", "precision", "frozen", "force")
+# Optimizing changes Dynamo's settings for a while, and times things on a quiet device.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Graph(torch.nn.Module):
+    """Holds a graph's weights as weights, so that verification perturbs them as such."""
+
+    def __init__(self, graph: GraphModule, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.function = graph.forward.__func__  # type: ignore[attr-defined]
+        self.places: list[str | int] = []
+        self.arguments: list[int] = []
+        for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+            if isinstance(inputs[index], torch.nn.Parameter):
+                self.register_parameter(node.name.rstrip("_"), inputs[index])  # type: ignore[arg-type]
+            elif is_weight(node):
+                self.register_buffer(node.name.rstrip("_"), inputs[index])
+            else:
+                self.places.append(len(self.arguments))
+                self.arguments.append(index)
+                continue
+            self.places.append(node.name.rstrip("_"))
+
+    def forward(self, *args: torch.Tensor) -> Any:
+        inputs = [args[at] if isinstance(at, int) else getattr(self, at) for at in self.places]
+        return self.function(None, *inputs)
+
+
+def _left_to_inductor(graph: GraphModule) -> str | None:
+    values = map(traced_value, graph.graph.find_nodes(op="placeholder"))
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return "its sizes vary (use dynamic=False, or kernelwright.optimize with shapes)"
+    if any(node.op in ("get_attr", "call_module") for node in graph.graph.nodes):
+        return "it holds constants or subgraphs"
+    return None
+
+
+def backend(
+    graph: GraphModule, inputs: list[Any], options: Mapping[str, Any] | None = None, **_: Any
+) -> Callable[..., Any]:
+    """``options`` are keywords of ``optimize``. Every ``mode`` is tried anyway."""
+    keywords = dict(options or {})
+    if unknown := keywords.keys() - set(KEYWORDS):
+        raise BadInput(f"unknown option {min(unknown)!r}; choose from {', '.join(KEYWORDS)}")
+    Options(**keywords)
+    if reason := _left_to_inductor(graph):
+        warnings.warn(f"Kernelwright leaves a graph to Inductor: {reason}", stacklevel=2)
+        return through_stages(graph, inputs, (), {"fallback_random": True})
+    planned: list[Callable[..., Any]] = []
+
+    def run(*given: torch.Tensor) -> Any:
+        if not planned:  # not before, since trials cannot be compiled while Dynamo is at work
+            with _ONE_AT_A_TIME:
+                planned.append(planned[0] if planned else _optimized(graph, given, keywords))
+        return planned[0](*given)
+
+    return run
+
+
+def _optimized(
+    graph: GraphModule, inputs: Sequence[torch.Tensor], keywords: dict[str, Any]
+) -> Callable[..., Any]:
+    if not inputs:
+        return graph.forward
+    _LazyGraphModule.force_recompile(graph)
+    model, backward = Graph(graph, inputs), needs_gradient(inputs)
+    results = map(traced_value, graph.graph.output_node().all_input_nodes)
+    if backward and not any(getattr(value, "requires_grad", False) for value in results):
+        return graph.forward
+    example = [inputs[index] for index in model.arguments]
+    settings = keywords | {"frozen": keywords.get("frozen", False) and not backward}
+    fast = api.optimize(model, example, backward=backward, **settings)
+    progress(api.report(fast)["summary"])
+    [dispatcher] = api.dispatchers_of(fast)
+    if not dispatcher.graphs:
+        return graph.forward
+    # The caller's Dynamo guards this graph already, so the plan runs without guards of its own.
+    if fingerprint(graph.graph, inputs)[0] not in dispatcher.graphs:
+        warnings.warn(
+            "Kernelwright leaves a graph to Inductor: it traces differently", stacklevel=2
+        )
+        return torch.compile(graph.forward, dynamic=False, options={"fallback_random": True})
+    function, _ = dispatcher.compiled(graph, list(inputs))
+    if not (dispatcher.updates_inputs or backward) or len(model.arguments) < 2:
+        return function
+
+    def unless_shared(*given: torch.Tensor) -> Any:
+        memories = {given[index].untyped_storage().data_ptr() for index in model.arguments}
+        return (function if len(memories) == len(model.arguments) else graph.forward)(*given)
+
+    return unless_shared

@@ -1,0 +1,94 @@
+"""Whole-graph choices, as edits of Dynamo's graph: one layout throughout, and a narrower type.
+
+An edited graph returns the dtypes and layouts that the original does. This file needs only torch
+and its neighbours: every export includes it.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kernelwright.runtime.tracing import traced_value
+
+CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"  # any other edit names a dtype
+_LAYOUTS = {
+    torch.conv2d: (4, torch.channels_last),
+    torch.conv_transpose2d: (4, torch.channels_last),
+    torch.conv3d: (5, torch.channels_last_3d),
+    torch.conv_transpose3d: (5, torch.channels_last_3d),
+}
+
+
+def convolutions(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Those that have a channels-last form."""
+    return [
+        node
+        for node in graph.nodes
+        if node.op == "call_function" and node.target in _LAYOUTS and len(node.args) > 1
+        if traced_value(node).dim() == _LAYOUTS[node.target][0]
+    ]
+
+
+def narrowing(edits: Sequence[str], device_type: str) -> Any:
+    """The context in which an edited graph must be traced: a narrower type, or the present one."""
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    for name in set(edits) - {CHANNELS_LAST, FILTERS_LAST}:
+        dtype, enabled = getattr(torch, name), True
+    return torch.autocast(device_type, dtype, enabled, cache_enabled=False)
+
+
+def edited(module: torch.fx.GraphModule, edits: Sequence[str]) -> torch.fx.GraphModule:
+    """A copy, which keeps what Dynamo noted for AOTAutograd."""
+    graph = copy.deepcopy(module.graph)
+    for new, old in zip(graph.nodes, module.graph.nodes, strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    values = torch.fx.node.map_arg(graph.output_node().args[0], traced_value)
+    if FILTERS_LAST in edits:
+        _lay_out(graph, 1)
+    if CHANNELS_LAST in edits:
+        _lay_out(graph, 0)
+        _restore(graph, values, _in_layout_of)
+    if set(edits) - {CHANNELS_LAST, FILTERS_LAST}:
+        _restore(graph, values, lambda node, like: graph.call_method("to", (node, like.dtype)))
+    result = torch.fx.GraphModule(module, graph)
+    result.meta.update(module.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks"):
+        if hasattr(module, name):
+            setattr(result, name, getattr(module, name))
+    return result
+
+
+def _lay_out(graph: torch.fx.Graph, factor: int) -> None:
+    """Every convolution asks for the layout, which costs nothing where its input already has it."""
+    for node in convolutions(graph):
+        layout = {"memory_format": _LAYOUTS[node.target][1]}  # type: ignore[index]
+        with graph.inserting_before(node):
+            node.update_arg(factor, graph.call_method("contiguous", (node.args[factor],), layout))
+    for node in graph.nodes:
+        is_view = node.op == "call_method" and node.target in ("view", "view_as")
+        if is_view and not node.kwargs and not isinstance(node.args[1], torch.dtype):
+            node.target = node.target.replace("view", "reshape")  # it may need a copy now
+
+
+def _restore(graph: torch.fx.Graph, values: Any, change: Callable[..., torch.fx.Node]) -> None:
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        pairs = zip(output.args[0], values, strict=True)  # type: ignore[arg-type]
+        results = [change(n, like) if isinstance(like, torch.Tensor) else n for n, like in pairs]
+    output.args = (tuple(results),)
+
+
+def _in_layout_of(node: torch.fx.Node, like: torch.Tensor) -> torch.fx.Node:
+    graph = node.graph
+    if like.dim() < 3:
+        return node
+    if like.is_contiguous():
+        return graph.call_method("contiguous", (node,))
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    if not like.permute(order).is_contiguous():  # a slice, whose gaps nobody can rely on
+        return node
+    dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
+    return graph.call_method("permute", (dense, [order.index(dim) for dim in range(like.dim())]))

@@ -1,0 +1,120 @@
+"""How models are traced, and how a graph is recognised again.
+
+This file needs only torch: every export includes it.
+"""
+
+import hashlib
+import inspect
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.utils._pytree
+
+
+def tracing_settings() -> Any:
+    """Dynamo's default of 8 entries per function is shared by all who compile that function."""
+    return torch._dynamo.config.patch(recompile_limit=256)
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    leaves = torch.utils._pytree.tree_leaves(values)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def main_device(tensors: Sequence[torch.Tensor]) -> torch.device | None:
+    return max((t.device for t in tensors), key=lambda d: d.type != "cpu", default=None)
+
+
+def describe_tensor(tensor: torch.Tensor) -> str:
+    plain = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+    if type(tensor) not in plain or tensor.layout != torch.strided:
+        return f"{type(tensor).__name__} {tensor.layout}"
+    shape = list(tensor.shape)
+    # Comparing a symbolic size would add a guard.
+    pairs = zip(shape, tensor.stride(), strict=True)
+    strides = [0 if isinstance(size, int) and size <= 1 else step for size, step in pairs]
+    return f"{str(tensor.dtype).removeprefix('torch.')}{shape} with strides {strides}"
+
+
+def describe_inputs(tensors: Sequence[torch.Tensor]) -> str:
+    """In no particular order, since Dynamo tells one argument from another."""
+    return "; ".join(sorted(map(describe_tensor, tensors)))
+
+
+def autocast_dtype(device_type: str) -> str | None:
+    enabled = torch.is_autocast_enabled(device_type)
+    return str(torch.get_autocast_dtype(device_type)) if enabled else None
+
+
+def traced_value(node: torch.fx.Node) -> Any:
+    """Its fake tensor or symbolic number, as Dynamo or AOTAutograd left it."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_weight(placeholder: torch.fx.Node) -> bool:
+    """A guess from the path that Dynamo names an input after. Only speed depends on it."""
+    return re.search(r"_(parameters|buffers)_", placeholder.name) is not None
+
+
+def fingerprint(
+    graph: torch.fx.Graph, inputs: Sequence[Any], by_position: bool = False
+) -> tuple[str, list[int]]:
+    """A key for what a graph computes, whatever its names and its device, and the positions of
+    its inputs in the order of their first use, unless they are taken ``by_position``."""
+    position = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
+    tensors = tensors_in(inputs)
+    main = main_device(tensors)
+    numbers: dict[torch.fx.Node, int] = dict(position) if by_position else {}
+
+    def canonical(value: Any) -> Any:
+        if isinstance(value, torch.fx.Node):
+            return f"%{numbers.setdefault(value, len(numbers))}"
+        return "device" if isinstance(value, torch.device) and value == main else value
+
+    lines = []
+    for node in graph.nodes:
+        if node.op != "placeholder":
+            target = node.target
+            if isinstance(target, (types.FunctionType, types.BuiltinFunctionType)):
+                target = f"{target.__module__}.{target.__name__}"
+            given = torch.fx.node.map_aggregate((node.args, node.kwargs), canonical)
+            lines.append(f"{canonical(node)} = {node.op} {target} {given!r}")
+    used = [node for node in numbers if node in position]
+    symbols: dict[str, int] = {}
+    for node in used:
+        given, traced = inputs[position[node]], traced_value(node)
+        if isinstance(given, torch.Tensor):
+            is_sized_later = any(isinstance(n, torch.SymInt) for n in getattr(traced, "shape", ()))
+            line = f"{describe_tensor(traced if is_sized_later else given)} {given.device == main}"
+        else:
+            line = str(traced) if isinstance(traced, torch.SymInt) else "other"
+        lines.append(
+            re.sub(r"\bs\d+", lambda s: f"s{symbols.setdefault(s[0], len(symbols))}", line)
+        )
+    if not by_position:  # after AOTAutograd, all of these are spelled out in the graph
+        lines.append(repr((main and autocast_dtype(main.type), torch.get_default_dtype())))
+        lines.append(repr([needs_gradient([inputs[position[node]]]) for node in used]))
+    key = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    return key, [position[node] for node in used]
+
+
+def needs_gradient(values: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+
+def compile_apart(forward: Any, **options: Any) -> Callable[..., Any]:
+    """``torch.compile`` of a function that calls its first argument, with a cache of its own.
+
+    It borrows the globals of ``forward``, since Dynamo can reach others only by importing them.
+    """
+
+    def call(function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    namespace = getattr(inspect.unwrap(forward), "__globals__", globals())
+    fresh = types.FunctionType(call.__code__.replace(), namespace)
+    return torch.compile(fresh, dynamic=False, **options)

@@ -1,0 +1,106 @@
+"""Choices for the whole model: layout, frozen weights and precision."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import kernelwright as kw
+from kernelwright.base.settings import Settings
+from kernelwright.optimizer.steps import at_precision
+from tests.optimizer.models import Mlp, Pair, Residual, generated, images, rows
+
+
+def test_convolutions_hand_on_channels_last_and_outputs_keep_their_layout(device):
+    x = images().to(device)
+    pair = Pair.of(Residual().to(device).eval(), x, budget=0)
+    assert kw.report(pair.fast)["channels_last"]
+    pair.planned(x)
+    assert [t.stride() for t in pair.fast(x)] == [t.stride() for t in pair.eager(x)]
+
+
+def test_frozen_weights_are_folded_and_packed_once(device, monkeypatch):
+    x = images().to(device)
+    pair = Pair.of(Residual().to(device).eval(), x, frozen=True, budget=0)
+    assert not any("batch_norm" in name for fused in generated(pair.fast) for name in fused)
+    [frozen] = type(pair.fast)._kernelwright.dispatchers[0].graphs.values()
+    fold, folds = frozen.fold, []
+    monkeypatch.setattr(frozen, "fold", lambda *inputs: folds.append(1) or fold(*inputs))
+    assert "packed_with" in fold.__code__.co_names
+    for _ in range(3):
+        pair.planned(torch.randn_like(x))
+    assert len(folds) == 1
+
+    state = Residual().state_dict()
+    pair.both(lambda module: module.load_state_dict(state))
+    pair.planned(x)
+    pair.both(lambda module: module.inner[1].running_var.mul_(2))
+    pair.planned(x)
+    assert len(folds) == 3
+
+
+def test_a_frozen_model_returns_fresh_tensors_and_updates_its_buffers():
+    class Counting(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.ones(72))
+
+        def forward(self, x):
+            self.calls += 1
+            return self.features(x) * self.calls.sqrt(), (self.norm.weight * 2).view(8, 9)
+
+    pair = Pair.of(Counting().eval(), rows(), frozen=True)
+    for _ in range(2):
+        pair.both(lambda module: module(rows())[1].zero_())
+        pair.planned(rows())
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", "bfloat16"), ("fp16", "float16")])
+def test_a_narrower_precision_keeps_the_types_and_reports_its_error(precision, dtype, device):
+    model, x = Mlp().to(device).eval(), rows().to(device)
+    fast = kw.optimize(model, x, precision=precision, force=True, budget=0)
+    report = kw.report(fast)
+    assert (report["precision"], report["verified"]) == (precision, True)
+    assert report["regions"][0]["inputs"]["x"].startswith(dtype)
+    assert report["regions"][0]["schedule"]
+    assert min(errors["rms_error"] for errors in report["errors"].values()) > 1e-5
+    torch.testing.assert_close(fast(x), model(x), rtol=0.05, atol=0.05)
+    assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}
+
+
+def test_a_plan_made_under_autocast_runs_under_autocast():
+    model, x = Mlp().eval(), rows()
+    with torch.autocast("cpu", torch.bfloat16):
+        pair = Pair.of(model, x)
+        torch.testing.assert_close(pair.fast(x), pair.eager(x), rtol=0.05, atol=0.05)
+    pair.falls_back("autocast", x)
+    assert kw.report(pair.fast)["calls"]["planned"] == 1
+
+
+def test_a_precision_that_cannot_apply_is_named():
+    with pytest.raises(kw.BadInput, match="one of tf32, bf16, fp16"):
+        kw.optimize(Mlp(), rows(), precision="int8")
+    with pytest.raises(kw.BadInput, match="the model holds float16"):
+        kw.optimize(Mlp().half(), rows().half(), precision="bf16")
+
+
+def test_tf32_for_the_peers_is_undone():
+    def flags():
+        backends = torch.backends
+        older = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+        return Settings.current(), older, torch.get_float32_matmul_precision()
+
+    before = flags()
+    with at_precision("tf32", torch.device("cuda")):
+        assert flags()[:2] == (Settings(True, True), (True, True))
+    assert flags() == before
+
+
+@pytest.mark.gpu
+def test_tf32_is_used_although_the_flags_are_off():
+    model, x = nn.Linear(512, 512).cuda().eval(), torch.randn(256, 512, device="cuda")
+    fast = kw.optimize(copy.deepcopy(model), x, precision="tf32", force=True, budget=0)
+    assert Settings.current() == Settings()
+    assert 1e-5 < (fast(x) - model(x)).abs().max() < 1e-2
+    assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}

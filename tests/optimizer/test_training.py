@@ -1,0 +1,140 @@
+"""Plans for calls that need gradients."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import kernelwright as kw
+from kernelwright.optimizer import peers, pipeline
+from kernelwright.search import candidates
+from kernelwright.search.tuner import Tuner
+from tests.optimizer.models import (
+    ConvBn,
+    Encoder,
+    Mlp,
+    Pair,
+    Residual,
+    generated,
+    images,
+    rows,
+    tokens,
+)
+
+
+@pytest.fixture(autouse=True)
+def gradients(inference):
+    with torch.enable_grad():
+        yield
+
+
+def loss_of(result):
+    outputs = result if isinstance(result, tuple) else (result,)
+    return sum(output.float().square().mean() for output in outputs)
+
+
+def train(module, batches, wrap=lambda module: module):
+    optimizer, wrapped = torch.optim.SGD(module.parameters(), 0.05), wrap(module)
+    for batch in batches:
+        optimizer.zero_grad()
+        loss_of(wrapped(*batch)).backward()
+        optimizer.step()
+    return module.state_dict()
+
+
+def test_a_network_trains_as_eager_does_with_kernels_in_both_passes(device):
+    pair = Pair.of(Residual().to(device), images().to(device), backward=True, budget=0)
+    report = kw.report(pair.fast)
+    assert (report["case"], report["channels_last"]) == ("forward and backward", True)
+    assert any("where" in operations for operations in generated(pair.fast))  # a ReLU's backward
+    batches = [(images().to(device),) for _ in range(3)]
+    torch.testing.assert_close(
+        train(pair.fast, batches), train(pair.eager, batches), rtol=1e-4, atol=1e-4
+    )
+    assert kw.report(pair.fast)["calls"] == {"planned": 3, "fallbacks": {}}
+    with torch.no_grad():
+        pair.falls_back("only calls that need gradients", *batches[0])
+
+
+def test_a_model_in_training_mode_gets_both_plans():
+    x = rows().requires_grad_()
+    pair = Pair.of(Mlp(), x, backward=None)
+    with torch.no_grad():
+        pair.planned(rows())
+    pair.planned(x)
+    found = []
+    for module in (pair.fast, pair.eager):
+        loss = loss_of(module(x))
+        torch.autograd.grad(loss, x, retain_graph=True)
+        found.append(torch.autograd.grad(loss, [x, *module.parameters()]))
+    torch.testing.assert_close(*found)
+    pair.both(lambda module: module.norm.requires_grad_(False))
+    pair.falls_back("not planned", x)
+
+
+def test_under_autocast_and_with_sizes_that_vary():
+    model = Encoder()
+    with torch.autocast("cpu", torch.bfloat16):
+        pair = Pair.of(model, *tokens(3, 5), backward=True, shapes={"sequence": range(4, 9)})
+    assert len(generated(pair.fast)) > 4
+    for batch in (tokens(3, 4), tokens(3, 7)):
+        for module in (pair.fast, pair.eager):
+            with torch.autocast("cpu", torch.bfloat16):
+                result = module(*batch)
+            loss_of(result).backward()
+    found = [[p.grad for p in module.parameters()] for module in (pair.fast, pair.eager)]
+    torch.testing.assert_close(*found, rtol=0.05, atol=0.01)
+    assert kw.report(pair.fast)["calls"] == {"planned": 2, "fallbacks": {}}
+
+
+def _train_on_one_rank(rank, folder):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/meeting", rank=rank, world_size=2
+    )
+    torch.manual_seed(0)
+    eager = Mlp()
+    fast = kw.load(folder, copy.deepcopy(eager))
+    torch.manual_seed(rank)
+    batches = [(rows(),) for _ in range(3)]
+
+    def parallel(module):  # with buckets so small that Dynamo would cut the graph
+        return nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-4)
+
+    torch.testing.assert_close(train(fast, batches, parallel), train(eager, batches, parallel))
+    assert kw.report(fast)["calls"] == {"planned": 3, "fallbacks": {}}
+    torch.distributed.destroy_process_group()
+
+
+def test_two_ranks_of_distributed_data_parallel(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    kw.export(Pair.of(Mlp(), rows(), backward=True).fast, tmp_path)
+    torch.multiprocessing.spawn(_train_on_one_rank, (tmp_path,), nprocs=2)
+
+
+def test_a_wrong_backward_kernel_is_never_returned(monkeypatch):
+    generate = candidates.generate
+
+    def halved_in_backward(region, schedule):
+        program = generate(region, schedule)
+        if "addmm" in region.operations:
+            return program
+        launcher = program.launcher.replace("return (out,", "return (out * 0.5,")
+        return dataclasses.replace(program, launcher=launcher)
+
+    monkeypatch.setattr(candidates, "generate", halved_in_backward)
+    monkeypatch.setattr(peers, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
+    monkeypatch.setattr(Tuner, "floor", lambda *_: None)
+    report = kw.report(kw.optimize(Mlp(), rows(), force=True, backward=True, budget=0))
+    assert "['gradients']['linear']" in report["rejected"][pipeline.GENERATED]
+    assert report["plan"] == "eager"
+
+
+def test_a_model_without_gradients():
+    model = ConvBn().requires_grad_(False)
+    with pytest.raises(kw.BadInput, match="nothing that forward returns has a gradient"):
+        kw.optimize(model, images(), backward=True)
+    with pytest.raises(kw.BadInput, match="frozen weights cannot be trained"):
+        kw.optimize(model, images(), backward=True, frozen=True)
+    Pair.of(model, images(), backward=None).planned(images())
