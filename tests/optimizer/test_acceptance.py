@@ -9,7 +9,7 @@ import kernelwright as kw
 from kernelwright.optimizer import accept, peers, pipeline
 from kernelwright.optimizer.accept import OURS
 from kernelwright.optimizer.pipeline import PER_REGION
-from kernelwright.optimizer.plan import COMPILE, EAGER
+from kernelwright.optimizer.plan import COMPILE, EAGER, PEERS
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
@@ -102,10 +102,9 @@ def test_the_whole_path_on_a_card(tmp_path):
     model, x = TwoLayers().cuda().train(), torch.randn(8, 4, 32, 32, device="cuda") / 8
     fast = kw.optimize(model, x, budget=5, force=True)
     report = kw.report(fast)
-    assert (report["plan"], report["evidence"]) == (pipeline.GENERATED, "measured"), report[
-        "rejected"
-    ]
-    assert set(report["times_ms"]) == {EAGER, COMPILE, "max-autotune", OURS}
+    assert report["plan"].startswith(pipeline.GENERATED), report["rejected"]
+    assert report["evidence"] == "measured"
+    assert set(report["times_ms"]) == {*PEERS, OURS}
     assert "@triton.jit" in (kw.export(fast, tmp_path) / "model_new.py").read_text()
     unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     torch.testing.assert_close(fast(unaligned), fast(x))

@@ -74,7 +74,11 @@ def test_the_export_runs_without_kernelwright(tmp_path):
         assert (dispatcher.planned_calls, dispatcher.fallbacks.total()) == (1, 1)
     """
     subprocess.run([sys.executable, "-Bc", textwrap.dedent(script)], cwd=folder, check=True)
-    assert sorted(path.name for path in folder.iterdir()) == ["model_new.py", "report.json"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "model_new.py",
+        "plan.json",
+        "report.json",
+    ]
     assert json.loads((folder / "report.json").read_text())["format"] == 1
 
 

@@ -15,6 +15,7 @@ from kernelwright.optimizer import problems
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.package import write_package
 from kernelwright.optimizer.plan import Guards, Plan
+from kernelwright.optimizer.saved import Saved
 from kernelwright.search.workshop import Workshop
 from tests.cli.test_commands import invoke
 
@@ -75,7 +76,7 @@ def test_kernelize_puts_the_plan_into_another_instance(problem, tmp_path, device
 def test_the_command_writes_a_package_that_keeps_the_format_s_rules(problem, tmp_path):
     out = tmp_path / "package"
     assert invoke("optimize", problem, "--out", out, "--force", "--format", "kernels")[0] == 0
-    assert sorted(path.name for path in out.iterdir()) == ["build", "report.json"]
+    assert sorted(path.name for path in out.iterdir()) == ["build", "plan.json", "report.json"]
     allowed = {*sys.stdlib_module_names, "torch", "triton", "numpy"}  # the interpreter needs NumPy
     for path in (out / "build" / "torch-cpu").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes(), feature_version=(3, 9))):
@@ -90,9 +91,9 @@ def test_the_command_writes_a_package_that_keeps_the_format_s_rules(problem, tmp
 
 
 def test_a_plan_for_a_card_replaces_an_earlier_export(tmp_path):
-    write_package(tmp_path, nn.Linear, [EAGER], {"model": "a"})
+    write_package(tmp_path, nn.Linear, Saved([EAGER], {"model": "a"}, {}, "", None))
     on_card = replace(EAGER, guards=Guards("cuda", "", 90))
-    write_package(tmp_path, nn.Linear, [on_card], {"model": "a"})
+    write_package(tmp_path, nn.Linear, Saved([on_card], {"model": "a"}, {}, "", None))
     [variant] = (tmp_path / "build").iterdir()
     metadata = kernels.Metadata.read_from_file(variant / "metadata.json")
     assert (variant.name, metadata.backend.archs) == ("torch-cuda", ["9.0"])

@@ -23,12 +23,13 @@ from kernelwright.judge.values import (
     unchanged,
     with_tensors,
 )
-from kernelwright.measure.compare import tightest
+from kernelwright.measure.compare import Comparison, tightest
 
 SIGNED = Probe("signed inputs, perturbed weights", 1.0, True)
 RESCALED = Probe("inputs 8 times larger with one NaN, perturbed weights", 8.0, True, True)
 AS_GIVEN = Probe("inputs and weights as given", None, False)
 PROBES = (SIGNED, RESCALED, AS_GIVEN)
+GRADIENTS = "gradients"  # the key under which a subject with a backward pass returns them
 
 # Runs on these weights and inputs. It may update both, and the updates are compared too.
 Subject = Callable[[Weights, tuple[Any, ...]], Any]
@@ -60,6 +61,15 @@ def _observe(
             if isinstance(before, torch.Tensor) and not unchanged(convert(before), after):
                 seen[path] = after
     return seen
+
+
+def _is_blind(comparisons: dict[str, Comparison]) -> bool:
+    """Some gradients are zero but for rounding, so those only count if they are the majority."""
+    noisy = {path: c.rms_allowed > BLIND_SHARE * c.scale > 0 for path, c in comparisons.items()}
+    gradients = [
+        noisy.pop(path) for path in comparisons if path.startswith(f"output[{GRADIENTS!r}]")
+    ]
+    return any(noisy.values()) or 2 * sum(gradients) > len(gradients)
 
 
 def verify(
@@ -132,9 +142,7 @@ def verify(
             if comparison.failure:
                 return Verdict(f"{probe.name}: {path}: {comparison.failure}", errors)
             scales.setdefault(path, comparison.scale)
-        blind &= probe.plants_nan or any(
-            c.rms_allowed > BLIND_SHARE * c.scale > 0 for c in comparisons.values()
-        )
+        blind &= probe.plants_nan or _is_blind(comparisons)
         errors[probe.name] = tightest(comparisons.values()).errors
     if not errors:
         return Verdict(f"cannot be judged: the float64 reference raised {skipped}", errors)

@@ -211,7 +211,7 @@ class Acceptance:
         options: Options,
     ) -> Accepted:
         """Both functions take Inductor's mode. ``operations`` counts those of one call."""
-        on_card = self.job.device.type == "cuda"
+        on_card = self.job.on_card
         peers = {EAGER: peer(self.job, EAGER, self.arguments)}
         peers |= self._peers((COMPILE, AUTOTUNED) if on_card else (COMPILE,), options.frozen)
         mode, replays = COMPILE, False

@@ -100,7 +100,7 @@ def _private(model: torch.nn.Module) -> torch.nn.Module:
 def _dressed(model: Module, built: Built, saved: Saved, example: Parked | None) -> Module:
     kind = type(built.module)
     setattr(kind, _STATE, _State(_original(model), saved, built.dispatchers, example))
-    kind.__reduce_ex__ = _reduced  # type: ignore[method-assign]
+    kind.__reduce_ex__ = _reduced  # type: ignore[method-assign, assignment]
     if not hasattr(kind, "__deepcopy__"):
         kind.__deepcopy__ = _deep_copy  # type: ignore[attr-defined]
     if not hasattr(kind, "__copy__"):

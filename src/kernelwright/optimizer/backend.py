@@ -1,5 +1,6 @@
 """``torch.compile(model, backend="kernelwright")``: each of Dynamo's graphs is optimized alone."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -27,21 +28,31 @@ class Graph(torch.nn.Module):
     def __init__(self, graph: GraphModule, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.function = graph.forward.__func__  # type: ignore[attr-defined]
-        self.places: list[str | int] = []
+        self.layers = torch.nn.ModuleList()
+        self.places: list[tuple[int, str] | int] = []  # a layer's weight, or an argument
         self.arguments: list[int] = []
+        numbers: dict[str, int] = {}
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-            if isinstance(inputs[index], torch.nn.Parameter):
-                self.register_parameter(node.name.rstrip("_"), inputs[index])  # type: ignore[arg-type]
-            elif is_weight(node):
-                self.register_buffer(node.name.rstrip("_"), inputs[index])
-            else:
+            tensor = inputs[index]
+            if not (isinstance(tensor, torch.nn.Parameter) or is_weight(node)):
                 self.places.append(len(self.arguments))
                 self.arguments.append(index)
                 continue
-            self.places.append(node.name.rstrip("_"))
+            path = re.split(r"_(?:parameters|buffers)_", node.name)[0]
+            if numbers.setdefault(path, len(numbers)) == len(self.layers):
+                self.layers.append(torch.nn.Module())
+            layer, name = self.layers[numbers[path]], f"own{node.name.removeprefix(path)}"
+            if isinstance(tensor, torch.nn.Parameter):
+                layer.register_parameter(name, tensor)
+            else:
+                layer.register_buffer(name, tensor)
+            self.places.append((numbers[path], name))
 
     def forward(self, *args: torch.Tensor) -> Any:
-        inputs = [args[at] if isinstance(at, int) else getattr(self, at) for at in self.places]
+        inputs = [
+            args[at] if isinstance(at, int) else getattr(self.layers[at[0]], at[1])
+            for at in self.places
+        ]
         return self.function(None, *inputs)
 
 
@@ -87,7 +98,7 @@ def _optimized(
     if backward and not any(getattr(value, "requires_grad", False) for value in results):
         return graph.forward
     example = [inputs[index] for index in model.arguments]
-    settings = keywords | {"frozen": keywords.get("frozen", False) and not backward}
+    settings: dict[str, Any] = keywords | {"frozen": keywords.get("frozen", False) and not backward}
     fast = api.optimize(model, example, backward=backward, **settings)
     progress(api.report(fast)["summary"])
     [dispatcher] = api.dispatchers_of(fast)

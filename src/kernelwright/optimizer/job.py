@@ -16,7 +16,7 @@ from kernelwright.base.target import Target, resolve_device
 from kernelwright.base.tensors import dtype_name
 from kernelwright.judge.probes import Probe
 from kernelwright.judge.values import Weights, copied, copied_tensor, tensors_within, with_tensors
-from kernelwright.judge.verify import AS_GIVEN, PROBES, SIGNED, Subject, Verdict, verify
+from kernelwright.judge.verify import AS_GIVEN, GRADIENTS, PROBES, SIGNED, Subject, Verdict, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
@@ -108,11 +108,14 @@ class Job:
         self.precision = _effective(precision, [*model.parameters()] or tensors)
         self.narrowing = (NARROW[self.precision],) if self.precision in NARROW else ()
         # The TF32 flags say nothing of the CPU.
-        on_card = self.device.type == "cuda"
-        self.settings = self.with_precision(Settings.current()) if on_card else Settings()
+        self.settings = self.with_precision(Settings.current()) if self.on_card else Settings()
         self.lock = DeviceLock(self.device, report_wait)
         self._differentiated = [t.requires_grad and backward for t in tensors_within(example)]
         self._backward = Backward()
+
+    @property
+    def on_card(self) -> bool:
+        return self.device.type == "cuda"
 
     def with_precision(self, settings: Settings) -> Settings:
         asks = self.precision == "tf32"
@@ -139,11 +142,12 @@ class Job:
     def verify(self, module: torch.nn.Module) -> Verdict:
         """``module`` against the model. Both run on the same copies of the model's weights."""
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        subjects = self._subject(module, False), self._subject(self.model, True)
 
         def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
-            given = dict(weights), example, self.device, self.settings, probes, self.model
-            return verify(*subjects, *given)
+            ours, theirs = self._subject(module, False), self._subject(self.model, True)
+            return verify(
+                ours, theirs, dict(weights), example, self.device, self.settings, probes, self.model
+            )
 
         with self.lock.held():
             verdict = verdict_on(self.example, PROBES)
@@ -178,7 +182,7 @@ class Job:
                 result = forward(given, example)
                 if self.backward:
                     gradients = by_layer(self._backward(result, sources))
-                    result = {"result": with_tensors(result, torch.detach), "gradients": gradients}
+                    result = {"result": with_tensors(result, torch.detach), GRADIENTS: gradients}
             weights.update(given)  # a buffer may have been replaced rather than updated
             return result
 

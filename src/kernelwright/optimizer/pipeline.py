@@ -32,9 +32,9 @@ from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.steps import NoGradient
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import tensors_in
-from kernelwright.search.candidates import LIBRARY, Candidate, Proposer, is_library
+from kernelwright.search.candidates import LIBRARY, Candidate, is_library
 from kernelwright.search.tuner import Tuner
-from kernelwright.search.unmeasured import checked_kernels, excess
+from kernelwright.search.unmeasured import checked_kernels, excess, quick_to_interpret
 from kernelwright.search.workshop import Workshop
 
 GENERATED, PER_REGION, CLEAR = "generated kernels", "the best per region", "the clear winners"
@@ -211,7 +211,7 @@ class _Run:
         for region in planner.uses:
             if excess(region) > 1:
                 planner.omissions.append(f"{region.operations[0]}: too large for the interpreter")
-            elif candidate := Proposer(region, target).propose({}, None):
+            elif candidate := quick_to_interpret(region, target):
                 choices[region] = candidate
         return planner.plan(GENERATED, choices, "interpreted")
 

@@ -22,17 +22,20 @@ class Operator:
     registered: bool  # Inductor compiles the code around it
     interpreted: bool = False
     varying: tuple[int, ...] = ()  # the inputs whose first size is given at run time
+    into: tuple[int, ...] | None = None  # an output, and its dimension and start in a concatenation
 
     @property
     def name(self) -> str:
         role = "interpreted" if self.interpreted else "operator"
-        return f"{self.program.name}_{'registered' if self.registered else role}"
+        place = "_at_{1}_{2}".format(*self.into) if self.into else ""
+        return f"{self.program.name}{place}_{'registered' if self.registered else role}"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Operator":
         specs = (tuple(map(TensorSpec.from_json, fields[side])) for side in ("inputs", "outputs"))
         flags = fields["registered"], fields["interpreted"], tuple(fields["varying"])
-        return cls(Program.from_json(fields["program"]), next(specs), next(specs), *flags)
+        into = fields["into"] and tuple(fields["into"])
+        return cls(Program.from_json(fields["program"]), next(specs), next(specs), *flags, into)
 
 
 @dataclass(frozen=True)

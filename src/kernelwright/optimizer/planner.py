@@ -15,9 +15,9 @@ from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.builder import operation
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.folding import freeze
-from kernelwright.compiler.graph.regions import Region, Site
+from kernelwright.compiler.graph.regions import Region, Site, find_regions
 from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
-from kernelwright.compiler.patterns import find_sites
+from kernelwright.compiler.patterns import find_patterns
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
@@ -112,9 +112,18 @@ class Planner:
         if not (aten := form.stages[key]):
             return []
         constant = self.constant[aten] = freeze(aten) if self.frozen and key == WHOLE else set()
-        varies = any(map(symbols_of, aten.graph.nodes))
-        sites, skipped = (find_varying_sites if varies else find_sites)(aten, settings)
-        self.sites[aten] = [site for site in sites if constant.isdisjoint(site.nodes)]
+        if any(map(symbols_of, aten.graph.nodes)):
+            sites, skipped = find_varying_sites(aten, settings)
+        else:
+            patterns = find_patterns(aten, settings) if key == WHOLE else []
+            sites = [site for site in patterns if constant.isdisjoint(site.outputs)]
+            claimed = [*constant, *(node for site in sites for node in site.nodes)]
+            # A stage's nodes are in autograd's order, which says little of what belongs together.
+            ordinary, skipped = find_regions(
+                aten, settings, claimed, reorder=key != WHOLE, concatenate=key == WHOLE
+            )
+            sites += ordinary
+        self.sites[aten] = sites
         self.omissions += [*skipped, *filter(None, (site.stopped_by for site in sites))]
         return self.sites[aten]
 
@@ -150,7 +159,7 @@ class Planner:
         graphs = {key: self._entry(self.capture.graphs[key], forms[key], draft) for key in forms}
         atens = [aten for form in forms.values() for aten in form.stages.values() if aten]
         updates = any(operation(node) == "copy_" for aten in atens for node in aten.graph.nodes)
-        on_card = self.job.device.type == "cuda" and not self.job.backward
+        on_card = self.job.on_card and not self.job.backward
         guards = replace(
             self.guards,
             updates_inputs=updates and bool(draft.functions),
@@ -219,4 +228,6 @@ class Planner:
         varying = tuple(index for index, node in enumerate(site.inputs) if symbols_of(node))
         is_interpreted = draft.evidence == "interpreted"
         specs = tuple(inputs), tuple(region.outputs)
-        return Operator(program.renamed(name), *specs, compiled, is_interpreted, varying)
+        into = site.destination if program.kernels else None  # the library makes its own results
+        place = (into.output, into.dim, into.start) if into else None
+        return Operator(program.renamed(name), *specs, compiled, is_interpreted, varying, place)

@@ -42,6 +42,7 @@ def _operator(operator: Operator) -> str:
         *_specs("inputs", operator.inputs),
         *_specs("outputs", operator.outputs),
         *[f"varying={operator.varying},"] * bool(operator.varying),
+        *[f"into={operator.into},"] * bool(operator.into),
     ]
     return "\n    ".join(lines) + f"\n){'.registered()' if operator.registered else ''}\n"
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch.fx import Node
 
 from kernelwright.base.files import digest
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.builder import arguments
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.printer import Printer, as_tuple
 from kernelwright.compiler.graph.regions import Site
@@ -87,6 +89,11 @@ def rewritten(
     last, kept = {site.nodes[-1]: site for site in operators}, set(leftovers(aten, operators))
     sizes = {s: printer.text(node) for s, node in named_symbols(aten.graph).items()}
     folding, steps, packed = list[_Step](), list[_Step](), list[str]()
+    written = {
+        site.outputs[site.destination.output]: site.destination.cat
+        for site, chosen in operators.items()
+        if chosen.into and site.destination
+    }
     for node in aten.graph.nodes:
         if site := last.get(node):
             chosen, given = operators[site], [printer.text(source) for source in site.inputs]
@@ -96,7 +103,13 @@ def rewritten(
                 call = _packing(chosen, site, given[at])
                 folding.append(_Step(f"{packed[-1]} = {call}", [used.pop(at)]))
                 given[at] = packed[-1]
+            if chosen.into and site.destination:
+                if (whole := site.destination.cat) not in printer.known:
+                    steps.append(_Step(_allocation(printer, whole), ()))
+                given.append(printer.text(whole))
             steps.append(_Step(_call(printer, site, chosen, given, sizes), used))
+        elif node in written.values():
+            steps += _other_parts(printer, node, written)
         elif node in kept:
             step = _Step(printer.statement(node), node.all_input_nodes)
             (folding if node in constant else steps).append(step)
@@ -122,6 +135,23 @@ def rewritten(
     return Rewritten(name, source.replace(f"def {_NAME}", f"def {name}"), folded)
 
 
+def _allocation(printer: Printer, cat: Node) -> str:
+    spec = TensorSpec.of(cat.meta["val"])
+    options = f"dtype=torch.{spec.dtype}, device=device"
+    return f"{printer.name(cat)} = torch.empty_strided({spec.shape}, {spec.strides}, {options})"
+
+
+def _other_parts(printer: Printer, cat: Node, written: Collection[Node]) -> Iterator[_Step]:
+    """Copies what no kernel has written into a concatenation."""
+    given, start = arguments(cat), 0
+    for part in given.tensors:
+        length = part.meta["val"].shape[given.dim]
+        if part not in written:
+            place = f"{printer.text(cat)}.narrow({given.dim}, {start}, {length})"
+            yield _Step(f"{place}.copy_({printer.text(part)})", [part])
+        start += length
+
+
 def _packing(chosen: Operator, site: Site, weight: str) -> str:
     spec = list(site.region.inputs.values())[chosen.program.packed_input or 0]
     pack = f"{chosen.program.name}_pack"
@@ -135,8 +165,11 @@ def _call(
     """Where sizes vary, kernels see all of them as one number of rows."""
     for index in chosen.varying:
         given[index] = f"{given[index]}.reshape{(-1, *chosen.inputs[index].shape[1:])}"
-    results = [printer.name(output, "fused") for output in site.outputs]
-    lines = [f"[{', '.join(results)}] = {chosen.name}({', '.join(given)})"]
+    returned = [n for at, n in enumerate(site.outputs) if not chosen.into or at != chosen.into[0]]
+    results = [printer.name(output, "fused") for output in returned]
+    is_bare = chosen.into and chosen.registered and len(results) == 1
+    assigned = f"{results[0]} = " if is_bare else f"[{', '.join(results)}] = " * bool(results)
+    lines = [f"{assigned}{chosen.name}({', '.join(given)})"]
     for result, output in zip(results, site.outputs, strict=True) if chosen.varying else ():
         shape = ", ".join(_size(expression(size), sizes) for size in output.meta["val"].shape)
         lines.append(f"{result} = {result}.view({shape})")

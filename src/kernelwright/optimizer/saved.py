@@ -106,7 +106,12 @@ class Saved:
             blank = dict.fromkeys(("speedup", "speedup_interval", "best_peer", "floor"))
             evidence = "compiled" if report["evidence"] == "measured" else report["evidence"]
             here = {"device": Target.of(job.device).name, "software": software()}
-            figures = {"times_ms": {}, "peak_bytes": {}, "evidence": evidence, "summary": summary}
+            figures: dict[str, Any] = {
+                "times_ms": {},
+                "peak_bytes": {},
+                "evidence": evidence,
+                "summary": summary,
+            }
             others = {"others": [*map(unmeasured, report.get("others", ()))]}
             return Report({**report, **blank, **here, **figures, **others})
 

@@ -64,7 +64,7 @@ def edited(module: torch.fx.GraphModule, edits: Sequence[str]) -> torch.fx.Graph
 def _lay_out(graph: torch.fx.Graph, factor: int) -> None:
     """Every convolution asks for the layout, which costs nothing where its input already has it."""
     for node in convolutions(graph):
-        layout = {"memory_format": _LAYOUTS[node.target][1]}  # type: ignore[index]
+        layout: dict[str, Any] = {"memory_format": _LAYOUTS[node.target][1]}  # type: ignore[index]
         with graph.inserting_before(node):
             node.update_arg(factor, graph.call_method("contiguous", (node.args[factor],), layout))
     for node in graph.nodes:
@@ -87,7 +87,7 @@ def _in_layout_of(node: torch.fx.Node, like: torch.Tensor) -> torch.fx.Node:
         return node
     if like.is_contiguous():
         return graph.call_method("contiguous", (node,))
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
     if not like.permute(order).is_contiguous():  # a slice, whose gaps nobody can rely on
         return node
     dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))

@@ -78,8 +78,8 @@ def interpreting() -> Iterator[None]:
 
 def interpreted(launcher: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(launcher)
-    def launch(*tensors: torch.Tensor) -> Any:
+    def launch(*tensors: torch.Tensor, **keywords: Any) -> Any:
         with interpreting():
-            return launcher(*tensors)
+            return launcher(*tensors, **keywords)
 
     return launch

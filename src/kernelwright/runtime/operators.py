@@ -35,6 +35,8 @@ class FusedOperator:
 
     Kernels have all three built in, so they are checked here rather than trusted. The inputs at
     ``varying`` and all outputs may be shorter along their first dimension, by one common factor.
+    ``into`` names an output, with its dimension and start in a concatenation. That is passed last,
+    and the output is written there and not returned.
     """
 
     def __init__(
@@ -43,7 +45,10 @@ class FusedOperator:
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         varying: Sequence[int] = (),
+        into: Sequence[int] | None = None,
     ) -> None:
+        self.into = into
+        self.returned = [at for at in range(len(outputs)) if not into or at != into[0]]
         self.launcher, self.inputs, self.outputs, self.varying = launcher, inputs, outputs, varying
 
     def _shortened(self, shape: Sequence[int], tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -54,6 +59,11 @@ class FusedOperator:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         given, device = [], tensors[0].device
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(*tensors)
+        keywords = {"out": self._slice(tensors[-1], *self.into)} if self.into else {}
+        tensors = tensors[:-1] if self.into else tensors
         for index, (tensor, spec) in enumerate(zip(tensors, self.inputs, strict=True)):
             shape, strides, dtype = spec
             if index in self.varying and tensor.shape[0] <= shape[0]:
@@ -62,30 +72,44 @@ class FusedOperator:
                 wrong = f"{describe_tensor(tensor)} on {tensor.device}"
                 raise RuntimeError(f"a kernel for {dtype}{list(shape)} on {device} got {wrong}")
             given.append(with_strides(tensor, strides))
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self(*given)
-        results = zip(self.launcher(*given), self.outputs, strict=True)
-        return [with_strides(result, strides) for result, (_, strides, _) in results]
+        results = self.launcher(*given, **keywords)
+        return [with_strides(results[at], self.outputs[at][1]) for at in self.returned]
+
+    def _slice(self, whole: torch.Tensor, output: int, dim: int, start: int) -> torch.Tensor:
+        shape, strides, dtype = self.outputs[output]
+        part = whole.narrow(dim, start, shape[dim])
+        if part.shape != shape or part.dtype != dtype or with_strides(part, strides) is not part:
+            raise RuntimeError(f"a kernel cannot write {list(shape)} into {describe_tensor(whole)}")
+        return part
 
     def registered(self) -> Any:
         """As a custom operator, so that Inductor can compile the code around it."""
-        names = (f"{self.launcher.__name__}_{number}" for number in itertools.count())
+        stem = self.launcher.__name__ + "_into" * bool(self.into)  # Inductor caches by this name
+        names = (f"{stem}_{number}" for number in itertools.count())
         name = next(name for name in names if not hasattr(torch.ops.kernelwright, name))
         parameters = ", ".join(f"Tensor input{index}" for index in range(len(self.inputs)))
-        schema = f"({parameters}) -> Tensor[]"
-        torch.library.define(f"kernelwright::{name}", schema, tags=[torch.Tag.needs_exact_strides])
-        torch.library.impl(f"kernelwright::{name}", "default", lambda *tensors: self(*tensors))
+        returned = "Tensor[]"
+        if self.into:  # Inductor takes no list from an operator that writes to an input
+            parameters += ", Tensor(a!) whole"
+            returned = f"({', '.join(['Tensor'] * len(self.returned))})"
+        schema = f"({parameters}) -> {returned}"
 
-        def shapes_only(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            return [
-                tensors[0].new_empty_strided(
-                    self._shortened(shape, tensors) if self.varying else shape, strides, dtype=dtype
-                )
-                for shape, strides, dtype in self.outputs
-            ]
+        def as_declared(results: list[torch.Tensor]) -> Any:
+            if not self.into:
+                return results
+            return tuple(results) if len(results) > 1 else results[0] if results else None
 
-        torch.library.register_fake(f"kernelwright::{name}", shapes_only)
+        def shapes_only(*tensors: torch.Tensor) -> Any:
+            results = []
+            for shape, strides, dtype in (self.outputs[at] for at in self.returned):
+                sizes = self._shortened(shape, tensors) if self.varying else shape
+                results.append(tensors[0].new_empty_strided(sizes, strides, dtype=dtype))
+            return as_declared(results)
+
+        path = f"kernelwright::{name}"
+        torch.library.define(path, schema, tags=[torch.Tag.needs_exact_strides])
+        torch.library.impl(path, "default", lambda *tensors: as_declared(self(*tensors)))
+        torch.library.register_fake(path, shapes_only)
         return getattr(torch.ops.kernelwright, name).default
 
 

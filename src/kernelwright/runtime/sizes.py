@@ -15,7 +15,7 @@ from kernelwright.runtime.tracing import tensors_in, traced_value
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
     """Its dimensions longer than 1, from the slowest to the fastest. None unless it is dense."""
-    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     is_dense = tensor.layout == torch.strided and tensor.permute(dims).is_contiguous()
     return [dim for dim in dims if tensor.shape[dim] > 1] if is_dense else None
 

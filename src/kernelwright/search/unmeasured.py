@@ -1,8 +1,9 @@
 """Kernels for a card that is not here: chosen by the cost model, and checked in the interpreter."""
 
+import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -14,6 +15,7 @@ from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import Region, find_regions
 from kernelwright.compiler.patterns import find_patterns
 from kernelwright.compiler.patterns.pattern import Pattern
+from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import WorkerError
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Candidate, Proposer, candidate_named
@@ -23,6 +25,7 @@ from kernelwright.search.workshop import Workshop
 
 # What the interpreter runs within a minute or two: multiply-adds, and elements of the anchor.
 INTERPRETED_PRODUCTS, INTERPRETED_ELEMENTS = 2**28, 2**21
+INTERPRETED_STEP = 128  # along a product's depth
 SHRUNK_EXCESS = 1 / 32  # still several tiles
 SMALLEST_SHRUNK = 4
 MOST_ATTEMPTS = 6
@@ -128,3 +131,16 @@ def checked_kernels(region: Region, target: Target, settings: Settings, shop: Wo
         if not flaw:
             return Checked(candidate, small.inputs)
     raise Unsupported(flaw)
+
+
+def quick_to_interpret(region: Region, target: Target) -> Candidate | None:
+    """The interpreter pays by the step, not by the element, so a deep product gets large tiles."""
+    if isinstance(region, Pattern) or region.computation.anchor.depth < 2 * INTERPRETED_STEP:
+        return Proposer(region, target).propose({}, None)
+    candidate = Proposer(region, replace(target, multiprocessors=1)).propose({}, None)
+    with contextlib.suppress(IllegalSchedule):
+        if candidate:
+            schedule = Schedule.parse(candidate.name)
+            deeper = replace(schedule, tile=(*schedule.tile[:2], INTERPRETED_STEP))
+            return candidate_named(region, str(deeper))
+    return candidate

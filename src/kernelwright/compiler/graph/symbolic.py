@@ -57,7 +57,7 @@ def _require_rows_first(tensor: torch.Tensor, symbols: frozenset[Symbol]) -> Non
         zip(shape[:count], strides, strict=False),
         (*shape[count:], *strides[count:]),
     )
-    ratio = math.prod(shape[:count]) / math.prod(symbols)
+    ratio: Any = math.prod(shape[:count]) / math.prod(symbols)
     step = strides[count - 1] if count else None
     if not (isinstance(step, int) and step > 0 and ratio.is_Integer):
         raise Unsupported("a size that varies is not its number of rows")

@@ -1,0 +1,75 @@
+"""Plans as a card gets them, with Inductor around the kernels. On the CPU those are interpreted."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import kernelwright as kw
+from kernelwright.optimizer.planner import Planner
+from tests.optimizer.models import Encoder, Mlp, Pair, generated, images, rows, tokens
+
+
+@pytest.fixture
+def with_inductor(monkeypatch):
+    plan, operator = Planner.plan, Planner._operator
+
+    def compiled(self, name, choices, evidence="measured", *rest):
+        made = plan(self, name, choices, "measured", *rest)
+        return made and dataclasses.replace(made, evidence=evidence)
+
+    def runnable(self, *given):
+        made = operator(self, *given)
+        return dataclasses.replace(made, interpreted=self.job.device.type == "cpu")
+
+    monkeypatch.setattr(Planner, "plan", compiled)
+    monkeypatch.setattr(Planner, "_operator", runnable)
+
+
+def plan_of(pair):
+    return type(pair.fast)._kernelwright.saved.plans[0]
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        narrow = self.narrow(x)
+        parts = [self.wide(x).relu(), x.flip(3).roll(1, 2), narrow.tanh()]
+        return torch.cat(parts, 1).cumsum(3).sin().flip(1).cumsum(2), narrow.amax(1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_kernels_write_straight_into_a_concatenation(compiled, device, request):
+    if compiled:
+        request.getfixturevalue("with_inductor")
+    pair = Pair.of(Branches().to(device).eval(), images().to(device), budget=0)
+    operators = plan_of(pair).operators
+    assert sorted(operator.into[2] for operator in operators) == [0, 12]
+    assert all(operator.registered for operator in operators) or not compiled
+    assert "aten.cat" not in plan_of(pair).functions[0]
+    pair.planned(images().to(device))
+
+
+def test_both_stages_of_a_training_step(with_inductor):
+    with torch.enable_grad():
+        pair = Pair.of(Mlp(), rows(), backward=True)
+        assert [each.registered for each in plan_of(pair).operators] == [True, True]
+        x, found = rows(), []
+        for module in (pair.fast, pair.eager):
+            loss = module(x).square().mean()
+            loss.backward(retain_graph=True)
+            found.append(torch.autograd.grad(loss, list(module.parameters())))
+    torch.testing.assert_close(*found)
+    assert kw.report(pair.fast)["calls"] == {"planned": 1, "fallbacks": {}}
+
+
+def test_sizes_that_vary(with_inductor):
+    pair = Pair.of(Encoder().eval(), *tokens(3, 5), shapes="batch=2:6,sequence=4:12")
+    assert len(generated(pair.fast)) == 4
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for sizes in ((2, 4), (6, 12), (5, 7)):
+            pair.planned(*tokens(*sizes))
