@@ -22,7 +22,7 @@ def test_convolutions_hand_on_channels_last_and_outputs_keep_their_layout(device
 
 def test_frozen_weights_are_folded_and_packed_once(device, monkeypatch):
     x = images().to(device)
-    pair = Pair.of(Residual().to(device).eval(), x, frozen=True, budget=0)
+    pair = Pair.of(Residual(6).to(device).eval(), x, frozen=True, budget=0)
     assert not any("batch_norm" in name for fused in generated(pair.fast) for name in fused)
     [frozen] = type(pair.fast)._kernelwright.dispatchers[0].graphs.values()
     fold, folds = frozen.fold, []
@@ -32,7 +32,7 @@ def test_frozen_weights_are_folded_and_packed_once(device, monkeypatch):
         pair.planned(torch.randn_like(x))
     assert len(folds) == 1
 
-    state = Residual().state_dict()
+    state = Residual(6).state_dict()
     pair.both(lambda module: module.load_state_dict(state))
     pair.planned(x)
     pair.both(lambda module: module.inner[1].running_var.mul_(2))

@@ -92,7 +92,7 @@ def test_the_command_writes_a_package_that_keeps_the_format_s_rules(problem, tmp
 
 def test_a_plan_for_a_card_replaces_an_earlier_export(tmp_path):
     write_package(tmp_path, nn.Linear, Saved([EAGER], {"model": "a"}, {}, "", None))
-    on_card = replace(EAGER, guards=Guards("cuda", "", 90))
+    on_card = replace(EAGER, guards=Guards("cuda", "", capability=90))
     write_package(tmp_path, nn.Linear, Saved([on_card], {"model": "a"}, {}, "", None))
     [variant] = (tmp_path / "build").iterdir()
     metadata = kernels.Metadata.read_from_file(variant / "metadata.json")
