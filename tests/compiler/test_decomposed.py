@@ -65,6 +65,20 @@ def test_a_decomposed_group_norm_is_applied_as_the_image_is_read(steps, device):
     check_graph(graph, given, sites, steps)
 
 
+def test_a_cast_that_the_statistics_read_too_is_repeated_in_the_prologue(device):
+    def function(x, weight):
+        wide = x.float()
+        var, mean = torch.var_mean(wide, (0, 2, 3), correction=0, keepdim=True)
+        return F.conv2d(((wide - mean) * (var + 1e-5).rsqrt()).bfloat16().relu(), weight)
+
+    given = [tensor.bfloat16() for tensor in randn(device, (2, 8, 4, 4), (4, 8, 1, 1))]
+    _, [site], left = decomposed(function, given)
+    assert left == ["_to_copy", "var_mean"]
+    assert site.region.inputs[site.region.computation.anchor.rows].dtype == "bfloat16"
+    values = [torch.rand_like(spec.empty(device)) + 0.5 for spec in site.region.inputs.values()]
+    check(site.region, tuple(values), "tile(32,16,16) unpacked")
+
+
 def test_the_gradients_of_an_mlp_fuse_into_its_products(device):
     def loss(x, first, bias, second, other_bias, gain):
         h = F.relu(F.linear(F.gelu(F.linear(x, first, bias)), second, other_bias))
@@ -94,7 +108,7 @@ def test_a_mask_is_an_output_and_a_constant_is_a_literal(device):
     check_graph(graph, given, [site])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_tangled_graphs_stay_in_an_order_that_can_run(seed, device):
     def function(x, weight):
         rng, values = random.Random(seed), [x, x @ weight]

@@ -94,6 +94,14 @@ def test_padding_is_zero_after_the_prologue(steps, device):
         compile_kernel(kernel, 90)
 
 
+def test_an_activation_stays_with_a_norm_that_no_region_computes():
+    def function(x, weight):
+        return F.conv2d(F.silu(F.group_norm(x, 2)), weight)
+
+    _, [site], _ = sites_of(function, tensors("cpu", (2, 8, 4, 4), (8, 8, 3, 3)))
+    assert site.region.operations == ["conv2d"]
+
+
 def test_squeeze_and_excitation_scales_the_image_as_the_next_product_loads_it(device):
     def function(x, gate, weight):
         return F.conv2d(x * F.conv2d(x.mean((2, 3), keepdim=True), gate).sigmoid(), weight)

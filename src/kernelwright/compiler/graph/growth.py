@@ -1,7 +1,7 @@
 """Chooses a region's nodes: forwards from the anchor, then backwards from its operands."""
 
-import functools
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable
 from fractions import Fraction
 
@@ -40,6 +40,23 @@ def absorb(builder: Builder, node: Node) -> list[Node]:
 
 def _bytes(nodes: Iterable[Node]) -> int:
     return sum(TensorSpec.of(tensor_of(node)).nbytes for node in nodes)
+
+
+def _widens(node: Node) -> bool:
+    if operation(node) != "_to_copy":
+        return False
+    before, after = (each.meta["val"] for each in (node.all_input_nodes[0], node))
+    return bool(after.element_size() > before.element_size())
+
+
+def _takes_epilogue(node: Node, taken: Collection[Node]) -> bool:
+    """Whether a compiler could apply pointwise operations to the node as it computes it."""
+    while node.target is operator.getitem or operation(node) in VIEWS:
+        node = node.all_input_nodes[0]
+    if node in taken:
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or bool(re.search("_to_copy|norm|softmax|upsample", operation(node)))
 
 
 def _sources(nodes: Collection[Node]) -> list[Node]:
@@ -129,43 +146,43 @@ class Growth:
                 blocker.prepend(node)
         return self.in_order(kept)
 
-    def chains(self, start: Node, nodes: list[Node], prologue: bool) -> list[Node]:
-        """Pointwise nodes that only these use: behind a convolution's image, or behind operands."""
-        given = arguments(start)
+    def chains(self, start: Node, nodes: list[Node], prologue: bool) -> tuple[set[Node], set[Node]]:
+        """Pointwise nodes that only these use: behind a convolution's image, or behind operands.
+
+        Then the nodes behind those that others use too, but that cost nothing to repeat.
+        """
+        given, device = arguments(start), tensor_of(start).device
         fields = PRODUCTS.get(operation(start), ("input", "weight"))[:2]
         rows, columns = (getattr(given, field) for field in fields)
-        if prologue and operation(start) not in CONVOLUTIONS:
-            return []
-        inside, chain = set(nodes), set[Node]()
-        roots = [rows] if prologue else _sources(inside)
-        barred = {columns} if prologue else {rows, columns}
-        waiting, device = set(roots), tensor_of(start).device
+        inside, chain, borrowed = set(nodes), set[Node](), set[Node]()
+        roots = [rows] * (operation(start) in CONVOLUTIONS) if prologue else _sources(inside)
+        barred, waiting = {columns} if prologue else {rows, columns}, set(roots)
         while waiting and len(chain) < LONGEST_TAIL:
             waiting.remove(node := max(waiting, key=self.position.__getitem__))
-            free = node not in barred and node not in self.taken and inside.issuperset(node.users)
+            owned = inside.issuperset(node.users)
+            # A group norm's statistics and its result both read one reshape of the image.
+            cheap = _widens(node) or (prologue and operation(node) in RESHAPES)
+            free = (owned or cheap) and node not in barred and node not in self.taken
             if free and can_inline(node, device) and self._admits(start, node):
-                inside.add(node)
-                chain.add(node)
+                (chain if owned else borrowed).add(node)
+                inside.update([node] * owned)
                 waiting.update(node.all_input_nodes)
+        joined = chain | borrowed
+        worthwhile = self._gains(joined, [root for root in roots if root in joined], prologue)
+        return (chain, borrowed) if worthwhile else (set(), set())
+
+    def _gains(self, chain: set[Node], roots: list[Node], prologue: bool) -> bool:
+        """Whether it saves memory traffic, given that Inductor would fuse it into what precedes."""
         leaves = _sources(chain)
         if any(isinstance(leaf.meta.get("val"), (tuple, list)) for leaf in leaves):
-            return []
-        if prologue and all(operation(node) in MOVES for node in chain):
-            return []
-        # Inductor would have fused these into the chain, and now has to store them.
-        exposed = [
-            leaf
-            for leaf in leaves
-            if torch.Tag.pointwise in getattr(leaf.target, "tags", ()) and leaf not in self.taken
-        ]
-        saved = _bytes(root for root in roots if root in chain)
-        return self.in_order(chain) if _bytes(exposed) <= MOST_EXTRA_BYTES * saved else []
-
-    def shared_reshapes(self, start: Node, chain: list[Node]) -> list[Node]:
-        """Reshapes that a chain reads, as do others. A group norm's statistics read one too."""
-        reshapes = filter(lambda leaf: operation(leaf) in RESHAPES, _sources(set(chain)))
-        usable = functools.partial(can_inline, device=tensor_of(start).device)
-        return [n for n in reshapes if n not in self.taken and usable(n) and self._admits(start, n)]
+            return False
+        loose = [leaf for leaf in leaves if _takes_epilogue(leaf, self.taken)]
+        if not prologue:
+            return _bytes(loose) <= MOST_EXTRA_BYTES * _bytes(roots)
+        # A prologue may run once for each tap, so it must save the image's whole round trip.
+        stored_for_us = [leaf for leaf in loose if chain.issuperset(leaf.users)]
+        computes = any(operation(node) not in MOVES for node in chain)
+        return computes and _bytes(stored_for_us) < _bytes(roots) / 2
 
     def _admits(self, start: Node, node: Node) -> bool:
         try:

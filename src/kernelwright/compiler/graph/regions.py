@@ -149,16 +149,18 @@ def _mark_constants(graph: Graph) -> None:
 
 def _with_chains(site: Site, start: Node, growth: Growth) -> Site:
     """The site with the nodes that compute its operands and then its image, where they lower."""
-    region = site.region
+    region, shared = site.region, set[Node]()
     for prologue in (False, True):
-        if chain := growth.chains(start, list(site.nodes), prologue):
-            borrowed = growth.shared_reshapes(start, chain) if prologue else []
-            nodes = growth.in_order([*site.nodes, *chain, *borrowed])
-            larger = _site(nodes, region.device, region.tf32, site.stopped_by, borrowed)
-            with contextlib.suppress(Unsupported):
-                if larger.region.computation:
-                    growth.taken.update(chain)
-                    site = larger
+        chain, borrowed = growth.chains(start, list(site.nodes), prologue)
+        if not chain and not borrowed:
+            continue
+        borrowed = (borrowed | shared) - chain
+        nodes = growth.in_order({*site.nodes, *chain, *borrowed})
+        larger = _site(nodes, region.device, region.tf32, site.stopped_by, borrowed)
+        with contextlib.suppress(Unsupported):
+            if larger.region.computation:
+                growth.taken.update(chain)
+                site, shared = larger, borrowed
     return site
 
 
