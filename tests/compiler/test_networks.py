@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import fx
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import generate
@@ -100,6 +101,28 @@ def test_an_activation_stays_with_a_norm_that_no_region_computes():
 
     _, [site], _ = sites_of(function, tensors("cpu", (2, 8, 4, 4), (8, 8, 3, 3)))
     assert site.region.operations == ["conv2d"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["group", "batch"])
+def test_a_split_norm_leaves_only_its_statistics_outside(kind, dtype, device):
+    def function(x, weight, gain, bias, mean, var):
+        x = x + 3
+        if kind == "group":
+            return F.conv2d(F.silu(F.group_norm(x, 2, gain, bias)), weight, padding=1)
+        return F.conv2d(F.batch_norm(x, mean, var, gain, bias, True, 0.3).relu(), weight, padding=1)
+
+    given = tensors(device, (2, 8, 4, 4), (4, 8, 3, 3), *[(8,)] * 4, dtype=dtype)
+    aten, [site], _ = sites_of(function, given, split_norms=True)
+    assert {"rsqrt", "sub", "conv2d"} <= set(site.region.operations)
+    assert site.region.computation.anchor.image.dtype == site.region.outputs[0].dtype
+
+    ours, theirs = ([tensor.clone() for tensor in given] for _ in range(2))
+    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
+    [got] = runner.run(*ours)
+    check(site.region, tuple(runner.env[node] for node in site.inputs), "tile(32,16,32)")
+    if dtype == torch.float32:
+        torch.testing.assert_close([got, *ours], [function(*theirs), *theirs], rtol=1e-4, atol=1e-4)
 
 
 def test_squeeze_and_excitation_scales_the_image_as_the_next_product_loads_it(device):

@@ -168,12 +168,14 @@ class Growth:
                 inside.update([node] * owned)
                 waiting.update(node.all_input_nodes)
         joined = chain | borrowed
-        worthwhile = self._gains(joined, [root for root in roots if root in joined], prologue)
+        worthwhile = self._gains(chain, borrowed, [r for r in roots if r in joined], prologue)
         return (chain, borrowed) if worthwhile else (set(), set())
 
-    def _gains(self, chain: set[Node], roots: list[Node], prologue: bool) -> bool:
+    def _gains(
+        self, chain: set[Node], borrowed: set[Node], roots: list[Node], prologue: bool
+    ) -> bool:
         """Whether it saves memory traffic, given that Inductor would fuse it into what precedes."""
-        leaves = _sources(chain)
+        leaves = _sources(chain | borrowed)
         if any(isinstance(leaf.meta.get("val"), (tuple, list)) for leaf in leaves):
             return False
         loose = [leaf for leaf in leaves if _takes_epilogue(leaf, self.taken)]
@@ -181,7 +183,7 @@ class Growth:
             return _bytes(loose) <= MOST_EXTRA_BYTES * _bytes(roots)
         # A prologue may run once for each tap, so it must save the image's whole round trip.
         stored_for_us = [leaf for leaf in loose if chain.issuperset(leaf.users)]
-        computes = any(operation(node) not in MOVES for node in chain)
+        computes = any(operation(node) not in MOVES for node in chain | borrowed)
         return computes and _bytes(stored_for_us) < _bytes(roots) / 2
 
     def _admits(self, start: Node, node: Node) -> bool:

@@ -21,6 +21,7 @@ from kernelwright.compiler.graph.growth import Admission, Growth, absorb
 from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.ir import Computation, Result
 from kernelwright.compiler.graph.printer import Names, Printer, as_tuple
+from kernelwright.compiler.graph.statistics import split_norm_before
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,11 +113,13 @@ def find_regions(
     *,
     reorder: bool = False,
     concatenate: bool = False,
+    split_norms: bool = False,
 ) -> tuple[list[Site], list[str]]:
     """The sites, and a line for each anchor that is left to PyTorch.
 
     With ``reorder``, nodes of the graph may be moved so that more of them join a region. With
     ``concatenate``, a result that only a concatenation uses is laid out as its slice of that.
+    With ``split_norms``, a norm before a convolution is rewritten as its statistics and a prologue.
     """
     _mark_constants(aten.graph)
     growth = Growth(aten.graph, claimed, admit)
@@ -129,6 +132,10 @@ def find_regions(
             tails[start] = growth.tail(start, reorder)
         except Unsupported as reason:
             skipped.append(f"{operation(start)}: {reason}")
+    if split_norms:
+        for start in (start for start in tails if operation(start) in CONVOLUTIONS):
+            split_norm_before(start, growth.taken)
+        growth = Growth(aten.graph, growth.taken, admit)
     # Only now, since a node costs less in the tail that produces it than in front of its user.
     sites = []
     for start, (nodes, stopped_by) in tails.items():

@@ -47,11 +47,13 @@ def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Sc
     widths = {16, 32, 64, 128}
     if any(isinstance(value, Reduce) and 1 in value.limits for value in computation.values):
         widths.add(power_of_two(anchor.groups))
-    choices = itertools.product(sorted(widths), (1, 2, 4), (1, 2), (4, 8), (False, True))
-    for channels, merged, repeats, warps, pack_weight in choices:
+    shapes = ((1, 2), (2, 1), (4, 1))  # outputs merged, and such cells to a thread
+    choices = itertools.product(sorted(widths), shapes, (False, True))
+    for channels, (merged, repeats), pack_weight in choices:
+        warps = 4 if channels <= 128 else 8
         positions = 32 * warps * CHANNELS_PER_THREAD * merged * repeats // channels
         merge = (*[1] * (len(anchor.slides) - 1), merged) if merged > 1 else ()
-        tile, stages = (positions, channels, 16), 3 if merged * repeats <= 2 else 1
+        tile, stages = (positions, channels, 16), 3 if merged <= 2 else 1
         yield Schedule(tile, warps, stages, merge=merge, pack_weight=pack_weight, direct=True)
 
 
