@@ -148,3 +148,16 @@ def test_an_output_that_is_all_rounding_error_cannot_be_judged():
         return (inputs[0] + 1e9) - 1e9
 
     assert "cannot be judged" in verdict(noise, reference=noise).failure
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.002, True), (1.02, False)])
+def test_the_loss_of_a_16_bit_model_is_judged_as_a_16_bit_result(factor, passes):
+    def loss(_, inputs):
+        return inputs[0].square().mean()
+
+    def failure(narrow):
+        given = {}, (torch.randn(64),), torch.device("cpu"), Settings()
+        return verify(lambda *a: loss(*a) * factor, loss, *given, narrow=narrow).failure
+
+    assert (failure(torch.bfloat16) is None) == passes
+    assert failure(None)

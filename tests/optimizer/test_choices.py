@@ -20,24 +20,33 @@ def test_convolutions_hand_on_channels_last_and_outputs_keep_their_layout(device
     assert [t.stride() for t in pair.fast(x)] == [t.stride() for t in pair.eager(x)]
 
 
-def test_frozen_weights_are_folded_and_packed_once(device, monkeypatch):
+def test_frozen_weights_are_folded_once(device, monkeypatch):
     x = images().to(device)
-    pair = Pair.of(Residual(6).to(device).eval(), x, frozen=True, budget=0)
+    pair = Pair.of(Residual().to(device).eval(), x, frozen=True, budget=0)
     assert not any("batch_norm" in name for fused in generated(pair.fast) for name in fused)
     [frozen] = type(pair.fast)._kernelwright.dispatchers[0].graphs.values()
     fold, folds = frozen.fold, []
     monkeypatch.setattr(frozen, "fold", lambda *inputs: folds.append(1) or fold(*inputs))
-    assert "packed_with" in fold.__code__.co_names
     for _ in range(3):
         pair.planned(torch.randn_like(x))
     assert len(folds) == 1
 
-    state = Residual(6).state_dict()
+    state = Residual().state_dict()
     pair.both(lambda module: module.load_state_dict(state))
     pair.planned(x)
     pair.both(lambda module: module.inner[1].running_var.mul_(2))
     pair.planned(x)
     assert len(folds) == 3
+
+
+def test_a_frozen_filter_is_packed_once(device):
+    x = images().to(device)
+    pair = Pair.of(nn.ConvTranspose2d(4, 8, 3, 2).to(device).eval(), x, frozen=True, budget=0)
+    [plan] = type(pair.fast)._kernelwright.saved.plans
+    assert "packed_with(" in plan.functions[0]
+    assert "pack_filter" not in plan.operators[0].program.launcher.split("def ")[-1]
+    pair.both(lambda module: module.weight.mul_(-2))
+    pair.planned(x)
 
 
 def test_a_frozen_model_returns_fresh_tensors_and_updates_its_buffers():

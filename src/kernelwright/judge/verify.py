@@ -23,7 +23,7 @@ from kernelwright.judge.values import (
     unchanged,
     with_tensors,
 )
-from kernelwright.measure.compare import Comparison, tightest
+from kernelwright.measure.compare import Comparison, compare, tightest
 
 SIGNED = Probe("signed inputs, perturbed weights", 1.0, True)
 RESCALED = Probe("inputs 8 times larger with one NaN, perturbed weights", 8.0, True, True)
@@ -63,6 +63,20 @@ def _observe(
     return seen
 
 
+def _lone_values(
+    got: Seen, allowed: Seen, exact: Seen, narrow: torch.dtype
+) -> dict[str, Comparison]:
+    """A float32 loss of a 16-bit model. PyTorch's error in one value is a single draw, which one
+    time in six is under a quarter of another. So it is judged as a 16-bit result would be."""
+    ulps = {torch.float32: round(torch.finfo(narrow).eps / torch.finfo(torch.float32).eps)}
+    return {
+        path: compare(got[path], theirs, exact.get(path, theirs), floor_ulps=ulps)
+        for path, theirs in allowed.items()
+        if isinstance(theirs, torch.Tensor) and isinstance(got.get(path), torch.Tensor)
+        if theirs.dtype == torch.float32 and theirs.dim() == 0
+    }
+
+
 def _is_blind(comparisons: dict[str, Comparison]) -> bool:
     """Some gradients are zero but for rounding, so those only count if they are the majority."""
     noisy = {path: c.rms_allowed > BLIND_SHARE * c.scale > 0 for path, c in comparisons.items()}
@@ -81,10 +95,12 @@ def verify(
     settings: Settings,
     probes: Sequence[Probe] = PROBES,
     model: torch.nn.Module | None = None,
+    narrow: torch.dtype | None = None,
 ) -> Verdict:
     """Nothing that is passed in changes. ``settings`` says where TF32's error is allowed.
 
-    ``model`` is the one that ``reference`` runs, if any.
+    ``model`` is the one that ``reference`` runs, if any. ``narrow`` is the 16-bit type that it
+    computes in, if any.
     """
     floats = [leaf for _, leaf in leaves((weights, inputs), "") if is_float(leaf)]
     dtype = max(floats, key=torch.numel).dtype if floats else torch.get_default_dtype()
@@ -137,6 +153,8 @@ def verify(
                     raise
                 return Verdict(f"{probe.name}: raised {describe(error)}", errors)
             comparisons = compare_all(got, allowed, exact, scales)
+            if narrow:
+                comparisons |= _lone_values(got, allowed, exact, narrow)
             del got, allowed, exact, varied, drawn
         for path, comparison in comparisons.items():
             if comparison.failure:

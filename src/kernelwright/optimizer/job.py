@@ -22,7 +22,7 @@ from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.shapes import parse_shapes
 from kernelwright.optimizer.steps import NARROW, PRECISIONS, Backward, at_precision, by_layer
-from kernelwright.runtime.tracing import main_device
+from kernelwright.runtime.tracing import autocast_dtype, main_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -145,9 +145,8 @@ class Job:
 
         def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
             ours, theirs = self._subject(module, False), self._subject(self.model, True)
-            return verify(
-                ours, theirs, dict(weights), example, self.device, self.settings, probes, self.model
-            )
+            given = {"probes": probes, "model": self.model, "narrow": self._narrow_type()}
+            return verify(ours, theirs, dict(weights), example, self.device, self.settings, **given)  # type: ignore[arg-type]
 
         with self.lock.held():
             verdict = verdict_on(self.example, PROBES)
@@ -157,6 +156,11 @@ class Job:
                     shapes = [list(tensor.shape) for tensor in tensors_within(example)]
                     return replace(verdict, failure=f"at {shapes}: {failure}")
         return verdict
+
+    def _narrow_type(self) -> torch.dtype | None:
+        names = {*self.narrowing, *(dtype_name(w.dtype) for w in self.model.parameters())}
+        names.add(str(autocast_dtype(self.device.type)).removeprefix("torch."))
+        return next((getattr(torch, name) for name in NARROW.values() if name in names), None)
 
     def _subject(self, module: torch.nn.Module, is_reference: bool) -> Subject:
         parameters = {name: each.requires_grad for name, each in module.named_parameters()}
