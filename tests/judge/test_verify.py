@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelwright.base.settings import Settings
 from kernelwright.judge.reference import round_to_tf32
 from kernelwright.judge.verify import verify
 from tests.support import STRICT, TF32

@@ -119,8 +119,9 @@ class Planner:
             sites = [site for site in patterns if constant.isdisjoint(site.outputs)]
             claimed = [*constant, *(node for site in sites for node in site.nodes)]
             # A stage's nodes are in autograd's order, which says little of what belongs together.
+            whole = key == WHOLE
             ordinary, skipped = find_regions(
-                aten, settings, claimed, reorder=key != WHOLE, concatenate=key == WHOLE
+                aten, settings, claimed, reorder=not whole, concatenate=whole, split_norms=whole
             )
             sites += ordinary
         self.sites[aten] = sites

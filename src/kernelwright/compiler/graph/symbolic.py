@@ -68,6 +68,8 @@ def _require_rows_first(tensor: torch.Tensor, symbols: frozenset[Symbol]) -> Non
 
 def _admit(anchor: Node, node: Node, known: Mapping[Symbol, Node]) -> None:
     symbols = symbols_of(anchor)
+    if node is not anchor and not any(map(symbols_of, (node, *node.all_input_nodes))):
+        return  # it prepares a weight
     if not symbols <= known.keys():
         raise Unsupported("a size that depends on data")
     if node is anchor and symbols and "conv" not in operation(node) and node.meta["val"].dim() != 2:
