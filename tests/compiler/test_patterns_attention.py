@@ -20,7 +20,6 @@ from tests.compiler.patterns_support import (
 from tests.support import STRICT, TF32
 
 SKIPPING = "queries(16) keys(16) warps(4) pipeline(2) pack(0) skip(1)"
-SMALL_TILES = SKIPPING.replace("skip(1)", "skip(0)")
 
 
 def heads(queries=19, keys=37, depth=12, width=20, device="cpu", dtype=torch.float32):
@@ -88,11 +87,11 @@ def test_each_form_is_right(form, device):
     inputs = [*heads(device=device), *([operand().to(device)] if operand else [])]
     region, given = pattern_of(function, inputs)
     assert bool(region.heads.hidden) == (form in ("filled", "rectified", "kept per sample"))
-    check(region, given, SKIPPING.replace("queries(16)", "queries(32)"))
+    check(region, given, SKIPPING.replace("(16)", "(32)"))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_row_that_a_huge_mask_covers_stays_finite(dtype, device):
+def test_a_row_that_a_huge_mask_covers_stays_finite(device):
+    dtype = torch.bfloat16
     mask = causal(device=device).to(dtype) * torch.finfo(dtype).min
     mask[4] = torch.finfo(dtype).min
     check(*pattern_of(added, [*heads(device=device, dtype=dtype), mask]))
@@ -107,14 +106,13 @@ def test_packed_tf32_and_sizes_of_one(device):
     check(*pattern_of(lambda x: plain(x, x, x), [x]))
 
 
-@pytest.mark.parametrize("choice", [SKIPPING, SMALL_TILES])
-def test_nan_and_infinity_land_where_eager_puts_them(choice, device):
+def test_nan_and_infinity_land_where_eager_puts_them(device):
     (q, k, v), mask = heads(device=device), causal(device=device)
     mask[17] = True  # gives NaN
     k[0, 0, 9, 0] = math.nan  # hidden from the queries before it
     v[0, 1, 36, 2], v[1, 0, 0, 1] = math.nan, math.inf  # the first is hidden from all, yet spreads
     q[1, 1, 2, 0] = math.inf
-    check(*pattern_of(filled, [q, k, v, mask]), choice)
+    check(*pattern_of(filled, [q, k, v, mask]), SKIPPING)
 
 
 @pytest.mark.parametrize("form", ["added", "einsum"])

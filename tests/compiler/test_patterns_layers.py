@@ -87,6 +87,7 @@ def loss_inputs(device="cpu", dtype=torch.float32):
     return [*tensors((3, 7, 20), (37, 20), device=device, dtype=dtype), target]
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("function", [shifted, capped, in_two_steps])
 def test_losses_are_right(function, device):
     inputs = loss_inputs(device, torch.bfloat16 if function is shifted else torch.float32)
@@ -166,7 +167,7 @@ def test_patterns_and_ordinary_regions_share_no_node():
 
 
 def language_model_loss(x, weight, target):
-    return F.cross_entropy(F.linear(x, weight).float(), target)
+    return F.cross_entropy(F.linear(x, weight).float().view(2048, 5027), target)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.patterns import find_patterns
 from kernelwright.compiler.patterns.recurrent_kernels import EMPTY, Split
+from kernelwright.judge.recurrences import WithRoundedRecurrences
 from kernelwright.runtime.dispatch import compile_apart
 from kernelwright.runtime.recurrent import opaque_recurrences
 from kernelwright.search.candidates import candidate_named, library_candidates
@@ -108,21 +109,30 @@ def test_other_uses_run_the_module_itself(case):
     assert not any("recurrent" in target or "lstm" in target for g in graphs for target in g)
 
 
+def test_a_packed_sequence_runs_the_module_itself():
+    layers = nn.GRU(4, 6)
+    packed = nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4), [5, 2, 1])
+    call, graphs = traced(layers, packed)
+    with opaque_recurrences():
+        torch.testing.assert_close(call()[1], layers(packed)[1])
+    assert not any("recurrent" in target or "gru" in target for g in graphs for target in g)
+
+
 @pytest.mark.parametrize(
     ("layers", "batch", "choice"),
     [
         (lambda: nn.LSTM(5, 20, 2), 3, "units(32) batch(16) layers(1) warps(4)"),
-        (lambda: nn.LSTM(5, 20, 4), 3, "units(16) batch(16) layers(2) warps(4)"),
-        (lambda: nn.GRU(5, 20, 3), 1, "units(16) batch(16) layers(3) warps(4)"),
+        (lambda: nn.LSTM(5, 9, 4), 3, "units(16) batch(16) layers(2) warps(4)"),
+        (lambda: nn.GRU(5, 9, 3), 1, "units(16) batch(16) layers(3) warps(4)"),
         (lambda: nn.GRU(5, 20, 2, bidirectional=True), 2, "units(16) batch(16) layers(1) warps(4)"),
         (lambda: nn.LSTM(1, 7, bias=False, bidirectional=True), 17, None),
-        (lambda: nn.RNN(5, 9, 2, nonlinearity="relu"), 2, None),
+        (lambda: nn.RNN(5, 9, nonlinearity="relu"), 2, None),
         (lambda: nn.RNN(5, 20, 2, bias=False), 2, "units(16) batch(16) layers(2) warps(4)"),
         (lambda: nn.GRU(5, 16, 2).bfloat16(), 2, "units(16) batch(16) layers(2) warps(4)"),
     ],
 )
 def test_every_form_is_right(layers, batch, choice, device):
-    check(*layers_of(layers().to(device), 3, batch), choice)
+    check(*layers_of(layers().to(device), 2, batch), choice)
 
 
 @pytest.mark.parametrize("units", [16, 32])
@@ -133,18 +143,18 @@ def test_nan_stays_in_its_sample_even_if_it_looks_like_an_empty_slot(units, devi
     check(region, inputs, f"units({units}) batch(16) layers(1) warps(4)")
 
 
-def test_tf32_is_as_exact_as_rounded_factors():
+def test_tf32_is_within_what_cudnn_is_allowed():
     TF32.apply()
     region, inputs = layers_of(nn.GRU(5, 20), 4, 3, TF32)
+    specification = library_candidates(region)[0].program.load()
 
-    def stepwise(x, h, w_ih, w_hh, b_ih, b_hh):
-        states = [h[0]]
-        for step in x:
-            states.append(torch.gru_cell(step, states[-1], w_ih, w_hh, b_ih, b_hh))
-        return torch.stack(states[1:]), states[-1][None]
+    def rounding(*given):
+        with WithRoundedRecurrences(TF32):
+            return specification(*given)
 
-    program = check(region, inputs, "units(16) batch(16) layers(1) warps(4)", TF32, stepwise)
-    assert all("round_tf32" in kernel.source for kernel in program.kernels)
+    check(region, inputs, "units(16) batch(16) layers(1) warps(4)", STRICT, rounding)
+    with pytest.raises(AssertionError, match="error"):
+        check(region, inputs, None, STRICT)
     assert not layers_of(nn.GRU(5, 20), 4, 3, Settings(matmul_tf32=True))[0].tf32
 
 

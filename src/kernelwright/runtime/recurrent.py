@@ -98,7 +98,8 @@ def opaque_recurrences() -> Iterator[None]:
                 vars(kind.forward)["_torchdynamo_inline"] = stand_in
         _recurrent_tracers.append(None)
     try:
-        with torch._dynamo.config.patch(allow_rnn=True):
+        # A nested break would resume within the stand-in, after it has declined the call.
+        with torch._dynamo.config.patch(allow_rnn=True, nested_graph_breaks=False):
             yield
     finally:
         with _RECURRENT_LOCK:

@@ -12,7 +12,8 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked, times
 from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
-from kernelwright.compiler.graph.ir import Value
+from kernelwright.compiler.graph.capture import to_aten
+from kernelwright.compiler.graph.ir import Operand, Value, ancestry
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, below, ceil_div, flat_offset, padded
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
@@ -31,6 +32,8 @@ from kernelwright.runtime.program import Program
 
 NONE, MEAN = 0, 1  # ATen's numbers for a reduction
 MERGED_ROWS, MERGED_TILES, SUMMED_ROWS = 32, 64, 2048  # per program and step
+SHORT_SIZES = (150, 600, 150)  # rows, classes and depth that still span several tiles
+_PLAIN = {"acc", "biased", "to_copy"}  # the values of a loss with no pointwise work of its own
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,6 +64,22 @@ class Loss(Pattern):
     def choices(self, target: Target) -> list[Choice]:
         x, weight = self.layer.x, self.layer.weight
         return tile_choices(self, target, (x.count, weight.count, x.depth), accumulators=1)
+
+    def shortened(self) -> Pattern | None:
+        """Views spell out their sizes, so a plain loss is traced anew without them."""
+        values = ancestry([self.logits])
+        added = [value for value in values if isinstance(value, Operand)]
+        if any(value.name not in _PLAIN for value in values if value not in added):
+            return None
+        x, weight = self.layer.x, self.layer.weight
+        rows, classes, depth = map(min, (x.count, weight.count, x.depth), SHORT_SIZES)
+        shapes = [(rows, depth), (classes, depth), *[(classes,)] * len(added)]
+        inputs = [torch.empty(shape, dtype=x.spec.torch_dtype, device="cpu") for shape in shapes]
+        target = torch.empty(rows, dtype=torch.int64, device="cpu")
+        graph = to_aten(_PlainLoss(self), [target, *inputs]).graph
+        [node] = (node for node in graph.nodes if operation(node) == "linear")
+        site = match_loss(node, Settings(matmul_tf32=self.tf32))
+        return site.region if site and isinstance(site.region, Pattern) else None
 
     def _target(self, test: str) -> str:
         spec = self.inputs["target"]
@@ -162,6 +181,16 @@ class Loss(Pattern):
             loop.append("count += counts.to(tl.int32)")
         lines = [*body, f"for start in range(0, {rows}, {block}):", loop, *last]
         draft.launch("total", "Checks the targets, and reduces the losses.", lines, 1, 8)
+
+
+class _PlainLoss(torch.nn.Module):
+    def __init__(self, like: Loss) -> None:
+        super().__init__()
+        self.settings, self.result = (like.reduction, like.ignored), like.outputs[0].torch_dtype
+
+    def forward(self, target: torch.Tensor, *layer: torch.Tensor) -> torch.Tensor:
+        logits = torch.ops.aten.linear(*layer).to(self.result)
+        return torch.ops.aten.cross_entropy_loss(logits, target, None, *self.settings)
 
 
 def _used_rows(node: Node, x: Matrix) -> tuple[list[Node], Matrix]:

@@ -65,7 +65,7 @@ class Recurrence(Pattern):
             split = Split(n, units, batch, depth, warps, self.is_strict)
             held = (split.rows + batch) * split.width * size * min(depth, 2)
             per_thread = max(split.rows, split.width) * batch // (32 * warps)
-            if held > target.shared_bytes or not 4 <= per_thread <= 64:
+            if held > target.shared_bytes or per_thread > 64 or (per_thread < 4 and warps > 4):
                 continue
             if self.is_strict and split.chunks[0][1] > 32:
                 continue
