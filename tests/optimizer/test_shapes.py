@@ -68,6 +68,18 @@ def test_sizes_stay_variable_after_a_graph_break():
         pair.planned(rows(batch))
 
 
+def test_a_container_that_forward_fills_is_the_callers_own():
+    class Filling(Mlp):
+        def forward(self, history):
+            history.append(self.features(history[0]))
+            return history[-1] + 1
+
+    fast = Pair.of(Filling().eval(), [rows()], shapes=range(8, 20)).fast
+    fast(history := [rows(9)])
+    torch.testing.assert_close(history[1], fast.features(history[0]))
+    assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}
+
+
 def test_a_reduction_over_the_batch_stays_outside_the_kernel():
     class Centred(Mlp):
         def forward(self, x):

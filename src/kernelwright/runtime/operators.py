@@ -124,12 +124,15 @@ class Frozen:
         self._folded: tuple[Any, Any, Any] = None, None, None
 
     def constants(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """Made again if PyTorch knows of a change. It knows of none through ``.data``."""
+        """Made again if PyTorch knows of a change. It knows of none through ``.data``, nor of
+        a batch norm's own updates."""
         weights = [inputs[index] for index in self.weights]
         state = [(w.data_ptr(), w.is_inference() or w._version) for w in weights]
         known, _, constants = self._folded
         if state != known:
-            constants = self.fold(*inputs)
+            # The same whichever call comes first, since calls in any mode will read them.
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+                constants = self.fold(*inputs)
             if inputs[0].is_cuda and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(inputs[0].device)  # any stream may read them from now on
             # Holding the storage keeps other weights from taking the same addresses.

@@ -54,21 +54,18 @@ class Sizes:
         return None if left else varying
 
     def marked(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """Tells Dynamo what varies. The marks go on aliases, since the tensors are the user's."""
+        """Tells Dynamo what varies. The marks go on aliases, since the tensors are the user's,
+        unless one is within a container: ``forward`` may change that, and must not get a copy."""
         tensors, aliases = tensors_in(args, kwargs), {}
+        outermost = sum(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
         for tensor, dims in zip(tensors, self.dims(tensors) or (), strict=True):
-            if dims:
+            if dims and outermost == len(tensors):
                 alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-                torch._dynamo.maybe_mark_dynamic(alias, dims)
-                aliases[id(tensor)] = alias
-
-        def replaced(value: Any) -> Any:
-            # A container without such tensors stays the same object, since it may be filled.
-            if not any(id(tensor) in aliases for tensor in tensors_in(value)):
-                return value
-            return torch.utils._pytree.tree_map(lambda leaf: aliases.get(id(leaf), leaf), value)
-
-        return tuple(map(replaced, args)), {name: replaced(v) for name, v in kwargs.items()}
+                tensor = aliases.setdefault(id(tensor), alias)
+            if dims:
+                torch._dynamo.maybe_mark_dynamic(tensor, dims)
+        keywords = {name: aliases.get(id(value), value) for name, value in kwargs.items()}
+        return tuple(aliases.get(id(value), value) for value in args), keywords
 
 
 def pass_on_marks(function: Callable[..., Any], graph: torch.fx.Graph) -> Callable[..., Any]:
