@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kernelwright.base.errors import IllegalSchedule
-from kernelwright.compiler.patterns import find_sites
+from kernelwright.compiler.graph.regions import find_regions
 from kernelwright.search.candidates import Proposer, candidate_named
 from kernelwright.search.samples import random_inputs
 from kernelwright.search.trials import describe_region
@@ -160,8 +160,9 @@ def test_patterns_and_ordinary_regions_share_no_node():
     def block(x, w):
         return (swiglu((x @ w).softmax(-1), w, w + 1) @ w).softmax(-1)
 
-    aten, _ = patterns_of(block, tensors((8, 8), (8, 8)))
-    sites, skipped = find_sites(aten, STRICT)
+    aten, [gated] = patterns_of(block, tensors((8, 8), (8, 8)))
+    sites, skipped = find_regions(aten, STRICT, gated.nodes)
+    sites.append(gated)
     nodes = [node for site in sites for node in site.nodes]
     assert (len(sites), len(set(nodes)), skipped) == (3, len(nodes), [])
 

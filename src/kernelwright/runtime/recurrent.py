@@ -117,3 +117,6 @@ if not hasattr(torch.ops.kernelwright, "recurrent"):  # each export brings a cop
     )
     torch.library.impl("kernelwright::recurrent", "default", _run_recurrent)
     torch.library.register_fake("kernelwright::recurrent", _recurrent_shapes)
+    # A plan with a narrower precision runs its graph under autocast, after it was traced without.
+    for _device_type in ("cpu", "cuda"):
+        torch.library.register_autocast("kernelwright::recurrent", _device_type, torch.float32)

@@ -1,11 +1,11 @@
-"""Finds all the sites of a graph: patterns of several anchors first, then ordinary regions."""
+"""Finds the patterns of several anchors in a graph. Ordinary regions are cut from what is left."""
 
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.capture import AtenGraph
-from kernelwright.compiler.graph.regions import Site, find_regions
+from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention import match_attention
 from kernelwright.compiler.patterns.chain import match_chain
 from kernelwright.compiler.patterns.gated import match_gated
@@ -30,10 +30,3 @@ def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:
                 sites.append(site)
                 claimed.update(site.nodes)
     return sites
-
-
-def find_sites(aten: AtenGraph, settings: Settings) -> tuple[list[Site], list[str]]:
-    """The sites, and a line for each anchor that is left to PyTorch."""
-    patterns = find_patterns(aten, settings)
-    sites, skipped = find_regions(aten, settings, [n for site in patterns for n in site.nodes])
-    return [*patterns, *sites], skipped
