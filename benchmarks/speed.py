@@ -23,13 +23,9 @@ from kernelwright.optimizer.bench import (
     summary_text,
 )
 from kernelwright.optimizer.job import Options
-from kernelwright.optimizer.plan import EAGER
+from kernelwright.optimizer.plan import EAGER, PEERS
 
 SLOWEST_ALLOWED = 0.97
-EVERY_PEER = (
-    *(EAGER, "torch.compile", "reduce-overhead"),
-    *("max-autotune", "max-autotune-no-cudagraphs"),
-)
 
 
 def number_of(row: Row) -> str:
@@ -117,7 +113,7 @@ class Figure:
                 row["problem"]: missing
                 for row in rows
                 if self.options.every_peer
-                and (missing := [peer for peer in EVERY_PEER if peer not in row["ms"]])
+                and (missing := [peer for peer in PEERS if peer not in row["ms"]])
             },
             "rows": kept,
         }

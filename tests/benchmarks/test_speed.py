@@ -20,6 +20,7 @@ from kernelwright.base.store import Store, Trial
 from kernelwright.judge.problem import Problem
 from kernelwright.judge.values import tensors_within
 from kernelwright.optimizer.bench import Bench
+from kernelwright.optimizer.plan import PEERS
 
 LEVEL3 = whole.FIGURES["level3"]
 SPEEDUPS = {"1_MLP": 1.0, "35_LSTM": 16.0, "48_Mamba2": 4.0}
@@ -33,7 +34,7 @@ TINY = {
 }
 
 
-def row(problem, speedup, peers=speed.EVERY_PEER):
+def row(problem, speedup, peers=PEERS):
     return {
         **{"problem": problem, "status": "done", "summary": "", "plan": "a plan"},
         **{"verified": True, "speedup": speedup, "best_peer": "eager", "floor_ms": None},
@@ -70,11 +71,11 @@ def test_level3_has_a_mean_without_the_recurrent_problems(work, asking):
 
 
 def test_a_peer_that_did_not_run_is_on_the_page():
-    result = LEVEL3.result([row("1_MLP", 2.0, speed.EVERY_PEER[:-1]), row("2_b", 2.0)])
+    result = LEVEL3.result([row("1_MLP", 2.0, PEERS[:-1]), row("2_b", 2.0)])
     result |= {"name": "level3", "description": "", "device": "", "software": {}, "commit": ""}
     lines = whole.section([result | {"budget_seconds": 1, "jobs": 1, "cores": 1}])
     assert [line for line in lines if "no time" in line] == [
-        "  1_MLP has no time for max-autotune-no-cudagraphs."
+        f"  1_MLP has no time for {PEERS[-1]}."
     ]
 
 

@@ -68,9 +68,9 @@ def optimize(
     ],
     out: Annotated[Path, typer.Option(help="The folder for the export and report.json.")],
     form: Annotated[
-        Literal["module", "kernels"],
+        Literal["python", "kernels"],
         typer.Option("--format", help="model_new.py, or a package for Hugging Face's kernels."),
-    ] = "module",
+    ] = "python",
     budget: Budget = 60.0,
     device: Device = None,
     force: Force = False,

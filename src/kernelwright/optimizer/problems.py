@@ -23,7 +23,7 @@ from kernelwright.optimizer.origin import Origin
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
 from kernelwright.optimizer.report import Report
-from kernelwright.optimizer.saved import Saved
+from kernelwright.optimizer.saved import PLAN_FILE, Saved
 from kernelwright.search.workshop import Workshop
 
 
@@ -39,7 +39,9 @@ def optimize_problem(
 ) -> Report:
     """``tf32`` of None keeps PyTorch's defaults, or whatever the file itself sets."""
     (check_package_destination if as_package else check_destination)(folder)
-    if path.resolve() in ((folder / file).resolve() for file in (MODEL_FILE, REPORT_FILE)):
+    if path.resolve() in (
+        (folder / file).resolve() for file in (MODEL_FILE, REPORT_FILE, PLAN_FILE)
+    ):
         raise BadInput(f"the output would overwrite {path}; choose another folder")
     Settings(conv_tf32=True, cudnn_benchmark=True).apply()
     with host_memory_capped() if device.type == "cpu" else contextlib.nullcontext():
