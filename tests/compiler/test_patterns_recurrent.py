@@ -10,7 +10,6 @@ from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.patterns import find_patterns
 from kernelwright.compiler.patterns.recurrent_kernels import EMPTY, Split
-from kernelwright.judge.recurrences import WithRoundedRecurrences
 from kernelwright.runtime.dispatch import compile_apart
 from kernelwright.runtime.recurrent import opaque_recurrences
 from kernelwright.search.candidates import candidate_named, library_candidates
@@ -146,13 +145,7 @@ def test_nan_stays_in_its_sample_even_if_it_looks_like_an_empty_slot(units, devi
 def test_tf32_is_within_what_cudnn_is_allowed():
     TF32.apply()
     region, inputs = layers_of(nn.GRU(5, 20), 4, 3, TF32)
-    specification = library_candidates(region)[0].program.load()
-
-    def rounding(*given):
-        with WithRoundedRecurrences(TF32):
-            return specification(*given)
-
-    check(region, inputs, "units(16) batch(16) layers(1) warps(4)", STRICT, rounding)
+    check(region, inputs, "units(16) batch(16) layers(1) warps(4)", TF32)
     with pytest.raises(AssertionError, match="error"):
         check(region, inputs, None, STRICT)
     assert not layers_of(nn.GRU(5, 20), 4, 3, Settings(matmul_tf32=True))[0].tf32
@@ -217,5 +210,4 @@ def test_a_deep_lstm_fits_an_h100_and_waits_only_among_resident_programs():
 
 def test_a_whole_model_runs_the_kernels(device):
     model = Tagger(nn.LSTM(4, 6, 2, batch_first=True)).to(device)
-    with opaque_recurrences():
-        assert optimized_kinds(model, torch.randn(2, 3, 4, device=device)) == ["recurrence"]
+    assert optimized_kinds(model, torch.randn(2, 3, 4, device=device)) == ["recurrence"]

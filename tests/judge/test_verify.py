@@ -162,3 +162,14 @@ def test_the_loss_of_a_16_bit_model_is_judged_as_a_16_bit_result(factor, passes)
 
     assert (failure(torch.bfloat16) is None) == passes
     assert failure(None)
+
+
+def test_one_update_that_cancels_to_nothing_leaves_a_model_judgeable():
+    def model(weights, inputs):
+        weights["mean"].copy_((inputs[0] - inputs[0].mean(0)).mean(0))
+        weights["square"].copy_(inputs[0].square().mean(0))
+        return inputs[0].tanh()
+
+    weights = {"mean": torch.zeros(4), "square": torch.zeros(4)}
+    given = (torch.randn(50, 4),), torch.device("cpu"), Settings()
+    assert verify(model, model, weights, *given).failure is None

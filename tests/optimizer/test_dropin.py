@@ -183,6 +183,21 @@ def test_a_tensor_attribute_may_be_moved_by_the_forward():
     torch.testing.assert_close(fast(x := rows()), model(x))
 
 
+def test_a_recurrent_model_stays_planned_in_another_mode():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 6)
+
+        def forward(self, x):
+            return self.gru(x)[0]
+
+    pair = Pair.of(Recurrent().eval(), rows(3, 4))
+    pair.planned(rows(3, 4))
+    with torch.inference_mode():
+        pair.planned(rows(3, 4))
+
+
 def test_structured_inputs_and_outputs():
     @dataclass
     class Batch:

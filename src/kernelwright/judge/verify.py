@@ -13,6 +13,7 @@ from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.judge.calls import Seen
 from kernelwright.judge.outcomes import BLIND_SHARE, compare_all
 from kernelwright.judge.probes import Probe, private_rng, varied_input, varied_weight
+from kernelwright.judge.recurrences import WithRoundedRecurrences
 from kernelwright.judge.reference import InFloat64, WithAllowedError, attributes_widened, widened
 from kernelwright.judge.type_limits import TypeLimits
 from kernelwright.judge.values import (
@@ -78,12 +79,12 @@ def _lone_values(
 
 
 def _is_blind(comparisons: dict[str, Comparison]) -> bool:
-    """Some gradients are zero but for rounding, so those only count if they are the majority."""
+    """Some gradients and running means are zero but for rounding, so it takes most of those."""
     noisy = {path: c.rms_allowed > BLIND_SHARE * c.scale > 0 for path, c in comparisons.items()}
-    gradients = [
-        noisy.pop(path) for path in comparisons if path.startswith(f"output[{GRADIENTS!r}]")
-    ]
-    return any(noisy.values()) or 2 * sum(gradients) > len(gradients)
+    for kind in (f"output[{GRADIENTS!r}]", "weights"):
+        each = [noisy.pop(path) for path in comparisons if path.startswith(kind)]
+        noisy[kind] = 2 * sum(each) > len(each)
+    return any(noisy.values())
 
 
 def verify(
@@ -111,7 +112,8 @@ def verify(
             return reference(weights, inputs)
 
     def with_allowed_error(weights: Weights, inputs: tuple[Any, ...]) -> Any:
-        with WithAllowedError(settings), limits.watching(in_float64=False):
+        rounding = WithRoundedRecurrences(settings)
+        with WithAllowedError(settings), rounding, limits.watching(in_float64=False):
             return reference(weights, inputs)
 
     def references(weights: Weights, inputs: tuple[Any, ...], seed: int) -> tuple[Seen, Seen]:

@@ -71,9 +71,13 @@ def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.M
     if share_tensors:
         memo |= {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
     try:
-        return copy.deepcopy(model, memo)
+        twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise BadInput(f"the model cannot be copied for trial runs: {describe(error)}") from error
+    for module in twin.modules():  # or cuDNN would gather the copies on each of the peers' calls
+        if isinstance(module, torch.nn.RNNBase) and not share_tensors:
+            module.flatten_parameters()
+    return twin
 
 
 def check_model(model: object) -> None:

@@ -45,6 +45,12 @@ def _inductor_options(mode: str, form: Form) -> dict[str, Any]:
     return mode_options(mode) | ({} if is_known and not is_random else {"fallback_random": True})
 
 
+def _tf32_flag(region: Region) -> str:
+    if any(node.target is torch.ops.kernelwright.recurrent.default for node in region.graph.nodes):
+        return "rnn"
+    return "conv" if region.convolves else "matmul"
+
+
 def _can_replay(form: Form) -> bool:
     """A replay repeats the card's work alone, on copies of every input that is no weight."""
     if len(form.stages) != 1 or not (aten := next(iter(form.stages.values()))):
@@ -149,7 +155,7 @@ class Planner:
             return None
         generated = [region for each, region in draft.operators.items() if each.program.kernels]
         if generated and capability:
-            tf32 = {"conv" if region.convolves else "matmul" for region in generated if region.tf32}
+            tf32 = {_tf32_flag(region) for region in generated if region.tf32}
             flags = () if self.job.precision == "tf32" else tuple(sorted(tf32))
             guards = replace(plan.guards, device_type="cuda", capability=capability, tf32=flags)
             return replace(plan, guards=guards)

@@ -11,7 +11,15 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.optimizer.plan import Operator, Plan
 from kernelwright.runtime.program import TRITON_IMPORTS, device_functions
 
-RUNTIME_FILES = ("tracing.py", "operators.py", "sizes.py", "edits.py", "staged.py", "dispatch.py")
+RUNTIME_FILES = (
+    "recurrent.py",
+    "tracing.py",
+    "operators.py",
+    "sizes.py",
+    "edits.py",
+    "staged.py",
+    "dispatch.py",
+)
 
 
 def heading(title: str) -> str:

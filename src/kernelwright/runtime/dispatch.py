@@ -77,7 +77,7 @@ class Dispatcher:
         sizes: Sizes | None = None,  # in place of exactly those inputs
         backward: bool = False,
         capability: int = 0,  # of the card that the kernels were built for
-        tf32: Sequence[str] = (),  # "conv" and "matmul", where the kernels use it
+        tf32: Sequence[str] = (),  # "conv", "rnn" and "matmul", where the kernels use it
         autocast: str | None = None,
         hooks: int = 0,
         updates_inputs: bool = False,
@@ -93,6 +93,7 @@ class Dispatcher:
         self.fallbacks: collections.Counter[str] = collections.Counter()
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
+        self._recurs = False  # without our settings, tracing it again would give other graphs
         self._replays: list[Any] = []
         self._matches: dict[Any, bool] = {}
         # Whether each graph of the call was planned, and the settings to undo after it.
@@ -112,7 +113,7 @@ class Dispatcher:
         ran: list[bool] = []
         with contextlib.ExitStack() as settings:
             self._this_call.set((ran, settings))
-            if not self.planned_calls:
+            if not self.planned_calls or self._recurs:
                 settings.enter_context(tracing_settings())
             if torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
                 # Dynamo would cut the graph at each bucket of gradients, past recognition.
@@ -156,7 +157,7 @@ class Dispatcher:
         if autocast_dtype(device.type) != self.autocast:
             return "autocast differs from the plan's"
         for kind in self.tf32:
-            flags = getattr(torch.backends.cudnn if kind == "conv" else torch.backends.cuda, kind)
+            flags = getattr(torch.backends.cuda if kind == "matmul" else torch.backends.cudnn, kind)
             if flags.fp32_precision != "tf32":
                 return f"the plan uses TF32 for {kind}, which is now off"
         if self.updates_inputs and len(tensors) > 1:
@@ -201,6 +202,7 @@ class Dispatcher:
         key, order = fingerprint(module.graph, inputs)
         if (planned := self.graphs.get(key)) is None:
             return module.forward, False
+        self._recurs |= any("kernelwright.recurrent" in str(n.target) for n in module.graph.nodes)
         frozen, is_planned = None, True
         if isinstance(planned, Staged):
             order = list(range(len(inputs)))

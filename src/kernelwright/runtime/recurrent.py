@@ -5,16 +5,15 @@ This file needs only torch: every export includes it.
 """
 
 import contextlib
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._dynamo
+import torch._dynamo.convert_frame
 
 _RECURRENT_MODULES = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
-_RECURRENT_LOCK = threading.Lock()
+_RECURRENT_LOCK = torch._dynamo.convert_frame.compile_lock  # so no trace sees a change midway
 _recurrent_tracers: list[None] = []  # an entry for each block under way, in any thread
 
 

@@ -56,7 +56,7 @@ class Sizes:
     def marked(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Tells Dynamo what varies. The marks go on aliases, since the tensors are the user's,
         unless one is within a container: ``forward`` may change that, and must not get a copy."""
-        tensors, aliases = tensors_in(args, kwargs), {}
+        tensors, aliases = tensors_in(args, kwargs), dict[int, torch.Tensor]()
         outermost = sum(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
         for tensor, dims in zip(tensors, self.dims(tensors) or (), strict=True):
             if dims and outermost == len(tensors):

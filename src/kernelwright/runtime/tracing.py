@@ -1,23 +1,28 @@
 """How models are traced, and how a graph is recognised again.
 
-This file needs only torch: every export includes it.
+This file needs only torch and its neighbours: every export includes it.
 """
 
+import contextlib
 import hashlib
 import inspect
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch.utils._pytree
 
+from kernelwright.runtime.recurrent import opaque_recurrences
 
-def tracing_settings() -> Any:
-    """Dynamo's default of 8 entries per function is shared by all who compile that function."""
-    return torch._dynamo.config.patch(recompile_limit=256)
+
+@contextlib.contextmanager
+def tracing_settings() -> Iterator[None]:
+    # Dynamo's default of 8 entries per function is shared by all who compile that function.
+    with torch._dynamo.config.patch(recompile_limit=256), opaque_recurrences():
+        yield
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:

@@ -114,7 +114,8 @@ class Proposer:
         members: dict[object, int] = {}
         handicapped = []
         for ms, s in self._ranked(starting_points(self.region.computation)):
-            family = (s.merge, s.swap, s.resident, s.recompute, s.pack_input, s.pack_weight)
+            reads = s.pack_input, s.pack_weight, s.unpacked, s.direct
+            family = (s.merge, s.swap, s.resident, s.recompute, reads)
             members[family] = members.get(family, 0) + 1
             handicapped.append((ms * 1.15 ** members[family], s))
         yield from (schedule for _, schedule in sorted(handicapped, key=lambda pair: pair[0]))
