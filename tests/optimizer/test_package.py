@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import kernelwright as kw
 from kernelwright.base.files import import_file
 from kernelwright.optimizer import problems
 from kernelwright.optimizer.job import Options
@@ -18,6 +19,7 @@ from kernelwright.optimizer.plan import Guards, Plan
 from kernelwright.optimizer.saved import Saved
 from kernelwright.search.workshop import Workshop
 from tests.cli.test_commands import invoke
+from tests.optimizer.models import Mlp, Pair, rows
 
 PROBLEM = """\
 import torch
@@ -88,6 +90,13 @@ def test_the_command_writes_a_package_that_keeps_the_format_s_rules(problem, tmp
         file.write("# edited\n")
     with pytest.raises(RuntimeError, match=r"layers\.py"):
         kernels.get_local_kernel(out, backend="cpu")
+
+
+def test_a_drop_in_becomes_a_package(tmp_path):
+    pair, x = Pair.of(Mlp().eval(), rows()), rows()
+    package = kernels.get_local_kernel(kw.export(pair.fast, tmp_path / "out", format="kernels"))
+    torch.testing.assert_close(package.layers.Planned.forward(pair.eager, x), pair.eager(x))
+    assert package.dispatchers[0].planned_calls == 1
 
 
 def test_a_plan_for_a_card_replaces_an_earlier_export(tmp_path):
