@@ -67,6 +67,8 @@ def test_a_batch_norm_folds_into_the_layer_before_it(seed):
     model, x = nn.Sequential(layer, norm).eval(), random_image(rng, rank, 4)
     graph, inputs = traced(model, x)
     aten = to_aten(graph, inputs)
+    for node in aten.graph.find_nodes(op="placeholder"):
+        node.meta["is_weight"] = node.meta["val"].shape != x.shape
     freeze(aten)
     torch.testing.assert_close(fx.GraphModule({}, aten.graph)(*inputs)[0], model(x))
     stays = any("batch_norm" in operation(node) for node in aten.graph.nodes)

@@ -1,6 +1,7 @@
 """Choices for the whole model: layout, frozen weights and precision."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -20,6 +21,56 @@ def test_convolutions_hand_on_channels_last_and_outputs_keep_their_layout(device
     assert [t.stride() for t in pair.fast(x)] == [t.stride() for t in pair.eager(x)]
 
 
+class Stack(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.layers, self.ending = nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(4))), ending
+
+    def forward(self, x):
+        return self.ending(self.layers(x))
+
+
+def through_a_view(y):
+    y.view(2, -1).mul_(2)
+    return y
+
+
+def into_a_copy(y):
+    y.permute(0, 2, 3, 1).contiguous().zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("ending", "channels_last"),
+    [
+        (through_a_view, False),
+        (into_a_copy, False),
+        (lambda y: (y, y.view(2, -1)), False),
+        (lambda y: y.chunk(2, 1)[0], False),
+        (lambda y: nn.functional.dropout(y, 0.5, True, True), False),
+        (lambda y: nn.functional.dropout(y, 0.5), True),
+        (lambda y: nn.functional.dropout(y.relu_().flatten(1), 0.5, False), True),
+    ],
+)
+def test_the_layout_stays_wherever_a_view_could_be_told_from_a_copy(ending, channels_last):
+    pair = Pair.of(Stack(ending), images())
+    assert kw.report(pair.fast)["channels_last"] == channels_last
+    pair.planned(images())
+
+
+def test_an_argument_is_never_frozen_whatever_its_name():
+    class Camera(Mlp):
+        def forward(self, x, camera_parameters):
+            return self.features(x) * camera_parameters.exp()
+
+    given = {"x": rows(), "camera_parameters": torch.randn(72)}
+    model = Camera().eval()
+    pair = Pair(kw.optimize(model, given, frozen=True, force=True), model)
+    for _ in range(2):
+        given["camera_parameters"].data.normal_()
+        pair.planned(**given)
+
+
 def test_frozen_weights_are_folded_once(device, monkeypatch):
     x = images().to(device)
     pair = Pair.of(Residual().to(device).eval(), x, frozen=True, budget=0)
@@ -36,7 +87,14 @@ def test_frozen_weights_are_folded_once(device, monkeypatch):
     pair.planned(x)
     pair.both(lambda module: module.inner[1].running_var.mul_(2))
     pair.planned(x)
-    assert len(folds) == 3
+    clone = copy.deepcopy(pair)
+    for each in (clone, pair, clone, pair):
+        each.planned(x)
+    assert len(folds) == 4
+    kept = len(frozen._folded)
+    del clone, each
+    gc.collect()
+    assert len(frozen._folded) < kept
 
 
 def test_a_frozen_filter_is_packed_once(device):

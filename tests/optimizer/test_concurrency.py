@@ -1,6 +1,7 @@
 """Threads, streams, other cards and CUDA graphs."""
 
 import contextlib
+import contextvars
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,14 +10,18 @@ import pytest
 import torch
 
 import kernelwright as kw
+from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.optimizer import accept, api, peers
 from kernelwright.optimizer.dropin import build_drop_in
+from kernelwright.optimizer.graphs import WHOLE, Form
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import PEERS
+from kernelwright.optimizer.planner import _can_replay
 from kernelwright.runtime import replay
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search.tuner import Tuner
 from tests.optimizer.models import Mlp, Pair, Residual, images, rows
+from tests.support import Function
 
 
 def calls_in_threads(pair, inputs):
@@ -35,7 +40,7 @@ def test_threads_share_a_module(device):
 class Redone:
     """Stands in for a CUDA graph: it works on the recorded tensors, into the same outputs."""
 
-    def __init__(self, function, inputs, pool):
+    def __init__(self, function, inputs, pool, stream):
         self.function, self.inputs = function, list(inputs)
         self.outputs = function(*inputs)
 
@@ -52,6 +57,9 @@ def replayer(device, monkeypatch):
             "device": lambda _: contextlib.nullcontext(),
             "current_stream": lambda: SimpleNamespace(),
             "graph_pool_handle": lambda: None,
+            "Stream": lambda: None,
+            "get_sync_debug_mode": lambda: 0,
+            "set_sync_debug_mode": lambda _: None,
         }
         for name, stand_in in cuda.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
@@ -77,6 +85,27 @@ def test_replays_read_new_inputs_and_live_weights_and_keep_old_outputs(replayer,
     assert not part.any()
 
 
+def test_each_task_of_an_event_loop_gets_replays(replayer, device):
+    run, x = replayer(lambda x: (x + 1,), [0]), rows().to(device)
+    for _ in range(4):
+        contextvars.copy_context().run(run, [x])
+    assert run.replayed == 3
+
+
+@pytest.mark.parametrize(
+    ("function", "replays"),
+    [
+        (lambda x, at: x[at] * 2, True),
+        (lambda x, at: x.index_put([x[:, 0] > 0], x[0]), False),
+        (lambda x, at: torch.linalg.inv(x), False),
+        (lambda x, at: x.mul_(2) + 1, False),
+    ],
+)
+def test_graphs_that_wait_or_update_an_argument_are_not_replayed(function, replays):
+    aten = to_aten(Function(function), [rows(4, 4), torch.arange(3)])
+    assert _can_replay(Form((), {WHOLE: aten})) == replays
+
+
 def test_a_view_of_an_input_is_never_replayed(replayer, device):
     run = replayer(lambda x: (x[1:], x + 1), [0])
     for _ in range(3):
@@ -86,10 +115,10 @@ def test_a_view_of_an_input_is_never_replayed(replayer, device):
 
 
 def test_weights_that_keep_moving_end_the_recording(replayer, device):
-    run, weights = replayer(lambda w: (w + 1,), []), [rows().to(device) for _ in range(40)]
+    run, weights = replayer(lambda w: (w + 1,), []), [rows().to(device) for _ in range(140)]
     for weight in weights:
         assert torch.equal(run([weight])[0], weight + 1)
-    assert run.recorded == replay.FREE_RECORDINGS
+    assert run.recorded == replay.MOST_RECORDINGS + 2
     assert len(run._recordings) == replay.MOST_RECORDINGS
 
 
@@ -122,7 +151,7 @@ def test_cuda_graphs_are_chosen_on_whole_model_time(replayer, monkeypatch, repla
     assert list(report["times_ms"]) == [*PEERS, accept.OURS]
     for _ in range(3):
         pair.planned(rows())
-    [used] = api.dispatchers_of(pair.fast)[0]._replays
+    [used] = api.dispatchers_of(pair.fast)[0].replays
     assert used.replayed == (2 if replay_ms == 1 else 0)
 
 

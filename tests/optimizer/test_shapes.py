@@ -68,6 +68,16 @@ def test_sizes_stay_variable_after_a_graph_break():
         pair.planned(rows(batch))
 
 
+def test_a_largest_size_with_a_graph_of_its_own_gets_a_bucket_of_its_own():
+    class Limited(Mlp):
+        def forward(self, x):
+            return self.features(x) * (2 if x.shape[0] == 19 else 3)
+
+    pair = Pair.of(Limited().eval(), rows(), shapes=range(8, 20))
+    for batch in (8, 18, 19):
+        pair.planned(rows(batch))
+
+
 def test_a_container_that_forward_fills_is_the_callers_own():
     class Filling(Mlp):
         def forward(self, history):

@@ -6,9 +6,11 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import kernelwright as kw
 from kernelwright.optimizer import peers, pipeline
+from kernelwright.optimizer.job import Job
 from kernelwright.search import candidates
 from kernelwright.search.tuner import Tuner
 from tests.optimizer.models import (
@@ -87,6 +89,40 @@ def test_under_autocast_and_with_sizes_that_vary():
     found = [[p.grad for p in module.parameters()] for module in (pair.fast, pair.eager)]
     torch.testing.assert_close(*found, rtol=0.05, atol=0.01)
     assert kw.report(pair.fast)["calls"] == {"planned": 2, "fallbacks": {}}
+
+
+def test_a_backward_hook_that_is_added_later_fires():
+    pair = Pair.of(Mlp(), rows(), backward=True)
+    pair.both(lambda m: m.norm.register_full_backward_hook(lambda _, given, __: (-given[0],)))
+    pair.falls_back("hooks", rows())
+
+
+def test_checkpoints_attention_dropout_and_an_input_that_is_updated():
+    class Tangled(Mlp):
+        def forward(self, x):
+            h = checkpoint(self.features, x.relu_(), use_reentrant=False)[None, None]
+            return nn.functional.scaled_dot_product_attention(h, h, h, dropout_p=0.25)
+
+    def computed():
+        return torch.linspace(-1, 1, 16 * 48).view(16, 48).requires_grad_() * 2
+
+    pair = Pair.of(Tangled(), computed(), backward=True)
+    pair.planned(computed())
+
+
+def test_outputs_beside_a_loss_have_their_gradients_verified():
+    class Auxiliary(Mlp):
+        scale = 1.0
+
+        def forward(self, x):
+            h = self.linear(x)
+            out = self.norm(h)
+            return out * self.scale + out.detach() * (1 - self.scale), h.square().mean()
+
+    job, wrong = Job(Auxiliary(), ((rows(),), {}), backward=True), Auxiliary()
+    assert job.verify(wrong).failure is None
+    wrong.scale = 0.5
+    assert "apart from the loss" in job.verify(wrong).failure
 
 
 def _train_on_one_rank(rank, folder):

@@ -112,6 +112,10 @@ class InFloat64(TorchFunctionMode):
         super().__init__()
         self.dtype = dtype
 
+    def _narrowed(self, value: Any) -> Any:
+        is_wide = isinstance(value, torch.Tensor) and value.dtype == torch.float64
+        return value.to(self.dtype) if is_wide else value
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -123,6 +127,10 @@ class InFloat64(TorchFunctionMode):
         if func in _DROPOUTS and args:
             ones = torch.ones_like(args[0], dtype=self.dtype)
             return args[0] * func(ones, *args[1:], **keywords)
+        if func is F.scaled_dot_product_attention and keywords.get("dropout_p", [*args[4:], 0][0]):
+            # Only the model's own type gets the fused kernel, and so that kernel's mask.
+            given, named = tree_map(self._narrowed, (args, keywords))
+            return widened(func(*given, **named))
         if func in _DRAWS:
             like = args and isinstance(args[0], torch.Tensor)
             if keywords.get("dtype") == torch.float64 or (like and keywords.get("dtype") is None):

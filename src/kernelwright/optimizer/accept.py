@@ -1,7 +1,9 @@
 """Decides between plans on the whole model: timed beside PyTorch, verified, and timed afresh."""
 
+import contextlib
 import statistics
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -75,6 +77,19 @@ def best_peer(samples: Samples) -> str:
     return fastest_of([name for name in PEERS if name in samples], samples)
 
 
+@contextlib.contextmanager
+def _waits_refused() -> Iterator[None]:
+    """PyTorch then raises before a wait for the card, which would spoil a recording's stream."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def _direct(plan: Plan) -> Plan:
     return replace(plan, guards=replace(plan.guards, replayed=()))
 
@@ -85,6 +100,7 @@ class Acceptance:
     def __init__(self, job: Job, build: Callable[[Plan], Built]) -> None:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
+        self.misses_sizes = False  # the plan that was verified last
         with job.lock.held(brief=True):
             self.arguments = job.arguments()
 
@@ -150,8 +166,9 @@ class Acceptance:
             raise Rejected(verdict.failure)
         if plan.graphs and dispatcher.planned_calls == before:
             self._require_planned_path(built)  # a probe may take another branch, but not all may
-        if self.job.smaller and (fallbacks := dispatcher.fallbacks):
-            self._reject(f"{plan.name}, at some sizes or values", next(iter(fallbacks)))
+        self.misses_sizes = bool(self.job.smaller and dispatcher.fallbacks)
+        if self.misses_sizes:
+            self._reject(f"{plan.name}, at some sizes or values", next(iter(dispatcher.fallbacks)))
         return verdict
 
     def unmeasured(self, plan: Plan) -> Accepted | None:
@@ -185,6 +202,8 @@ class Acceptance:
         entries = [_Entry(_direct(plan), built)]
         if plan.guards.replayed:
             plan = replace(plan, name=plan.name + REPLAYED)
+            for replayer in built.dispatchers[0].replays:
+                replayer.while_recording = _waits_refused
             try:
                 self._first_calls(self._call(plan, built), tracing_settings(), WARM_UP_CALLS)
                 entries.append(_Entry(plan, built, entries[0].key))

@@ -5,13 +5,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelwright.optimizer.job import Arguments, Job, Options
-from kernelwright.optimizer.shapes import Bucket, Resizable, describe_bucket, parse_shapes
+from kernelwright.optimizer.shapes import (
+    BATCH,
+    SEQUENCE,
+    Bucket,
+    Resizable,
+    describe_bucket,
+    parse_shapes,
+)
 
 
 @dataclass(frozen=True)
 class Case:
     backward: bool = False
     bucket: Bucket | None = None  # None is the example as it is
+    is_part: bool = False
+
+    def parts(self) -> list["Case"]:
+        """The largest size apart from the others. A model's limit often gets a graph of its own,
+        as when a slice of a table is the whole table."""
+        ranges = {name: ends for name, ends in (self.bucket or {}).items() if ends[0] < ends[1]}
+        if self.is_part or not ranges or not self.bucket:
+            return []
+        name = SEQUENCE if SEQUENCE in ranges else BATCH
+        low, high = ranges[name]
+        halves = (low, high - 1), (high, high)
+        return [Case(self.backward, self.bucket | {name: ends}, True) for ends in halves]
 
     @property
     def name(self) -> str:

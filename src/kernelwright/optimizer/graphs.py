@@ -12,6 +12,7 @@ from kernelwright.compiler.graph.capture import AtenGraph, to_aten
 from kernelwright.compiler.graph.stages import stage_to_aten
 from kernelwright.optimizer.dropin import subclass, twin
 from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.layouts import survives_another_layout
 from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import boxed, stage_key, through_stages
@@ -19,6 +20,7 @@ from kernelwright.runtime.tracing import (
     compile_apart,
     describe_inputs,
     fingerprint,
+    is_weight,
     needs_gradient,
     tensors_in,
     traced_value,
@@ -57,8 +59,7 @@ class Capture:
 
 def _edits(module: GraphModule, job: Job, frozen: bool) -> list[tuple[str, ...]]:
     found, narrow = convolutions(module.graph), job.narrowing
-    is_strided = any("as_strided" in str(node.target) for node in module.graph.nodes)
-    if len(found) < SEVERAL_CONVOLUTIONS or is_strided:
+    if len(found) < SEVERAL_CONVOLUTIONS or not survives_another_layout(module.graph):
         return [narrow]
     laid_out = (CHANNELS_LAST, *[FILTERS_LAST] * frozen, *narrow)
     return [laid_out] if len(found) >= MANY_CONVOLUTIONS else [narrow, laid_out]
@@ -124,10 +125,10 @@ def capture(job: Job, frozen: bool = False) -> Capture:
     traced = compile_apart(forward, backend=record)
     recorder = twin(job.model, subclass(job.model, traced_forward))
     try:
-        with job.lock.held_except_while_compiling(), tracing_settings():
-            args, kwargs = job.arguments()
-            with torch.set_grad_enabled(job.backward):
-                recorder(*args, **kwargs)
+        compiling = job.lock.held_except_while_compiling()
+        with compiling, tracing_settings(), torch.set_grad_enabled(job.backward):
+            args, kwargs = job.as_passed(job.arguments())
+            recorder(*args, **kwargs)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -136,7 +137,10 @@ def capture(job: Job, frozen: bool = False) -> Capture:
         form, module, inputs, autocast = pending.pop(0)
         try:
             with autocast:
-                form.stages[WHOLE] = to_aten(module, inputs)
+                aten = form.stages[WHOLE] = to_aten(module, inputs)
+            old, new = (graph.find_nodes(op="placeholder") for graph in (module.graph, aten.graph))
+            for traced_input, exported in zip(old, new, strict=True):
+                exported.meta["is_weight"] = is_weight(traced_input)
         except Unsupported as reason:
             found.omissions.append(str(reason))
     return found

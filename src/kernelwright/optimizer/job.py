@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_map_only
 
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.settings import Settings
@@ -21,7 +23,7 @@ from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.shapes import parse_shapes
-from kernelwright.optimizer.steps import NARROW, PRECISIONS, Backward, at_precision, by_layer
+from kernelwright.optimizer.steps import NARROW, PRECISIONS, Backward, at_precision
 from kernelwright.runtime.tracing import autocast_dtype, main_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -115,6 +117,7 @@ class Job:
         self.settings = self.with_precision(Settings.current()) if self.on_card else Settings()
         self.lock = DeviceLock(self.device, report_wait)
         self._differentiated = [t.requires_grad and backward for t in tensors_within(example)]
+        self._computed = backward and not all(t.is_leaf for t in tensors_within(example))
         self._backward = Backward()
 
     @property
@@ -135,13 +138,24 @@ class Job:
         pairs = enumerate(zip(tensors_within(arguments), self._differentiated, strict=True))
         return {f"input {at}": tensor.requires_grad_() for at, (tensor, wanted) in pairs if wanted}
 
+    def as_passed(self, arguments: Any) -> Any:
+        """Inputs that earlier layers computed may be updated in place, which a leaf may not."""
+        if not self._computed:
+            return arguments
+        return tree_map_only(torch.Tensor, lambda t: t.clone() if t.requires_grad else t, arguments)
+
     def step(self, run: Callable[..., Any], owner: torch.nn.Module, arguments: Arguments) -> Call:
         """What is timed: the call, and its backward pass into the parameters of ``owner``."""
-        forward = functools.partial(run, *arguments[0], **arguments[1])
         if not self.backward:
-            return forward
+            return functools.partial(run, *arguments[0], **arguments[1])
         sources = self._sources(arguments) | _trainable(dict(owner.named_parameters()))
-        return torch.enable_grad()(lambda: self._backward(forward(), sources))
+
+        def both_passes() -> object:
+            with torch.enable_grad():
+                args, kwargs = self.as_passed(arguments)
+                return self._backward(run(*args, **kwargs), sources)
+
+        return both_passes
 
     def verify(self, module: torch.nn.Module) -> Verdict:
         """``module`` against the model. Both run on the same copies of the model's weights."""
@@ -170,12 +184,12 @@ class Job:
         parameters = {name: each.requires_grad for name, each in module.named_parameters()}
         narrow = getattr(torch, self.narrowing[0]) if is_reference and self.narrowing else None
 
-        def forward(given: Weights, example: tuple[Any, ...]) -> Any:
+        def forward(args: Any, kwargs: Any) -> Any:
             if narrow is None:
-                return torch.func.functional_call(module, given, *example)
+                return module(*args, **kwargs)
             # A plan may err as far as autocast does, but returns the model's own types.
             with at_precision(self.precision, self.device):
-                result = torch.func.functional_call(module, given, *example)
+                result = module(*args, **kwargs)
             return with_tensors(result, lambda t: t.float() if t.dtype == narrow else t)
 
         def run(weights: Weights, example: tuple[Any, ...]) -> Any:
@@ -185,12 +199,16 @@ class Job:
                 else weight
                 for name, weight in weights.items()
             }
-            with torch.set_grad_enabled(self.backward):
+            # The backward pass needs them in place too, if it computes anything again.
+            in_place = _reparametrize_module(module, given, tie_weights=True)
+            with in_place, torch.set_grad_enabled(self.backward):
                 sources = self._sources(example) | _trainable(given)
-                result = forward(given, example)
+                passed = self.as_passed(example)
+                result = forward(*passed)
                 if self.backward:
-                    gradients = by_layer(self._backward(result, sources))
-                    result = {"result": with_tensors(result, torch.detach), GRADIENTS: gradients}
+                    gradients = self._backward.of_every_output(result, sources)
+                    seen = {"result": result, "inputs": passed if self._computed else None}
+                    result = with_tensors(seen, torch.detach) | {GRADIENTS: gradients}
             weights.update(given)  # a buffer may have been replaced rather than updated
             return result
 
@@ -217,12 +235,14 @@ class Parked:
     def __init__(self, example: Arguments) -> None:
         self.example = copied(example, torch.device("cpu"))
         pairs = zip(tensors_within(self.example), tensors_within(example), strict=True)
-        self.states = {id(parked): (t.device, t.requires_grad) for parked, t in pairs}
+        self.states = {id(parked): (t.device, t.requires_grad, t.is_leaf) for parked, t in pairs}
 
     def restored(self) -> Arguments:
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            device, requires_grad = self.states[id(tensor)]
-            return copied_tensor(tensor, device).requires_grad_(requires_grad)
+            device, requires_grad, is_leaf = self.states[id(tensor)]
+            leaf = copied_tensor(tensor, device).requires_grad_(requires_grad)
+            with torch.enable_grad():
+                return leaf if is_leaf else leaf.clone()
 
         example: Arguments = with_tensors(self.example, moved)
         return example

@@ -1,5 +1,6 @@
 """The whole path: capture, regions, search, plans and acceptance."""
 
+import collections
 import contextlib
 import math
 import time
@@ -61,15 +62,21 @@ def run_pipeline(
     cases, done = cases_of(job.example, options), list[Outcome]()
     share = replace(options, budget=options.budget / len(cases))
     skipped = {}
-    for case in cases:
-        if len(cases) > 1:
+    waiting = collections.deque(cases)
+    while waiting:
+        case = waiting.popleft()
+        if len(cases) > 1 or case.is_part:
             progress(f"planning {case.name}")
         taken = _programs([plan for outcome in done for plan in outcome.plans])
         is_optional = case.backward and options.also_backward
         try:
             with private_rng(job.device), torch.no_grad():
                 run = _Run(case.job(job, options.precision), share, workshop, taken)
-                done.append(run.outcome(build, path))
+                outcome = run.outcome(build, path)
+            if run.misses_sizes and (parts := case.parts()):
+                waiting.extendleft(reversed(parts))
+                continue
+            done.append(outcome)
             done[-1].report["case"] = case.name
             done[-1].plans[:] = [replace(plan, bucket=case.bucket) for plan in done[-1].plans]
         except Exception as error:
@@ -98,6 +105,7 @@ class _Run:
     options: Options
     workshop: Workshop
     taken: dict[str, Program]
+    misses_sizes: bool = False  # of its bucket
 
     def outcome(self, build: Callable[[list[Plan]], Built], path: Path | None) -> Outcome:
         job, options = self.job, self.options
@@ -135,6 +143,7 @@ class _Run:
                 options,
             )
 
+        self.misses_sizes = acceptance.misses_sizes
         for dispatcher in accepted.built.dispatchers:
             dispatcher.start_afresh()
         least = tuner.floor(amounts) if amounts and accepted.samples else None

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.compiler.codegen.generate import generate
-from kernelwright.compiler.graph.builder import operation
+from kernelwright.compiler.graph.builder import arguments, operation
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.folding import freeze
 from kernelwright.compiler.graph.regions import Region, Site, find_regions
@@ -51,6 +51,16 @@ def _tf32_flag(region: Region) -> str:
     return "conv" if region.convolves else "matmul"
 
 
+def _waits(node: Node) -> bool:
+    """For the card: to count a mask, to read a value, or to hear how a solver fared."""
+    name = operation(node).strip("_")
+    if name in ("index", "index_put"):
+        indices = (index.meta["val"] for index in arguments(node).indices if index is not None)
+        return any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+    is_solver = name.startswith("linalg_") and not name.endswith("norm")
+    return is_solver or not WAITING.isdisjoint(getattr(node.target, "tags", ()))
+
+
 def _can_replay(form: Form) -> bool:
     """A replay repeats the card's work alone, on copies of every input that is no weight."""
     if len(form.stages) != 1 or not (aten := next(iter(form.stages.values()))):
@@ -61,9 +71,7 @@ def _can_replay(form: Form) -> bool:
             return False
         if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "kernelwright"):
             return False
-        # Indexing only waits for the device if it has to count a mask, which makes a symbol.
-        is_plain_index = operation(node) == "index" and not symbols_of(node)
-        if not (is_plain_index or WAITING.isdisjoint(getattr(node.target, "tags", ()))):
+        if _waits(node):
             return False
         if operation(node) == "copy_" and not is_weight(node.all_input_nodes[0]):
             return False

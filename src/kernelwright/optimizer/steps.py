@@ -11,6 +11,7 @@ from kernelwright.judge.values import tensors_within
 
 NARROW = {"bf16": "bfloat16", "fp16": "float16"}
 PRECISIONS = ("tf32", *NARROW)
+Gradients = dict[str, torch.Tensor | None]
 
 
 class NoGradient(BadInput):
@@ -57,26 +58,44 @@ class Backward:
             self._upstream[key] = eighths
         return self._upstream[key]
 
-    def __call__(self, result: Any, sources: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """A source that does not reach the result has None."""
-        outputs = [tensor for tensor in tensors_within(result) if tensor.requires_grad]
-        if not outputs or not sources:
-            raise NoGradient(
-                "backward is asked for, but nothing that forward returns has a gradient"
-            )
-        # A loss comes with what it was computed from, which a training step does not differentiate.
-        outputs = [output for output in outputs if output.dim() == 0] or outputs
+    def __call__(self, result: Any, sources: Mapping[str, torch.Tensor]) -> Gradients:
+        """A loss comes with what it was computed from, which a training step leaves aside."""
+        return self._gradients(_groups(result, sources)[0], sources, retain=False)
+
+    def of_every_output(self, result: Any, sources: Mapping[str, torch.Tensor]) -> Gradients:
+        """By layer. Losses get a pass of their own, or the others' gradients would drown theirs."""
+        first, *others = _groups(result, sources)
+        found = by_layer(self._gradients(first, sources, retain=bool(others)), sources)
+        for group in others:
+            more = by_layer(self._gradients(group, sources, retain=False), sources)
+            found |= {f"{name}, apart from the loss": each for name, each in more.items()}
+        return dict(found)
+
+    def _gradients(
+        self, outputs: list[torch.Tensor], sources: Mapping[str, torch.Tensor], retain: bool
+    ) -> Gradients:
         upstream = [self._upstream_of(*pair) for pair in enumerate(outputs)]
         with torch.autocast(outputs[0].device.type, enabled=False):
-            found = torch.autograd.grad(outputs, [*sources.values()], upstream, allow_unused=True)
+            found = torch.autograd.grad(
+                outputs, [*sources.values()], upstream, retain, allow_unused=True
+            )
         return dict(zip(sources, found, strict=True))
 
 
-def by_layer(gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+def _groups(result: Any, sources: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The single values among the outputs that have a gradient, and then the others."""
+    outputs = [tensor for tensor in tensors_within(result) if tensor.requires_grad]
+    if not outputs or not sources:
+        raise NoGradient("backward is asked for, but nothing that forward returns has a gradient")
+    groups = [[t for t in outputs if (t.dim() == 0) == is_loss] for is_loss in (True, False)]
+    return [group for group in groups if group]
+
+
+def by_layer(gradients: Gradients, sources: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """One vector for each layer. A bias before a norm has a gradient of zero, which has no scale
-    of its own to judge rounding errors by."""
+    of its own to judge rounding errors by. None counts as zeros, which a compiled graph gives."""
     layers: dict[str, list[torch.Tensor]] = {}
     for name, gradient in gradients.items():
-        if gradient is not None:
-            layers.setdefault(name.rpartition(".")[0] or name, []).append(gradient.flatten())
+        part = torch.zeros_like(sources[name]) if gradient is None else gradient
+        layers.setdefault(name.rpartition(".")[0] or name, []).append(part.flatten())
     return {name: torch.cat(parts) for name, parts in layers.items()}

@@ -40,9 +40,10 @@ OTHER_PATH = (
 def count_hooks(module: torch.nn.Module) -> int:
     """Those that run within its ``forward``."""
     common = torch.nn.modules.module
-    tables = [common._global_forward_hooks, common._global_forward_pre_hooks]
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(common, f"_global_{kind}") for kind in kinds]
     for child in itertools.islice(module.modules(), 1, None):
-        tables += [child._forward_hooks, child._forward_pre_hooks]
+        tables += [getattr(child, f"_{kind}") for kind in kinds]
     return sum(map(len, tables))
 
 
@@ -94,7 +95,8 @@ class Dispatcher:
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
         self._recurs = False  # without our settings, tracing it again would give other graphs
-        self._replays: list[Any] = []
+        self._modes: set[bool] = set()
+        self.replays: list[Any] = []
         self._matches: dict[Any, bool] = {}
         # Whether each graph of the call was planned, and the settings to undo after it.
         self._this_call: contextvars.ContextVar[tuple[list[bool], contextlib.ExitStack]]
@@ -113,13 +115,16 @@ class Dispatcher:
         ran: list[bool] = []
         with contextlib.ExitStack() as settings:
             self._this_call.set((ran, settings))
-            if not self.planned_calls or self._recurs:
+            # They cost too much for every call, so only for those that Dynamo is likely to trace.
+            mode = torch.is_inference_mode_enabled()
+            if mode not in self._modes or self._recurs or len(self.graphs) > 1:
                 settings.enter_context(tracing_settings())
             if torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
                 # Dynamo would cut the graph at each bucket of gradients, past recognition.
                 settings.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
             result = self._traced(forward, (module, *args), kwargs)
         if ran and all(ran):
+            self._modes.add(mode)
             self.planned_calls += 1
         else:
             self.count_fallback(OTHER_PATH)
@@ -129,7 +134,8 @@ class Dispatcher:
         """Forgets the calls so far, and the memory that their CUDA graphs hold."""
         self.planned_calls = 0
         self.fallbacks.clear()
-        for replay in self._replays:
+        self._modes.clear()
+        for replay in self.replays:
             replay.forget()
 
     def count_fallback(self, reason: str) -> None:
@@ -215,7 +221,7 @@ class Dispatcher:
         placeholders = module.graph.find_nodes(op="placeholder")
         moving = [at for at, index in enumerate(order) if not is_weight(placeholders[index])]
         replay = key in self.replayed and self.replayer(function, moving)
-        self._replays += [replay] if replay else []
+        self.replays += [replay] if replay else []
 
         def run(*given: Any) -> Any:
             ordered = [given[index] for index in order]

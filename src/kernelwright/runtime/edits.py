@@ -5,6 +5,8 @@ and its neighbours: every export includes it.
 """
 
 import copy
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from kernelwright.runtime.tracing import traced_value
 
 CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"  # any other edit names a dtype
+_DRAWS = r"(alpha_)?dropout_?|rand\w*_like|bernoulli_?|normal_?|uniform_|rrelu_?"
 _LAYOUTS = {
     torch.conv2d: (4, torch.channels_last),
     torch.conv_transpose2d: (4, torch.channels_last),
@@ -29,6 +32,25 @@ def convolutions(graph: torch.fx.Graph) -> list[torch.fx.Node]:
         if node.op == "call_function" and node.target in _LAYOUTS and len(node.args) > 1
         if traced_value(node).dim() == _LAYOUTS[node.target][0]
     ]
+
+
+def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
+    """By name, with their defaults, as far as Python knows the function's signature."""
+    if not inspect.isfunction(node.target):
+        return dict(node.kwargs)
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+    given.apply_defaults()
+    return dict(given.arguments)
+
+
+def draws_in_memory_order(node: torch.fx.Node) -> bool:
+    """Whether it would give each element another random number in another layout."""
+    name = str(getattr(node.target, "__name__", node.target))
+    if node.op == "placeholder" or not re.fullmatch(_DRAWS, name) or not node.all_input_nodes:
+        return False
+    given = named_arguments(node)
+    is_image = getattr(traced_value(node.all_input_nodes[0]), "ndim", 0) > 2
+    return is_image and bool(given.get("training", True)) and given.get("p") != 0
 
 
 def narrowing(edits: Sequence[str], device_type: str) -> Any:
@@ -68,6 +90,10 @@ def _lay_out(graph: torch.fx.Graph, factor: int) -> None:
         with graph.inserting_before(node):
             node.update_arg(factor, graph.call_method("contiguous", (node.args[factor],), layout))
     for node in graph.nodes:
+        if not factor and draws_in_memory_order(node):
+            source = node.all_input_nodes[0]
+            with graph.inserting_before(node):
+                node.replace_input_with(source, _in_layout_of(source, traced_value(source)))
         is_view = node.op == "call_method" and node.target in ("view", "view_as")
         if is_view and not node.kwargs and not isinstance(node.args[1], torch.dtype):
             node.target = node.target.replace("view", "reshape")  # it may need a copy now
@@ -83,7 +109,7 @@ def _restore(graph: torch.fx.Graph, values: Any, change: Callable[..., torch.fx.
 
 def _in_layout_of(node: torch.fx.Node, like: torch.Tensor) -> torch.fx.Node:
     graph = node.graph
-    if like.dim() < 3:
+    if like.dim() < 2:
         return node
     if like.is_contiguous():
         return graph.call_method("contiguous", (node,))

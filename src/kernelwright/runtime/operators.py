@@ -5,6 +5,7 @@ This file needs only torch and its neighbours: every export includes it.
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,20 +122,23 @@ class Frozen:
         self, fold: Callable[..., Any], function: Callable[..., Any], weights: Sequence[int]
     ) -> None:
         self.fold, self.function, self.weights = fold, function, weights
-        self._folded: tuple[Any, Any, Any] = None, None, None
+        # By the weights' ids, since repeated blocks and copies of a model share one graph.
+        self._folded: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
 
     def constants(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """Made again if PyTorch knows of a change. It knows of none through ``.data``, nor of
-        a batch norm's own updates."""
+        """Made again if a weight's address or its version counter has changed."""
         weights = [inputs[index] for index in self.weights]
+        key = tuple(map(id, weights))
         state = [(w.data_ptr(), w.is_inference() or w._version) for w in weights]
-        known, _, constants = self._folded
+        known, _, constants = self._folded.get(key, (None, None, None))
         if state != known:
             # The same whichever call comes first, since calls in any mode will read them.
             with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-                constants = self.fold(*inputs)
-            if inputs[0].is_cuda and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize(inputs[0].device)  # any stream may read them from now on
-            # Holding the storage keeps other weights from taking the same addresses.
-            self._folded = state, [w.untyped_storage() for w in weights], constants
+                constants = self.fold(*(tensor.detach() for tensor in inputs))
+            if weights[0].is_cuda and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(weights[0].device).synchronize()  # for other streams
+            for weight in weights if known is None else ():
+                weakref.finalize(weight, self._folded.pop, key, None)
+            # Holding the storage keeps other values from taking the same addresses.
+            self._folded[key] = state, [w.untyped_storage() for w in weights], constants
         return constants

@@ -3,24 +3,27 @@
 This file needs only torch: exports of plans with CUDA graphs include it.
 """
 
+import _thread
 import contextlib
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo.convert_frame
 
-MOST_RECORDINGS = 16  # that are kept
-# Recording costs many calls. Past the first few, replays must have paid for it.
-FREE_RECORDINGS, REPLAYS_PER_RECORDING = 24, 50
+MOST_FORMS = 16  # of the inputs, each with buffers of its own
+# Repeated blocks need a recording each. One costs many calls, so replays must pay for any more.
+MOST_RECORDINGS, REPLAYS_PER_RECORDING = 128, 50
 
 
 class Recording:
     """The work of one call, on inputs at fixed addresses."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], pool: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], inputs: Sequence[Any], pool: Any, stream: Any
+    ) -> None:
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, pool, torch.cuda.Stream(), "thread_local"):
+        with torch.cuda.graph(self.graph, pool, stream, "thread_local"):
             self.outputs = function(*inputs)
 
     def replay(self) -> None:
@@ -57,10 +60,11 @@ class Replayer:
         self._recordings: dict[Any, Recording] = {}
         self._returns_inputs = False
         # Libraries set themselves up per thread, which they cannot do while being recorded.
-        self._warm: contextvars.ContextVar[frozenset[Any]] = contextvars.ContextVar("warm")
+        self._warm: set[tuple[int, Any]] = set()
         self._turn = {"free": True}  # taken by one thread at a time; the others do not wait
         self._stream: Any = None  # of the last replay
-        self._pool: Any = None
+        self._pool: Any = None  # with the stream that records into it
+        self.while_recording: Callable[[], Any] = contextlib.nullcontext
 
     def __call__(self, inputs: list[Any]) -> Any:
         if self._returns_inputs or torch.cuda.is_current_stream_capturing():
@@ -84,7 +88,7 @@ class Replayer:
         if form not in self._buffers:
             tensors = {at: inputs[at] for at in self.moving if torch.is_tensor(inputs[at])}
             overlaps = any(0 in t.stride() and not t.is_contiguous() for t in tensors.values())
-            if overlaps or len(self._buffers) >= MOST_RECORDINGS:
+            if overlaps or len(self._buffers) >= MOST_FORMS:
                 return self.function(*inputs)
             self._buffers[form] = {
                 at: t.new_empty_strided(t.shape, t.stride()) for at, t in tensors.items()
@@ -94,11 +98,11 @@ class Replayer:
             fixed[at] = buffer.copy_(inputs[at])
         key = form, *[value.data_ptr() for value in fixed if isinstance(value, torch.Tensor)]
         if key not in self._recordings:
-            if form not in self._warm.get(frozenset()):
+            if (_thread.get_ident(), form) not in self._warm:
                 return self._warm_up(form, inputs, fixed)
-            if self.recorded >= FREE_RECORDINGS + self.replayed // REPLAYS_PER_RECORDING:
+            is_paid = self.recorded < MOST_RECORDINGS + self.replayed // REPLAYS_PER_RECORDING
+            if not (is_paid and self._record(key, fixed)):
                 return self.function(*inputs)
-            self._record(key, fixed)
         recording = self._recordings[key]
         recording.replay()
         self.replayed += 1
@@ -107,7 +111,7 @@ class Replayer:
     def _warm_up(self, form: Any, inputs: list[Any], fixed: list[Any]) -> Any:
         """On the very buffers that will be recorded, so that nothing is left to compile."""
         outputs = list(self.function(*fixed))
-        self._warm.set(self._warm.get(frozenset()) | {form})
+        self._warm.add((_thread.get_ident(), form))
         given = {
             v.untyped_storage().data_ptr(): at for at, v in enumerate(fixed) if torch.is_tensor(v)
         }
@@ -121,10 +125,22 @@ class Replayer:
                 outputs[index] = inputs[at].as_strided(*place)
         return outputs
 
-    def _record(self, key: Any, fixed: list[Any]) -> None:
-        # They can share their memory, since each replay's outputs are copied at once.
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
-        self._recordings[key] = Recording(self.function, fixed, self._pool)
+    def _record(self, key: Any, fixed: list[Any]) -> bool:
+        # A process can record one graph at a time, and none while Inductor times kernels.
+        lock = torch._dynamo.convert_frame.compile_lock
+        if not lock.acquire(blocking=False):
+            return False
+
+        def recorded(*inputs: Any) -> Any:
+            with self.while_recording():
+                return self.function(*inputs)
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(lock.release)
+            # Recordings can share their memory, since each replay's outputs are copied at once.
+            self._pool = self._pool or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+            self._recordings[key] = Recording(recorded, fixed, *self._pool)
         self.recorded += 1
         if len(self._recordings) > MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
+        return True

@@ -61,8 +61,10 @@ def traced_value(node: torch.fx.Node) -> Any:
 
 
 def is_weight(placeholder: torch.fx.Node) -> bool:
-    """A guess from the path that Dynamo names an input after. Only speed depends on it."""
-    return re.search(r"_(parameters|buffers)_", placeholder.name) is not None
+    """Whether Dynamo found this input among a module's parameters or buffers."""
+    source = repr(getattr(placeholder, "_dynamo_source", None))
+    is_registered = re.search(r"member='_(parameters|buffers)'", source) is not None
+    return bool(placeholder.meta.get("is_weight", is_registered))
 
 
 def fingerprint(
