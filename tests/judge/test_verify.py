@@ -173,3 +173,14 @@ def test_one_update_that_cancels_to_nothing_leaves_a_model_judgeable():
     weights = {"mean": torch.zeros(4), "square": torch.zeros(4)}
     given = (torch.randn(50, 4),), torch.device("cpu"), Settings()
     assert verify(model, model, weights, *given).failure is None
+
+
+def test_a_huge_output_on_one_probe_excuses_no_error_on_another():
+    def model(weights, inputs, fault=1.0):
+        is_given = bool((weights["gain"] == 1).all())
+        return inputs[0] * (fault if is_given else 2.0**30)
+
+    weights = {"gain": torch.ones(4)}
+    given = (torch.randn(64).bfloat16(),), torch.device("cpu"), Settings()
+    assert verify(model, model, weights, *given).failure is None
+    assert "as given" in verify(lambda *a: model(*a, 1.25), model, weights, *given).failure

@@ -24,12 +24,13 @@ from kernelwright.judge.values import (
     unchanged,
     with_tensors,
 )
-from kernelwright.measure.compare import Comparison, compare, tightest
+from kernelwright.measure.compare import FLOOR_ULPS, Comparison, compare, tightest
 
 SIGNED = Probe("signed inputs, perturbed weights", 1.0, True)
 RESCALED = Probe("inputs 8 times larger with one NaN, perturbed weights", 8.0, True, True)
 AS_GIVEN = Probe("inputs and weights as given", None, False)
 PROBES = (SIGNED, RESCALED, AS_GIVEN)
+MOST_LENT_ERROR = 0.02  # as a share of an output's own scale
 GRADIENTS = "gradients"  # the key under which a subject with a backward pass returns them
 
 # Runs on these weights and inputs. It may update both, and the updates are compared too.
@@ -62,6 +63,21 @@ def _observe(
             if isinstance(before, torch.Tensor) and not unchanged(convert(before), after):
                 seen[path] = after
     return seen
+
+
+def _lent_scales(
+    earlier: dict[str, float], comparisons: dict[str, Comparison], allowed: Seen
+) -> dict[str, float]:
+    """An output that cancels is judged at an earlier probe's scale. But perturbed weights can make
+    a deep network's output a billion times larger, so one that is more than noise sets a limit."""
+    scales = {}
+    for path in earlier.keys() & comparisons.keys():
+        own, scales[path] = comparisons[path], earlier[path]
+        if is_float(allowed.get(path)) and own.rms_allowed < BLIND_SHARE * own.scale:
+            dtype = allowed[path].dtype
+            ulps = FLOOR_ULPS.get(dtype, 1) * torch.finfo(dtype).eps
+            scales[path] = min(earlier[path], MOST_LENT_ERROR * own.scale / ulps)
+    return scales
 
 
 def _lone_values(
@@ -154,7 +170,10 @@ def verify(
                 if is_out_of_memory(error):
                     raise
                 return Verdict(f"{probe.name}: raised {describe(error)}", errors)
-            comparisons = compare_all(got, allowed, exact, scales)
+            comparisons = compare_all(got, allowed, exact, {})
+            if scales and any(each.failure for each in comparisons.values()):
+                lent = _lent_scales(scales, comparisons, allowed)
+                comparisons = compare_all(got, allowed, exact, lent)
             if narrow:
                 comparisons |= _lone_values(got, allowed, exact, narrow)
             del got, allowed, exact, varied, drawn
