@@ -96,16 +96,19 @@ def opaque_recurrences() -> Iterator[None]:
             for kind in _RECURRENT_MODULES:
                 vars(kind.forward)["_torchdynamo_inline"] = stand_in
         _recurrent_tracers.append(None)
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(_leave_recurrences)
         # A nested break would resume within the stand-in, after it has declined the call.
-        with torch._dynamo.config.patch(allow_rnn=True, nested_graph_breaks=False):
-            yield
-    finally:
-        with _RECURRENT_LOCK:
-            _recurrent_tracers.pop()
-            if not _recurrent_tracers:
-                for kind in _RECURRENT_MODULES:
-                    vars(kind.forward).pop("_torchdynamo_inline", None)
+        undo.enter_context(torch._dynamo.config.patch(allow_rnn=True, nested_graph_breaks=False))
+        yield
+
+
+def _leave_recurrences() -> None:
+    with _RECURRENT_LOCK:
+        _recurrent_tracers.pop()
+        if not _recurrent_tracers:
+            for kind in _RECURRENT_MODULES:
+                vars(kind.forward).pop("_torchdynamo_inline", None)
 
 
 if not hasattr(torch.ops.kernelwright, "recurrent"):  # each export brings a copy of this file

@@ -12,6 +12,7 @@ from torch import nn
 from kernelwright.optimizer.export import export_text
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.origin import Origin
+from kernelwright.optimizer.plan import Guards, Plan
 from kernelwright.optimizer.problems import optimize_problem
 from kernelwright.runtime.dispatch import Dispatcher
 from kernelwright.runtime.late_gradients import dispatch_under_autograd
@@ -50,7 +51,8 @@ def get_init_inputs():
 
 
 def test_the_words_that_kernelbench_refuses_are_only_in_comments():
-    text = export_text(Origin(PROBLEM, "Model", {}), [])
+    replayed = Plan("any", Guards("cuda", "", replayed=("graph",)))
+    text = export_text(Origin(PROBLEM, "Model", {}), [replayed])
     assert "# Forward pass.\n        #\n        # Größe: any.\n" in text
     code = re.sub("#.*", "", text)
     assert not re.search(r"\b(pass|try|except|threading)\b", code)
