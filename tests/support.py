@@ -81,6 +81,11 @@ def check(region, inputs, schedule, settings=STRICT, **options):
     """Generate, run and verify. Returns the program."""
     schedule = Schedule.parse(schedule) if isinstance(schedule, str) else schedule
     program = generate(region, schedule, **options)
+    return verified(program, region, inputs, settings, schedule)
+
+
+def verified(program, region, inputs, settings, name):
+    """Runs the program against the region's specification."""
     reference = Program("reference", region.source("reference")).load()
     verdict = verify(
         lambda _, given: run(program, given),
@@ -91,5 +96,5 @@ def check(region, inputs, schedule, settings=STRICT, **options):
         settings,
         [AS_GIVEN],
     )
-    assert verdict.failure is None, f"{region.operations}, {schedule}: {verdict.failure}"
+    assert verdict.failure is None, f"{region.operations}, {name}: {verdict.failure}"
     return program

@@ -7,11 +7,9 @@ import kernelwright as kw
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.patterns import find_patterns
-from kernelwright.judge.verify import AS_GIVEN, verify
 from kernelwright.runtime.build import compile_kernel, resources
-from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Proposer, candidate_named
-from tests.support import STRICT, Function, run
+from tests.support import STRICT, Function, verified
 
 H100 = Target.named("sm_90")
 
@@ -33,21 +31,10 @@ def favourite(region):
     return Proposer(region, H100).propose({}, None)
 
 
-def check(region, inputs, name=None, settings=STRICT, reference=None):
+def check(region, inputs, name=None, settings=STRICT):
     """Runs the named candidate, or else the favourite, against the specification."""
     program = (candidate_named(region, name) if name else favourite(region)).program
-    specification = Program("reference", region.source("reference")).load()
-    verdict = verify(
-        lambda _, given: run(program, given),
-        lambda _, given: (reference or specification)(*given),
-        {},
-        inputs,
-        inputs[0].device,
-        settings,
-        [AS_GIVEN],
-    )
-    assert verdict.failure is None, f"{region.operations}, {name}: {verdict.failure}"
-    return program
+    return verified(program, region, inputs, settings, name)
 
 
 def compiled_for_h100(program):

@@ -9,7 +9,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernelwright.compiler.graph.builder import operation
-from kernelwright.compiler.graph.capture import AtenGraph
+from kernelwright.compiler.graph.capture import AtenGraph, tidy
 from kernelwright.compiler.graph.regions import find_regions
 from tests.support import STRICT, check, check_graph
 
@@ -26,6 +26,7 @@ def decomposed(function, inputs, **options):
         node.target, node.kwargs = aten._to_copy.default, {"dtype": node.args[1]}
         node.args = node.args[:1]
     graph.eliminate_dead_code()
+    tidy(graph)
     sites, _ = find_regions(AtenGraph(graph, inputs[0].device), STRICT, **options)
     inside = {node for site in sites for node in site.nodes}
     left = [n for n in graph.nodes if operation(n) and n not in inside and "scalar" not in n.meta]

@@ -121,7 +121,6 @@ def find_regions(
     ``concatenate``, a result that only a concatenation uses is laid out as its slice of that.
     With ``split_norms``, a norm before a convolution is rewritten as its statistics and a prologue.
     """
-    _mark_constants(aten.graph)
     growth = Growth(aten.graph, claimed, admit)
     tails, skipped = {}, []
     for start in [node for node in aten.graph.nodes if is_anchor(node)]:
@@ -144,14 +143,6 @@ def find_regions(
         site = _with_chains(_site(nodes, aten.device, tf32, stopped_by), start, growth)
         sites.append(_with_destination(site) if concatenate else site)
     return sites, skipped
-
-
-def _mark_constants(graph: Graph) -> None:
-    """Decompositions write a number as a tensor without dimensions."""
-    for node in graph.nodes:
-        if operation(node) == "full" and not node.args[0] and isinstance(node.args[1], int | float):
-            exact = torch.tensor(node.args[1], dtype=torch.float64, device="cpu")
-            node.meta.setdefault("scalar", exact.to(node.meta["val"].dtype).item())
 
 
 def _with_chains(site: Site, start: Node, growth: Growth) -> Site:
