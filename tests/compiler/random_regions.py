@@ -244,7 +244,11 @@ def random_schedule(rng, anchor):
         split=rng.random() < 0.3,
         recompute=rng.random() < 0.4,
         sweep=rng.choice([128, 2048]),
+        overlap=rng.random() < 0.5,
     )
+    if rng.random() < 0.3:
+        tile = (*schedule.tile[:2], 16)
+        return replace(schedule, tile=tile, parts=rng.choice([2, 3]), merge=(), resident=1)
     if is_convolution and anchor.is_depthwise and rng.random() < 0.75:
         merge = (*[1] * (len(anchor.slides) - 1), rng.choice([1, 2, 4]))
         steps = {"swap": False, "resident": 1, "pack_weight": rng.random() < 0.5}

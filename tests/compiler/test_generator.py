@@ -91,6 +91,16 @@ def test_batch_norm_in_training_updates_its_statistics(device):
     check(region, inputs, "tile(32,16,16)")
 
 
+@pytest.mark.parametrize("tail", [lambda h: h, F.gelu, lambda h: F.layer_norm(h, (21,))])
+def test_programs_share_a_depth_that_they_do_not_divide(tail, device):
+    given = [torch.randn(shape, device=device) for shape in ((19, 150), (21, 150))]
+    region, inputs = region_of(lambda x, weight: tail(F.linear(x, weight)), given)
+    product, sweep = check(region, inputs, "tile(16,16,16) parts(4) overlap").kernels
+    assert product.options["launch_pdl"] and sweep.options["launch_pdl"]
+    with pytest.raises(IllegalSchedule, match="too short"):
+        generate(region, Schedule.parse("tile(16,16,64) parts(4)"))
+
+
 def test_norm_statistics_survive_a_large_mean(device):
     def function(x, weight):
         return F.instance_norm(F.conv2d(x, weight) + 300.0)

@@ -21,7 +21,14 @@ from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerError, Worke
 from kernelwright.measure.timer import NOT_CAPTURED
 from kernelwright.search import campaign, prospects
 from kernelwright.search import tuner as tuning
-from kernelwright.search.candidates import Candidate, Proposer, candidate_named, is_library
+from kernelwright.search.baseline import PASS_MS
+from kernelwright.search.candidates import (
+    ESTIMATE,
+    Candidate,
+    Proposer,
+    candidate_named,
+    is_library,
+)
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.workshop import Workshop
 from tests.support import TF32, region_of
@@ -504,7 +511,15 @@ def test_device_times_are_kept_apart_from_the_others(card, region, proposals):
     card.log.clear()
     tuned({region: 1}, device_time=True)
     assert card.replayed == {True}
-    assert (len(card.steps("library")), len(card.steps("time"))) == (2, 2)
+    assert (len(card.steps("library")), len(card.steps("time"))) == (1, 2)
+
+
+def test_a_baseline_in_device_time_is_the_anchor_and_a_price_for_its_tail(card, region):
+    tuner, _ = searched(region, device_time=True)
+    [baseline] = tuner.ranked(region, library=True)
+    moved_ms = 2 * region.outputs[0].nbytes / 1e12 * 1e3
+    assert baseline.candidate == ESTIMATE
+    assert baseline.ms == pytest.approx(card.library_ms + PASS_MS + moved_ms)
 
 
 def test_a_failed_capture_costs_one_candidate_and_its_process(card, region, monkeypatch):

@@ -61,7 +61,7 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
 def _warm_up(function: Any, kernel: Kernel) -> Any:
     # Kernels do not specialise on their integers, so any value gives the same code.
     given = [2 if dtype == INTEGER else getattr(torch, dtype) for dtype in kernel.dtypes]
-    return function.warmup(*given, grid=(1,), num_warps=kernel.warps, num_stages=kernel.stages)
+    return function.warmup(*given, grid=(1,), **kernel.options)
 
 
 def preload(function: Any, kernel: Kernel) -> None:

@@ -8,6 +8,30 @@ import triton.language as tl
 
 
 @triton.jit
+def await_previous_kernel():
+    # Launched with launch_pdl, a kernel starts early. It may touch memory only after this.
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointer, BYTES: tl.constexpr):
+    # Each program asks the L2 cache for a share. That changes no value, so it need not wait.
+    share = tl.cdiv(BYTES, 1024 * tl.num_programs(0)) * 1024
+    first = tl.program_id(0).to(tl.int64) * share
+    size = tl.minimum(share, BYTES // 16 * 16 - first).to(tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r",
+        [(pointer.to(tl.int64) & -16) + first, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def max_nan(a, b):
     # tl.maximum drops NaN by default, where PyTorch keeps it.
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -35,6 +35,8 @@ def interpreting() -> Iterator[None]:
             scope.restore()
 
     def call(function: Any, *args: Any, **keywords: Any) -> Any:
+        if function.fn.__name__ in ("await_previous_kernel", "prefetch"):
+            return None  # assembly, which only matters where kernels overlap
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **keywords)
 
     def cast_rounding(self: Any, source: Any, to: Any) -> Any:

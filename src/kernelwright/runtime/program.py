@@ -13,6 +13,7 @@ from kernelwright.base.tensors import TensorSpec
 
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
 INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run time
+OVERLAP, COOPERATIVE = "launch_pdl", "launch_cooperative_grid"  # Triton's flags of a launch
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,22 @@ class Kernel:
     warps: int
     stages: int
     seldom_runs: bool = False  # it mostly returns at once, so its speed does not matter
+    flags: tuple[str, ...] = ()
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Of a launch. Each is part of the key under which Triton keeps the binary."""
+        sizes = {"num_warps": self.warps, "num_stages": self.stages}
+        return sizes | dict.fromkeys(self.flags, True)
+
+    @property
+    def options_text(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.options.items())
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Kernel":
-        return cls(**{**fields, "dtypes": tuple(fields["dtypes"])})
+        tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("dtypes", "flags")}
+        return cls(**fields | tuples)
 
     def load(self) -> Any:
         """The ``triton.jit`` function. A file to itself lets schedules share its compiled code."""

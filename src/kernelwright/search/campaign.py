@@ -10,7 +10,7 @@ from typing import Any
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.workers import Worker
-from kernelwright.search.candidates import Candidate, is_library
+from kernelwright.search.candidates import ESTIMATE, Candidate, is_library
 from kernelwright.search.lab import Lab, announce
 from kernelwright.search.prospects import Agenda, Prospect, converts_layout
 from kernelwright.search.work import region_work
@@ -36,7 +36,8 @@ class Campaign:
         self._agenda = Agenda()
         self._unadmitted = deque(self.prospects)
         self._libraries = deque(self._library_order())
-        self._librarians = self.shop.librarians(lab.device, len(self.prospects))
+        compiled = {prospect for prospect, library in self._libraries if library.name != ESTIMATE}
+        self._librarians = self.shop.librarians(lab.device, len(compiled))
         self._tasks: dict[Future[Trial | None], tuple[Prospect, Candidate]] = {}
 
     def _mark_heavy(self) -> None:
@@ -68,13 +69,15 @@ class Campaign:
             self.shop.dismiss_librarians()
 
     def _begin(self, deadline: float) -> None:
-        self._ask_librarians()
+        if not self.lab.device_time:  # an estimate has to wait for the ceilings
+            self._ask_librarians()
         if self.lab.on_card:
             # They take as long to start as the first kernel to compile.
             for lane in (self.shop.runner, *(() if self.alone else self.shop.compilers)):
                 lane.worker.start()
             for prospect in self.prospects:
                 prospect.floor = self.lab.floor(region_work(prospect.region))
+        self._ask_librarians()
         for prospect in self.prospects:
             if not self.needs_baselines or prospect.has_tried_baselines:
                 prospect.is_admitted = True

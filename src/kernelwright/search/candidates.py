@@ -1,5 +1,6 @@
 """The ways to run a region: the vendor's library with an Inductor tail, or generated kernels."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from kernelwright.compiler.patterns.pattern import Pattern, choice_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.space import neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
-from kernelwright.search.cost import estimate_ms
+from kernelwright.search.baseline import anchor_alone
+from kernelwright.search.cost import CostModel
 
 LIBRARY = "library"
+ESTIMATE = f"{LIBRARY}(estimated)"  # it runs the anchor alone, so no plan may use it
 OPENING = 5  # starting points that are tried before any neighbour
 STARTING_POINTS = 16
 WORST_ESTIMATE = 1.5  # of a neighbour that is still worth a trial, over the leader's
@@ -50,8 +53,10 @@ def _layouts(region: Region) -> dict[str, list[str]]:
     }
 
 
-def library_candidates(region: Region) -> list[Candidate]:
+def library_candidates(region: Region, estimated: bool = False) -> list[Candidate]:
     name, given = program_name(region), ", ".join(region.inputs)
+    if estimated and not isinstance(region, Pattern):
+        return [Candidate(ESTIMATE, Program(name, anchor_alone(region).source(name)))]
     # In another layout a view may need a copy.
     specification = region.source(f"{name}_reference").replace("aten.view.", "aten.reshape.")
     call = f"results = {name}_reference({given})"
@@ -78,7 +83,7 @@ def library_candidates(region: Region) -> list[Candidate]:
 
 def candidate_named(region: Region, name: str) -> Candidate:
     if is_library(name):
-        return next(each for each in library_candidates(region) if each.name == name)
+        return next(c for c in library_candidates(region, name == ESTIMATE) if c.name == name)
     if isinstance(region, Pattern):
         return Candidate(name, region.write(region.choice_named(name)))
     return Candidate(name, generate(region, Schedule.parse(name)))
@@ -99,11 +104,15 @@ class Proposer:
         self._seen: set[tuple[Kernel, ...]] = set()
         self._choices = region.choices(target) if isinstance(region, Pattern) else []
 
+    @functools.cached_property
+    def _costs(self) -> CostModel:
+        return CostModel(self.region.computation, self.target)
+
     def _ranked(self, schedules: Iterable[Schedule]) -> list[tuple[float, Schedule]]:
         estimates = []
         for schedule in schedules:
             try:
-                ms = estimate_ms(self.region.computation, schedule, self.target)
+                ms = self._costs.ms(schedule)
             except IllegalSchedule:
                 continue
             estimates.append((ms, schedule))
@@ -122,7 +131,7 @@ class Proposer:
 
     def _neighbours(self, leader: str) -> Iterator[Schedule]:
         schedule = Schedule.parse(leader)
-        limit = WORST_ESTIMATE * estimate_ms(self.region.computation, schedule, self.target)
+        limit = WORST_ESTIMATE * self._costs.ms(schedule)
         ranked = self._ranked(neighbours(self.region.computation, schedule))
         return (neighbour for ms, neighbour in ranked if ms <= limit)
 

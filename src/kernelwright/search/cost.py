@@ -8,7 +8,7 @@ from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Map, Reduce, ancestry
 from kernelwright.compiler.schedule.cells import Cells, cells_of
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
-from kernelwright.compiler.schedule.passes import Pass, plan_passes
+from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side
 
@@ -38,23 +38,45 @@ class Prices:
     cached_load: float = 4.5  # per line that a warp's load touches in L1
 
 
-def estimate_ms(
-    computation: Computation, schedule: Schedule, target: Target, packed_once: bool = False
-) -> float:
-    """Raises IllegalSchedule if the schedule does not fit the region or the card."""
-    validate(schedule, computation)
-    cells, size = cells_of(computation, schedule), computation.anchor.output.torch_dtype.itemsize
-    picoseconds = _packing(computation, schedule, cells, packed_once)
-    for step in plan_passes(computation, schedule):
-        picoseconds += Prices.launch * (1 + len(step.partials))
-        if step.has_anchor and schedule.direct:
-            picoseconds += _direct_pass(computation, schedule, cells, step, target, Prices())
-        elif step.has_anchor:
-            picoseconds += _product_pass(computation, schedule, cells, step, target, Prices())
-        else:
-            moved = [*step.stores, *(v for v in step.values if v in step.stored_before)]
-            picoseconds += Prices.sweep * size * sum(value.numel for value in moved)
-    return picoseconds / 1e9
+class CostModel:
+    """For one region. Planning the passes is most of the work, and schedules share them."""
+
+    def __init__(self, computation: Computation, target: Target) -> None:
+        self.computation, self.target = computation, target
+        self._plans: dict[Schedule, tuple[dict[int, Cells], list[Pass]] | IllegalSchedule] = {}
+
+    def _planned(
+        self, computation: Computation, schedule: Schedule
+    ) -> tuple[dict[int, Cells], list[Pass]]:
+        shape = shape_of_passes(schedule)
+        if shape not in self._plans:
+            try:
+                self._plans[shape] = cells_of(computation, shape), plan_passes(computation, shape)
+            except IllegalSchedule as reason:
+                self._plans[shape] = reason
+        if isinstance(plan := self._plans[shape], IllegalSchedule):
+            raise IllegalSchedule(str(plan))
+        return plan
+
+    def ms(self, schedule: Schedule) -> float:
+        """Raises IllegalSchedule if the schedule does not fit the region or the card."""
+        computation, target = self.computation, self.target
+        validate(schedule, computation)
+        computation = computation.behind_a_copy if schedule.parts > 1 else computation
+        cells, passes = self._planned(computation, schedule)
+        size = computation.anchor.output.torch_dtype.itemsize
+        picoseconds = _packing(computation, schedule, cells, False)
+        for step in passes:
+            picoseconds += Prices.launch * (1 + len(step.partials))
+            if step.has_anchor and schedule.direct:
+                picoseconds += _direct_pass(computation, schedule, cells, step, target, Prices())
+            elif step.has_anchor:
+                picoseconds += _product_pass(computation, schedule, cells, step, target, Prices())
+            else:
+                moved = [*step.stores, *(v for v in step.values if v in step.stored_before)]
+                picoseconds += Prices.sweep * size * sum(value.numel for value in moved)
+        picoseconds += (schedule.parts > 1) * schedule.parts * computation.anchor.numel * 8 * 0.2
+        return picoseconds / 1e9
 
 
 def _prologue_price(anchor: Convolution) -> float:
@@ -131,7 +153,7 @@ def _product_pass(
     target: Target,
     price: Prices,
 ) -> float:
-    anchor, tiles = computation.anchor, step.tile.programs
+    anchor, tiles = computation.anchor, step.tile.programs * schedule.parts
     size = anchor.output.torch_dtype.itemsize
     rows, columns = step.tile.block(Side.ROW), step.tile.block(Side.COLUMN)
     depth: float = math.ceil(anchor.depth * size / VECTOR_BYTES) * VECTOR_BYTES / size
@@ -143,6 +165,8 @@ def _product_pass(
         row_price = VECTOR_BYTES / size / packing.vector + price.mask * len(packing.masked)
         prologue = 0.0 if packing.image else tiles * rows * depth * _prologue_price(anchor)
 
+    depth /= schedule.parts
+    steps = 1
     if schedule.resident > 1:
         padded = math.ceil(depth / 16) * 16
         shared = (schedule.pipeline * rows + columns) * padded * size
@@ -155,7 +179,8 @@ def _product_pass(
     threads = 32 * schedule.warps
     registers = min(1.4 * rows * columns / threads + 24, 255)
     fits = min(target.shared_bytes // shared, REGISTERS_PER_MULTIPROCESSOR // (registers * threads))
-    programs_at_once = max(fits, 1)
+    each = math.ceil(tiles / schedule.resident / target.multiprocessors)
+    programs_at_once = max(min(fits, each), 1)
 
     left, right = (columns, rows) if schedule.swap else (rows, columns)
     warp_side = right * min(1, left / (16 * schedule.warps)) * (1 if left >= 64 else 0.5)
@@ -172,10 +197,13 @@ def _product_pass(
     interleaved = any(cell.size > 1 and not cell.merged for cell in list(cells.values())[-1:])
     per_byte = price.store + price.strided_store * interleaved
     stores = sum(value.numel for value in step.stores) * size * per_byte
-    waits = tiles * (price.wait / schedule.resident**0.5 + price.step_wait * padded / 32)
+    waits = tiles * (
+        price.wait / schedule.resident**0.5
+        + price.step_wait * steps * (0.5 + 3 / schedule.pipeline)
+    )
 
     # With several programs on a multiprocessor, one's tail runs under another's product.
     parts = [math.hypot(product, loads), tail, stores]
     overlapped = max(parts) + (sum(parts) - max(parts)) / programs_at_once**0.5
-    idle = max(target.multiprocessors / tiles * schedule.resident, 1)
+    idle = each * target.multiprocessors / tiles * schedule.resident
     return (overlapped + waits / programs_at_once) * idle

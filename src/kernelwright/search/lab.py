@@ -27,14 +27,20 @@ from kernelwright.judge.workers import (
 )
 from kernelwright.measure.floor import Floor, floor
 from kernelwright.measure.timer import NOT_CAPTURED
-from kernelwright.search.candidates import Candidate, is_library
+from kernelwright.search.baseline import anchor_alone, ms_around
+from kernelwright.search.candidates import ESTIMATE, Candidate, is_library, library_candidates
 from kernelwright.search.trials import describe_region
 from kernelwright.search.workshop import Workshop
 
 # Seconds after which a step counts as hung.
 COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 300.0, 300.0
 # When one of these changes, a candidate's name may mean other code.
-CANDIDATE_CODE = ("compiler/**/*.py", "runtime/device_functions.py", "search/candidates.py")
+CANDIDATE_CODE = (
+    "compiler/**/*.py",
+    "runtime/device_functions.py",
+    "search/candidates.py",
+    "search/baseline.py",
+)
 
 
 @functools.cache
@@ -97,6 +103,9 @@ class Lab:
         """Times with and without the host's share are never compared."""
         return self._stores[self._replays]
 
+    def libraries(self, region: Region) -> list[Candidate]:
+        return library_candidates(region, estimated=self._replays)
+
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
 
@@ -137,9 +146,13 @@ class Lab:
 
     def time(self, region: Region, candidate: Candidate, worker: Worker) -> Trial:
         timeout = LIBRARY_TIMEOUT if is_library(candidate.name) else TRIAL_TIMEOUT
-        given = self._arguments(region, candidate) | {"device_time": self._replays}
+        timed, added_ms = region, 0.0
+        if candidate.name == ESTIMATE:
+            timed, added_ms = anchor_alone(region), ms_around(region.computation, self.floor)
+        given = self._arguments(timed, candidate) | {"device_time": self._replays}
         try:
-            trial = Trial(candidate.name, "timed", *worker.call("time_program", timeout, **given))
+            ms, peak_bytes = worker.call("time_program", timeout, **given)
+            trial = Trial(candidate.name, "timed", ms + added_ms, peak_bytes)
         except WorkerStopped:
             raise
         except WorkerError as error:

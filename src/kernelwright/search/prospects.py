@@ -7,7 +7,7 @@ import math
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import Floor
-from kernelwright.search.candidates import Candidate, Proposer, is_library, library_candidates
+from kernelwright.search.candidates import Candidate, Proposer, is_library
 from kernelwright.search.lab import Lab
 from kernelwright.search.work import region_size
 
@@ -29,9 +29,9 @@ def converts_layout(region: Region, library: Candidate) -> bool:
     return ("channels_first" if is_channels_last else "channels_last") in library.name
 
 
-def baseline_name(region: Region) -> str | None:
+def baseline_name(lab: Lab, region: Region) -> str | None:
     """The library candidate that is nearest to what the model does without us."""
-    libraries = library_candidates(region)
+    libraries = lab.libraries(region)
     return min(libraries, key=lambda c: converts_layout(region, c)).name if libraries else None
 
 
@@ -55,7 +55,7 @@ class Prospect:
         self.steps = 0  # compilations and library trials that this search began
         self.is_heavy = self.is_admitted = self.is_closed = self.is_finished = False
 
-        libraries = library_candidates(region)
+        libraries = lab.libraries(region)
         if not lab.on_card and len(libraries) == 1:
             libraries = []  # there is no choice to make
         self.libraries = [each for each in libraries if each.name not in self.trials]

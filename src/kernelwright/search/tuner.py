@@ -129,7 +129,7 @@ class Tuner(Lab):
 
     def _has_baseline(self, region: Region) -> bool:
         """Where the nearest library candidate failed, another may stand in."""
-        was_tried = baseline_name(region) in self.store.trials(region.key)
+        was_tried = baseline_name(self, region) in self.store.trials(region.key)
         return was_tried and bool(self.ranked(region, library=True))
 
     def _settle(self, region: Region, guess: bool, deadline: float) -> Settlement:

@@ -14,7 +14,7 @@ from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_num
 from kernelwright.compiler.codegen.lengths import Lengths, follows_length, lengths_of
 from kernelwright.compiler.codegen.product import ProductKernel, tile_lanes
 from kernelwright.compiler.codegen.tail import Memory, Place, Tail
-from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer
+from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer, reach_in_bytes
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
 from kernelwright.compiler.graph.ir import (
     Computation,
@@ -34,6 +34,7 @@ from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.runtime.program import Program
 
 ELEMENTS_PER_WARP = 512  # in a sweep: 16 to a thread keeps enough loads in flight
+MOST_PREFETCHED_BYTES = 2**23
 EXACT_SUMMARY = (
     "Merged outputs multiply some inputs by zero, which would spread NaN and infinity. If the "
     "image holds any, this does the previous kernel's work again, slowly, and skips those products."
@@ -56,16 +57,19 @@ def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> P
     """
     computation, anchor = region.computation, region.computation.anchor
     validate(schedule, computation)
+    computation = computation.behind_a_copy if schedule.parts > 1 else computation
     lengths = lengths_of(computation) if region.varies and anchor.output.shape[0] > 1 else None
     packed_once &= anchor.columns not in (anchor.rows, *(v.tensor for v in computation.operands))
     passes = plan_passes(computation, schedule)
-    memory, outputs = _allocate(computation, passes, region.sliced_output)
+    memory, outputs = _allocate(computation, passes, region.sliced_output, schedule.parts)
+    cold = [memory.inputs[name] for name in _small_weights(computation) if schedule.prefetch]
 
     def write(wide: bool) -> tuple[Factors, list[Launch]]:
         names = Names()
 
         def new(role: str) -> Writer:
-            return Writer(names.fresh(f"{program_name(region)}_{role}"), wide, lengths)
+            name = names.fresh(f"{program_name(region)}_{role}")
+            return Writer(name, wide, lengths, schedule.overlap, cold)
 
         return _write_kernels(region, schedule, passes, memory, new, packed_once)
 
@@ -89,8 +93,16 @@ def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> P
     return Program(name, f"{pack}\n\n{source}", kernels, packed.spec, position)
 
 
+def _small_weights(computation: Computation) -> list[str]:
+    """The inputs that the layer before is unlikely to have left in the cache, if they fit there."""
+    anchor, specs = computation.anchor, computation.inputs
+    vectors = [each.tensor for each in computation.operands if each.numel < anchor.numel]
+    names = dict.fromkeys([anchor.columns, *vectors])
+    return [name for name in names if reach_in_bytes(specs[name]) <= MOST_PREFETCHED_BYTES]
+
+
 def _allocate(
-    computation: Computation, passes: Sequence[Pass], sliced: int | None
+    computation: Computation, passes: Sequence[Pass], sliced: int | None, depth_parts: int
 ) -> tuple[Memory, list[Buffer]]:
     anchor, names = computation.anchor, Names([*computation.inputs, "torch"])
     inputs = {name: Buffer(name, spec) for name, spec in computation.inputs.items()}
@@ -104,6 +116,11 @@ def _allocate(
         buffer = Buffer(names.fresh(name), TensorSpec.dense((value.numel * copies,), dtype))
         return Place(buffer, dense_terms(value.spans, anchor.memory_order))
 
+    if depth_parts > 1:
+        length = -(-anchor.numel // 4) * 4  # each part starts on 16 bytes
+        buffer = Buffer(names.fresh("parts"), TensorSpec.dense((depth_parts * length,), "float32"))
+        terms = dense_terms(anchor.spans, anchor.memory_order)
+        memory.places[anchor] = [Place(buffer, terms, depth_parts)]
     for step in passes:
         for group in step.partials:
             parts = step.tile.parts(group[0])

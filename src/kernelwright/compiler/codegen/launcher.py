@@ -60,8 +60,9 @@ def launch_lines(
             *(buffer.name for buffer in launch.buffers),
             *[LENGTH] * (INTEGER in kernel.dtypes),
         ]
-        options = f"num_warps={kernel.warps}, num_stages={kernel.stages}"
-        lines.append(f"{kernel.name}[({launch.programs},)]({', '.join(given)}, {options})")
+        lines.append(
+            f"{kernel.name}[({launch.programs},)]({', '.join(given)}, {kernel.options_text})"
+        )
         later = {*inputs, *outputs, *(b for after in launches[index + 1 :] for b in after.buffers)}
         spent = [buffer.name for buffer in launch.buffers if buffer not in later]
         if spent and launch is not launches[-1]:

@@ -144,12 +144,36 @@ class ProductKernel:
             order = [*self.lane_order[self.sides[1]], *self.lane_order[self.sides[0]]]
             dims = [dim for side in self.sides for dim in self.lane_order[side]]
             product = as_tile(writer, acc, dims, self.tile, reshape=len(dims) > 2)
+            if schedule.parts > 1:
+                [place] = self.memory.places[self.computation.anchor]
+                writer.line(
+                    f"{writer.pointer(place.buffer)} += {self._part()} * {place.part_stride}"
+                )
             Tail(self.step, self.memory, indexer, order).write({self.computation.anchor: product})
+        programs = multiple(programs, schedule.parts)
         return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
+
+    def _part(self) -> str:
+        return self.writer.let("part", digit_of(self.writer.program_id(), 1, self.schedule.parts))
+
+    def _depth_range(self, size: int) -> str:
+        """The program's share of the depth, in whole steps."""
+        if (parts := self.schedule.parts) == 1:
+            return f"0, {self.depth}"
+        if not self.depth.isdigit():
+            raise IllegalSchedule("phases that differ in depth cannot be cut into parts")
+        share = -(-int(self.depth) // (size * parts)) * size
+        if share * (parts - 1) >= int(self.depth):
+            raise IllegalSchedule("the depth is too short for so many parts")
+        first = self.writer.let("first", f"{self._part()} * {share}")
+        if share * parts == int(self.depth):
+            return f"{first}, {first} + {share}"
+        return f"{first}, tl.minimum({first} + {share}, {self.depth})"
 
     def _split_program(self, row_programs: Count) -> tuple[str, Count]:
         """Neighbouring programs share the larger factor, so that it leaves memory only once."""
-        writer, program = self.writer, self.writer.program_id()
+        writer = self.writer
+        program = writer.let("tile", digit_of(writer.program_id(), self.schedule.parts, None))
         others = [d for side in (Side.BOTH, Side.COLUMN) for d in self.tile.dims if d.side == side]
         # Phases share their input. Batches of weights share nothing, and so vary slowest.
         batches = [dim for dim in others if dim.side == Side.BOTH and not self.cells]
@@ -343,7 +367,7 @@ class ProductKernel:
         if not weights:
             deepest = self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
             size = self._step_size(deepest)
-            with self.writer.block(f"for k0 in range(0, {self.depth}, {size}):"):
+            with self.writer.block(f"for k0 in range({self._depth_range(size)}, {size}):"):
                 multiply({side: self._load(side, starts[side], "k0", size) for side in self.sides})
 
     def _add_non_finite(self, acc: str, starts: dict[Side, str]) -> None:

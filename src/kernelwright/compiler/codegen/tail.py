@@ -30,6 +30,11 @@ class Place:
 
     buffer: Buffer
     terms: tuple[Term, ...]
+    parts: int = 1  # the value is the sum of this many, which divide the buffer evenly
+
+    @property
+    def part_stride(self) -> int:
+        return self.buffer.spec.numel // self.parts
 
 
 @dataclass(frozen=True)
@@ -93,12 +98,17 @@ class Tail:
         return known[root]
 
     def _load(self, value: Value, place: Place, where: Locator) -> str:
+        pointer = self.writer.pointer(place.buffer)
+        starts = (total([pointer, part * place.part_stride]) for part in range(place.parts))
+        parts = [self._load_from(start, value, place, where) for start in starts]
+        return self.writer.let(value.name, " + ".join(parts))
+
+    def _load_from(self, pointer: str, value: Value, place: Place, where: Locator) -> str:
         dims = [dim for dim in where.dims_of(value.spans) if dim.block > 1]
         mask, offset = where.bounds(value.spans), where.offset(place.terms)
         if dims and any(term.wraps for term in place.terms):  # it may not vary along all of them
             offset = total([offset, f"tl.zeros({self._shape(dims)}, tl.int32)"])
         offset = self.writer.let(f"{place.buffer.name}_at", offset)
-        pointer = self.writer.pointer(place.buffer)
         if dims and len(self.vector_dims) > 1:
             width = where.vector_width(place.terms, value.spans, place.buffer.widest_vector)
             load = f"load_flat({pointer}, {offset}, {width}{masked(mask)})"

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES
-from kernelwright.runtime.program import INTEGER, Kernel, device_function_names
+from kernelwright.runtime.program import INTEGER, OVERLAP, Kernel, device_function_names
 
 # Masked lanes run a little past a tensor's end, so 64-bit offsets start short of 2**31.
 LARGEST_32_BIT_REACH = 2**31 - 2**24
@@ -36,8 +36,17 @@ class Launch:
 
 
 class Writer:
-    def __init__(self, name: str, wide: bool, lengths: Lengths | None) -> None:
-        self.name = name
+    """A kernel that ``overlaps`` the one before it prefetches what it reads of ``cold``."""
+
+    def __init__(
+        self,
+        name: str,
+        wide: bool,
+        lengths: Lengths | None,
+        overlaps: bool = False,
+        cold: Sequence[Buffer] = (),
+    ) -> None:
+        self.name, self.overlaps, self.cold = name, overlaps, cold
         self.wide = wide  # all index arithmetic is 64-bit
         self.lengths = lengths  # of the first axis, if it varies
         self.names = Names(["tl", "triton", "float", "range", LENGTH, *device_function_names()])
@@ -100,11 +109,18 @@ class Writer:
             decorator += f'(do_not_specialize=["{LENGTH}"])'
             parameters, dtypes = [*parameters, LENGTH], (*dtypes, INTEGER)
             lines = [f"    {LENGTH} = {LENGTH}.to(tl.int64)"] * self.wide + lines
+        if self.overlaps:
+            read = [(self._pointers[b], b.spec) for b in self.cold if b in self._pointers]
+            early = [f"    prefetch({pointer}, {reach_in_bytes(spec)})" for pointer, spec in read]
+            lines = [*early, "    await_previous_kernel()", *lines]
         header = f"{decorator}\ndef {self.name}({', '.join(parameters)}):"
         source = "\n".join([header, f"    {docstring}", *lines]) + "\n"
-        return Launch(
-            Kernel(self.name, source, dtypes, warps, stages), programs, (*self._pointers,)
-        )
+        kernel = Kernel(self.name, source, dtypes, warps, stages, flags=(OVERLAP,) * self.overlaps)
+        return Launch(kernel, programs, (*self._pointers,))
+
+
+def reach_in_bytes(spec: TensorSpec) -> int:
+    return spec.reach * spec.torch_dtype.itemsize
 
 
 def grouped(expression: str) -> str:

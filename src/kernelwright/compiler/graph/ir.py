@@ -6,9 +6,10 @@ are the same operation, and reshapes vanish. A few spare axes, along which the a
 take the dimensions that an operand adds.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from kernelwright.base.tensors import TensorSpec
@@ -172,7 +173,7 @@ class Computation:
     results: tuple[Result, ...]
     tf32: bool
 
-    @property
+    @functools.cached_property
     def values(self) -> list[Value]:
         return ancestry(result.value for result in self.results)
 
@@ -182,6 +183,14 @@ class Computation:
         prologue = getattr(self.anchor, "prologue", None)
         values = [*self.values, *ancestry([prologue] if prologue else [])]
         return [value for value in values if isinstance(value, Operand)]
+
+    @functools.cached_property
+    def behind_a_copy(self) -> "Computation":
+        """With a copy in place of the anchor among the results, so that the two can lie apart."""
+        anchor = self.anchor
+        copy = Map("whole", anchor.spans, (anchor,), anchor.space, "{0}")
+        results = (replace(r, value=copy) if r.value is anchor else r for r in self.results)
+        return replace(self, results=tuple(results))
 
 
 def ancestry(

@@ -116,6 +116,7 @@ class Draft:
         warps: int = 4,
         stages: int = 1,
         dtypes: Mapping[str, str] | None = None,  # of parameters that are not named after a buffer
+        flags: tuple[str, ...] = (),
     ) -> Kernel:
         text, name = "\n".join(_indented(body, 1)), f"{self.name}_{role}"
         known = {name: spec.dtype for name, spec in self.specs.items()} | dict(dtypes or {})
@@ -124,16 +125,14 @@ class Draft:
         header = f"@triton.jit\ndef {name}({', '.join(f'{each}_ptr' for each in parameters)}):"
         docstring = "\n    ".join(textwrap.wrap(f'"""{summary}"""', 92))
         source = f"{header}\n    {docstring}\n{text}\n"
-        kernel = Kernel(name, source, tuple(known[each] for each in parameters), warps, stages)
+        types = tuple(known[each] for each in parameters)
+        kernel = Kernel(name, source, types, warps, stages, flags=flags)
         self._parameters[kernel] = parameters
         return kernel
 
-    def call(
-        self, kernel: Kernel, programs: int, given: Mapping[str, str] | None = None, extra: str = ""
-    ) -> str:
+    def call(self, kernel: Kernel, programs: int, given: Mapping[str, str] | None = None) -> str:
         passed = ", ".join((given or {}).get(each, each) for each in self._parameters[kernel])
-        options = f"num_warps={kernel.warps}, num_stages={kernel.stages}{extra}"
-        return f"{kernel.name}[({programs},)]({passed}, {options})"
+        return f"{kernel.name}[({programs},)]({passed}, {kernel.options_text})"
 
     def launch(
         self, role: str, summary: str, body: Lines, programs: int, warps: int = 4, stages: int = 1

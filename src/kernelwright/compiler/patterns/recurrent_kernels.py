@@ -16,7 +16,7 @@ from kernelwright.compiler.codegen.writer import all_of, masked
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
 from kernelwright.compiler.patterns.pattern import Choice, Pattern
 from kernelwright.compiler.patterns.products import Matrix, product_loop, tile_indices
-from kernelwright.runtime.program import Kernel, Program
+from kernelwright.runtime.program import COOPERATIVE, Kernel, Program
 
 EMPTY = 0x7FFFFFFF  # a NaN, and the largest int32. Writers turn it into the NaN below it.
 _GATES = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "a", "rnn_relu": "a"}
@@ -163,11 +163,11 @@ def write_recurrence(
         if not split.exchanges:
             draft.lines.append(draft.call(steps, split.programs, given))
             continue
-        together = ", launch_cooperative_grid=stride > 1"
+        call = draft.call(steps, split.programs, given | {"ticks": "ticks[tick:]"})
         draft.lines += [
             f"exchange.fill_({EMPTY:#x})",
             "for tick in range(len(ticks) - 1):",
-            [draft.call(steps, split.programs, given | {"ticks": "ticks[tick:]"}, together)],
+            [call.replace(f"{COOPERATIVE}=True", f"{COOPERATIVE}=stride > 1")],
         ]
     return draft.finish([["out", *finals][index] for index in returned])
 
@@ -350,4 +350,5 @@ def _steps_kernel(draft: Draft, split: Split) -> Kernel:
         *(f"tl.store({s}n_ptr + lane * {plane} + own, {s}, mask=is_own)" for s in states),
     ]
     summary = f"All steps of {split.lanes} {n.cell} lane(s), in {split.parts} part(s) each."
-    return draft.kernel("steps", summary, body, split.warps, 1, {"ticks": "int32"})
+    flags = (COOPERATIVE,) * split.exchanges
+    return draft.kernel("steps", summary, body, split.warps, 1, {"ticks": "int32"}, flags)

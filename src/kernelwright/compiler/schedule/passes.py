@@ -1,5 +1,6 @@
 """Splits a region into passes. A pass ends only where a value needs results from other tiles."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,13 @@ from kernelwright.compiler.graph.ir import (
 )
 from kernelwright.compiler.schedule.cells import cells_of
 from kernelwright.compiler.schedule.schedule import Schedule
-from kernelwright.compiler.schedule.tile import Side, Tile, product_tile, sweep_tile
+from kernelwright.compiler.schedule.tile import (
+    SMALLEST_PRODUCT_SIDE,
+    Side,
+    Tile,
+    product_tile,
+    sweep_tile,
+)
 
 MOST_PADDING = 1.5  # what holding a reduction whole may add to the product's work
 LEAST_PARTIAL_GAIN = 4  # below this, partial results are hardly smaller than their source
@@ -37,7 +44,7 @@ class Pass:
     partials: tuple[tuple[Reduce, ...], ...]  # a reduction, then any centred on it
     finishes: tuple[Value, ...] = ()  # results that are maps of one such group, as a mean is
 
-    @property
+    @functools.cached_property
     def values(self) -> list[Value]:
         """All that it reads or computes."""
         sinks = [*self.stores, *(reduction for group in self.partials for reduction in group)]
@@ -55,9 +62,28 @@ def _realm(value: Value, anchor: Anchor) -> Realm:
     return value.space, frozenset(varying)
 
 
+def shape_of_passes(schedule: Schedule) -> Schedule:
+    """A schedule with the same cells and passes, and none of the steps that leave those alone."""
+    return Schedule(
+        (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE),
+        merge=schedule.merge,
+        split=schedule.split,
+        recompute=schedule.recompute,
+        sweep=schedule.sweep,
+        direct=schedule.direct,
+        parts=min(schedule.parts, 2),
+    )
+
+
 def plan_passes(computation: Computation, schedule: Schedule) -> list[Pass]:
+    """With ``parts``, the computation must be one ``behind_a_copy``."""
     stored: set[Value] = set()
     passes = []
+    if schedule.parts > 1:
+        anchor = computation.anchor
+        alone = _Planner(computation, schedule, frozenset(), [anchor], _realm(anchor, anchor))
+        passes.append(Pass(alone.tile([], [], [anchor]), True, frozenset(), (anchor,), ()))
+        stored.add(anchor)
     while pending := [r.value for r in computation.results if r.value not in stored]:
         live = [v for v in ancestry(pending, stored.__contains__) if v not in stored]
         realms = (_realm(value, computation.anchor) for value in live if value.space is not None)
@@ -113,7 +139,7 @@ class _Planner:
         if not sinks:
             return None
         used = ancestry(sinks, self.stored.__contains__)
-        tile = self._tile([r for r in self.local if r in used], self.partial, sinks)
+        tile = self.tile([r for r in self.local if r in used], self.partial, sinks)
         finishes = tuple(v for v in dict.fromkeys(pending) if any(is_map_of(v, g) for g in groups))
         has_anchor = self.anchor in used and self.has_anchor
         return Pass(tile, has_anchor, self.stored, tuple(stores), groups, finishes)
@@ -141,14 +167,14 @@ class _Planner:
     def _place(self, reduction: Reduce) -> bool:
         """Make the reduction local and say so, or else make it partial or leave it for later."""
         try:
-            tile = self._tile([*self.local, reduction], self.partial)
+            tile = self.tile([*self.local, reduction], self.partial)
             if self._worth_holding(tile, reduction):
                 self.local.append(reduction)
                 return True
         except IllegalSchedule:
             pass
         try:
-            tile = self._tile(self.local, [*self.partial, reduction])
+            tile = self.tile(self.local, [*self.partial, reduction])
         except IllegalSchedule:
             return False
         gain = reduction.length / tile.parts(reduction)
@@ -164,7 +190,7 @@ class _Planner:
         padding = math.prod(dim.block / dim.size for dim in rows)
         return not self.has_anchor or padding <= MOST_PADDING
 
-    def _tile(
+    def tile(
         self, local: list[Reduce], partial: list[Reduce], sinks: list[Value] | None = None
     ) -> Tile:
         domain, loads = self._domain([*local, *partial] if sinks is None else sinks)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, fields, replace
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.ir import Computation, Convolution
 
+MOST_PARTS = 16
+OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -24,6 +27,9 @@ class Schedule:
     sweep: int = 2048  # elements per program in the passes after the anchor's
     unpacked: bool = False  # a convolution reads its image in place, with masks for the padding
     direct: bool = False  # a depthwise convolution is computed tap by tap, without tensor cores
+    parts: int = 1  # programs that share a tile's depth; the tail then runs in a pass of its own
+    overlap: bool = False  # each kernel is launched while the one before it still runs
+    prefetch: bool = False  # meanwhile it asks for its weights
 
     def steps(self) -> list[str]:
         steps = []
@@ -72,6 +78,10 @@ def validate(schedule: Schedule, computation: Computation) -> None:
         raise IllegalSchedule("pipeline must be from 1 to 8, and resident from 1 to 64")
     if not _is_power_of_two(schedule.sweep, 16, 16384):
         raise IllegalSchedule("sweep must be a power of two from 16 to 16384")
+    if not 1 <= schedule.parts <= MOST_PARTS:
+        raise IllegalSchedule(f"parts must be from 1 to {MOST_PARTS}")
+    if schedule.parts > 1 and (schedule.direct or schedule.merge or schedule.resident > 1):
+        raise IllegalSchedule("parts excludes direct, merge and resident")
     if not isinstance(anchor, Convolution):
         if schedule.merge or schedule.unpacked or schedule.direct:
             raise IllegalSchedule("merge, unpacked and direct are steps of a convolution")

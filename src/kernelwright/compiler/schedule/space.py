@@ -11,6 +11,7 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
 
 MOST_ACCUMULATORS = 128  # per thread; more would spill
+MOST_SHORT_PROGRAMS = 600
 SHALLOW = 320  # depth up to which the weights may stay resident
 CHANNELS_PER_THREAD = 8  # one 16-byte load of a 16-bit image
 MOST_DIRECT_ACCUMULATORS = 64  # pixels and weights need registers beside them
@@ -57,6 +58,30 @@ def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Sc
         yield Schedule(tile, warps, stages, merge=merge, pack_weight=pack_weight, direct=True)
 
 
+def _short_points(computation: Computation) -> Iterator[Schedule]:
+    """For a product too small to fill a card with large tiles: its time is that of one program."""
+    anchor = computation.anchor
+    least = 32 if computation.tf32 else 64
+    sides = (16, 32, 64, 128)
+    shapes = itertools.product(sides, sides, (1, 2, 4, 8, 16), ((least, 4), (2 * least, 4)))
+    for positions, channels, parts, (depth, stages) in shapes:
+        programs = anchor.numel * parts / (positions * channels)
+        if programs > MOST_SHORT_PROGRAMS or (parts > 1 and anchor.depth < 4 * least * parts):
+            continue
+        warps = 8 if positions * channels > 8192 else 4
+        tile, swap = (positions, channels, depth), positions < 64 <= channels
+        schedule = Schedule(tile, warps, stages, swap, parts=parts)
+        yield from _ways_to_read(computation, schedule)
+
+
+def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
+    yield schedule
+    if _may_stay_unpacked(computation) and not schedule.merge:
+        yield replace(schedule, unpacked=True)
+        if computation.tf32:  # tensor cores then stream the weights
+            yield replace(schedule, unpacked=True, pack_weight=True)
+
+
 def starting_points(computation: Computation) -> Iterator[Schedule]:
     """Not all are legal: generating one tells."""
     anchor = computation.anchor
@@ -79,9 +104,9 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
     for merge, (tile, warps), swap, resident, recompute, pack in choices:
         stages = 2 if resident > 1 else 3
         schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
-        yield schedule
-        if _may_stay_unpacked(computation) and not merge:
-            yield replace(schedule, unpacked=True)
+        yield from _ways_to_read(computation, schedule)
+    if _uses_tensor_cores(computation):
+        yield from _short_points(computation)
 
 
 def _may_stay_unpacked(computation: Computation) -> bool:
