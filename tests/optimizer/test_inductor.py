@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import kernelwright as kw
+from kernelwright.optimizer import rewrite
 from kernelwright.optimizer.planner import Planner
-from tests.optimizer.models import Encoder, Mlp, Pair, generated, images, rows, tokens
+from tests.optimizer.models import Encoder, Mlp, Pair, Residual, generated, images, rows, tokens
 
 
 @pytest.fixture
@@ -73,3 +74,17 @@ def test_sizes_that_vary(with_inductor):
     with torch.compiler.set_stance("fail_on_recompile"):
         for sizes in ((2, 4), (6, 12), (5, 7)):
             pair.planned(*tokens(*sizes))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_buffers_of_all_batch_norms_are_updated_together(compiled, device, request):
+    if compiled:
+        request.getfixturevalue("with_inductor")
+        request.getfixturevalue("monkeypatch").setattr(rewrite, "FEW_LEFTOVERS", -1)
+    pair = Pair.of(Residual().to(device), images().to(device), budget=0)
+    [function] = plan_of(pair).functions
+    assert (function.count("torch._foreach_"), function.count("aten.copy_")) == (2, 0)
+    assert "_compiled(" in function or not compiled
+    for _ in range(3):
+        pair.planned(images().to(device))
+    torch.testing.assert_close(pair.fast.state_dict(), pair.eager.state_dict())

@@ -73,7 +73,10 @@ def _needs_stages(module: GraphModule, inputs: list[Any]) -> bool:
 
 
 def _stages(module: GraphModule, inputs: list[Any], form: Form, omissions: list[str]) -> None:
-    def record(stage: GraphModule, *_: Any, **__: Any) -> Any:
+    def record(stage: GraphModule, *_: Any, **keywords: Any) -> Any:
+        for at, node in enumerate(stage.graph.find_nodes(op="placeholder")):
+            is_static = at in keywords["static_input_idxs"]
+            node.meta["is_weight"] = is_static and not keywords.get("is_backward")
         key = stage_key(stage)
         form.stages[key] = None
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +24,7 @@ from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import COMPILE, EAGER, Evidence, Guards, Operator, Plan
 from kernelwright.optimizer.rewrite import leftovers, needs_inductor, rewritten
+from kernelwright.optimizer.updates import joint_updates
 from kernelwright.runtime.dispatch import count_hooks
 from kernelwright.runtime.edits import CHANNELS_LAST
 from kernelwright.runtime.program import Program
@@ -61,10 +63,21 @@ def _waits(node: Node) -> bool:
     return is_solver or not WAITING.isdisjoint(getattr(node.target, "tags", ()))
 
 
-def _can_replay(form: Form) -> bool:
+def _can_replay(form: Form, backward: bool = False) -> bool:
     """A replay repeats the card's work alone, on copies of every input that is no weight."""
-    if len(form.stages) != 1 or not (aten := next(iter(form.stages.values()))):
+    atens = [aten for aten in form.stages.values() if aten and _is_work_of_the_card(aten)]
+    if not len(atens) == len(form.stages) == 1 + backward:
         return False
+    return not backward or all(map(_passes_only_tensors, atens))
+
+
+def _passes_only_tensors(aten: AtenGraph) -> bool:
+    passed = [*aten.graph.find_nodes(op="placeholder"), *aten.graph.output_node().all_input_nodes]
+    values = [node.meta.get("val") for node in passed]
+    return all(type(value) is FakeTensor and value.numel() for value in values)
+
+
+def _is_work_of_the_card(aten: AtenGraph) -> bool:
     for node in aten.graph.nodes:
         tensors = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, torch.Tensor)]
         if any(t.device != aten.device for t in tensors) and "scalar" not in node.meta:
@@ -174,11 +187,14 @@ class Planner:
         graphs = {key: self._entry(self.capture.graphs[key], forms[key], draft) for key in forms}
         atens = [aten for form in forms.values() for aten in form.stages.values() if aten]
         updates = any(operation(node) == "copy_" for aten in atens for node in aten.graph.nodes)
-        on_card = self.job.on_card and not self.job.backward
+        job = self.job
+        on_card = job.on_card and not (job.backward and job.sizes)
         guards = replace(
             self.guards,
             updates_inputs=updates and bool(draft.functions),
-            replayed=tuple(key for key, form in forms.items() if on_card and _can_replay(form)),
+            replayed=tuple(
+                k for k, form in forms.items() if on_card and _can_replay(form, job.backward)
+            ),
         )
         used = {edit for form in forms.values() for edit in form.edits if draft.functions}
         return Plan(
@@ -205,7 +221,8 @@ class Planner:
             # Beside the interpreter speed means nothing, so the rest need not be compiled.
             if not (sites or (key == WHOLE and (is_interpreted or constant))):
                 continue
-            rest = [node for node in leftovers(aten, sites) if node not in constant]
+            apart = constant | joint_updates(aten, sites).nodes
+            rest = [node for node in leftovers(aten, sites) if node not in apart]
             compiled = not is_interpreted and (key != WHOLE or needs_inductor(rest))
             operators = {site: self._operator(site, draft, compiled, constant) for site in sites}
             try:

@@ -62,7 +62,7 @@ def _dispatcher(plan: Plan) -> list[str]:
     if plan.guards.sizes:
         keywords["sizes"] = f"Sizes(**{plan.guards.sizes!r})"
     if plan.guards.replayed:
-        keywords["replayer"] = "Replayer"
+        keywords["replayer"] = "StepReplayer" if plan.guards.backward else "Replayer"
     guards = [f"    {name}={code}," for name, code in keywords.items()]
     table = ["    {", *graphs, "    },"] if graphs else ["    {},"]
     return [f"Dispatcher(  # {plan.name}; evidence: {plan.evidence}", *table, *guards, "),"]
@@ -75,6 +75,7 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     kernels = [kernel.source for program in programs for kernel in program.kernels]
     files = [*RUNTIME_FILES, *runtime_files]
     files += ["replay.py"] * any(plan.guards.replayed for plan in plans)
+    files += ["step_replay.py"] * any(p.guards.replayed and p.guards.backward for p in plans)
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
     imports = {statement for name in files for statement in _included(name)[0]}
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())

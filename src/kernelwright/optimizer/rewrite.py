@@ -17,6 +17,7 @@ from kernelwright.compiler.graph.printer import Printer, as_tuple
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.graph.symbolic import expression, named_symbols
 from kernelwright.optimizer.plan import Operator
+from kernelwright.optimizer.updates import Updates, joint_updates
 
 # Leftovers this few and small, such as a batch norm's counter, cost less than entering Inductor.
 FEW_LEFTOVERS, SMALL_LEFTOVER = 6, 4096
@@ -87,6 +88,8 @@ def rewritten(
     for node in inputs:
         printer.name(node, _short_name(node))
     last, kept = {site.nodes[-1]: site for site in operators}, set(leftovers(aten, operators))
+    updates = Updates() if order is None else joint_updates(aten, operators)
+    kept -= updates.nodes
     sizes = {s: printer.text(node) for s, node in named_symbols(aten.graph).items()}
     folding, steps, packed = list[_Step](), list[_Step](), list[str]()
     written = {
@@ -115,14 +118,24 @@ def rewritten(
             (folding if node in constant else steps).append(step)
 
     results = aten.graph.output_node()
-    returned = as_tuple(map(printer.text, results.args[0]))  # type: ignore[arg-type]
+    returned = [*map(printer.text, results.args[0])]  # type: ignore[arg-type]
     read = dict.fromkeys(source for step in steps for source in step.used)
     made = [node for node in read if node in constant and node.op != "placeholder"]
-    body = _body(printer, steps, {*inputs, *made, *results.all_input_nodes}, options is None)
+    alive = {*inputs, *made, *results.all_input_nodes, *updates.copies.values()}
+    body = _body(printer, steps, alive, options is None)
     constants = [*map(printer.text, made), *packed]
-    source = printer.function(_NAME, inputs, body, returned, constants)
+    source = ""
     if options is not None:
-        source = f"@torch.compile(dynamic=False, fullgraph=True, options={options})\n{source}"
+        source = f"@torch.compile(dynamic=False, fullgraph=True, options={options})\n"
+    if source and updates.nodes:  # Inductor would make a kernel of each update again
+        handed = as_tuple([*returned, *map(printer.text, updates.copies.values())])
+        source += printer.function(f"{_NAME}_compiled", inputs, body, handed, constants) + "\n\n"
+        given = [*map(printer.text, inputs), *constants]
+        returned = [printer.names.fresh("result") for _ in returned]
+        names = ", ".join([*returned, *map(printer.text, updates.copies.values())])
+        body = [f"[{names}] = {_NAME}_compiled({', '.join(given)})"]
+    body += updates.lines(printer)
+    source += printer.function(_NAME, inputs, body, as_tuple(returned), constants)
     folded: tuple[int, ...] = ()
     if constants:
         body = _body(printer, folding, {*inputs, *made}, frees=True)
@@ -132,7 +145,7 @@ def rewritten(
         sources = {node for step in folding for node in step.used}
         folded = tuple(index for index, node in enumerate(inputs) if node in sources)
     name = f"graph_{digest(source)[:8]}"
-    return Rewritten(name, source.replace(f"def {_NAME}", f"def {name}"), folded)
+    return Rewritten(name, re.sub(rf"(?<=def |\] = ){_NAME}", name, source), folded)
 
 
 def _allocation(printer: Printer, cat: Node) -> str:

@@ -209,6 +209,9 @@ class Dispatcher:
         if (planned := self.graphs.get(key)) is None:
             return module.forward, False
         self._recurs |= any("kernelwright.recurrent" in str(n.target) for n in module.graph.nodes)
+        if isinstance(planned, Staged) and self.backward and key in self.replayed:
+            self.replays.append(self.replayer(lambda: key in self.replayed))
+            return planned.compiled(module, inputs, self.replays[-1])
         frozen, is_planned = None, True
         if isinstance(planned, Staged):
             order = list(range(len(inputs)))

@@ -41,6 +41,7 @@ def through_stages(
     edits: Sequence[str],
     options: Mapping[str, Any],
     compile_stage: Callable[..., Any] | None = None,
+    replayer: Any = None,
 ) -> Callable[..., Any]:
     """Inductor's way with a graph, with ``compile_stage`` in place of its last step."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -48,16 +49,21 @@ def through_stages(
     device = main_device(tensors_in(inputs)) or torch.device("cpu")
     # Training loops leave autocast before the backward pass, and may want to run that pass twice.
     settings: dict[str, Any] = {"backward_pass_autocast": "off", "donated_buffer": False}
-    if compile_stage:
-        # That cache does not know of the swap, and would hand its result to anyone.
+    if compile_stage or replayer:
+        # That cache knows of neither, and would hand its result to anyone.
         settings |= {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+    if compile_stage:
         options = {"fallback_random": True}  # any other could change the stages themselves
 
     def last_step(*args: Any, **keywords: Any) -> Any:
         context = torch._guards.TracingContext.try_get()
         if context and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # a later retain_graph takes None for some
-        return (compile_stage or compile_fx_inner)(*args, **keywords)
+        stage = (compile_stage or compile_fx_inner)(*args, **keywords)
+        if not replayer:
+            return stage
+        weights = frozenset(keywords["static_input_idxs"])
+        return replayer.wrapped(stage, keywords.get("is_backward", False), weights)
 
     with torch._functorch.config.patch(settings), narrowing(edits, device.type):
         return compile_fx(edited(module, edits), inputs, last_step, dict(options))  # type: ignore[return-value]
@@ -76,7 +82,9 @@ class Staged:
     ) -> None:
         self.stages, self.options, self.edits, self.compiles = stages, options, edits, compiles
 
-    def compiled(self, module: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, bool]:
+    def compiled(
+        self, module: torch.fx.GraphModule, inputs: list[Any], replayer: Any = None
+    ) -> tuple[Any, bool]:
         """The compiled graph, and whether all of its stages were planned."""
         from torch._inductor.compile_fx import compile_fx_inner
 
@@ -93,7 +101,7 @@ class Staged:
                 return compile_fx_inner(swapped, values, **keywords)
 
         swap = compile_stage if self.stages else None
-        return through_stages(module, inputs, self.edits, self.options, swap), all(known)
+        return through_stages(module, inputs, self.edits, self.options, swap, replayer), all(known)
 
 
 def _traced_like(stage: torch.fx.GraphModule, function: Any, values: Any) -> torch.fx.GraphModule:
