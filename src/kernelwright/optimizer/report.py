@@ -15,7 +15,7 @@ from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import EAGER
 from kernelwright.optimizer.planner import Planner
 from kernelwright.runtime.edits import CHANNELS_LAST
-from kernelwright.search.candidates import is_library
+from kernelwright.search.candidates import ESTIMATE, is_library
 from kernelwright.search.lab import software
 from kernelwright.search.tuner import Tuner
 
@@ -102,6 +102,7 @@ def _searched(region: Region, tuner: Tuner) -> dict[str, Any]:
     faults = ("wrong", "failed", "timeout", "crashed")
     return {
         "fastest_ms": fastest,
+        "library_is_estimated": any(trial.candidate == ESTIMATE for trial in trials),
         "trials": dict(Counter(trial.outcome for trial in trials)),
         "failures": {
             t.candidate: f"{t.outcome}: {t.detail}" for t in trials if t.outcome in faults
