@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Trial
@@ -12,8 +12,8 @@ from kernelwright.compiler.codegen.generate import generate, program_name
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.patterns.pattern import Pattern, choice_name
-from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Pattern, choice_name
+from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
 from kernelwright.compiler.schedule.space import neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
 from kernelwright.search.baseline import anchor_alone
@@ -102,7 +102,9 @@ class Proposer:
         self._turn = itertools.count()
         self._around: dict[str, Iterator[Schedule]] = {}
         self._seen: set[tuple[Kernel, ...]] = set()
-        self._choices = region.choices(target) if isinstance(region, Pattern) else []
+        self._overlap = target.capability >= OVERLAPS_FROM
+        choices = region.choices(target) if isinstance(region, Pattern) else []
+        self._choices = [each | {OVERLAP_KNOB: 1} if self._overlap else each for each in choices]
 
     @functools.cached_property
     def _costs(self) -> CostModel:
@@ -136,7 +138,7 @@ class Proposer:
         return (neighbour for ms, neighbour in ranked if ms <= limit)
 
     def _first_new(self, schedules: Iterator[Schedule]) -> Candidate | None:
-        for schedule in schedules:
+        for schedule in (replace(each, overlap=self._overlap) for each in schedules):
             try:
                 program = generate(self.region, schedule)
             except IllegalSchedule:

@@ -8,8 +8,8 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.codegen.writer import LARGEST_32_BIT_REACH, digit_of, times, total
 from kernelwright.compiler.graph.printer import Names, as_tuple
-from kernelwright.compiler.patterns.pattern import Choice, Pattern, choice_name
-from kernelwright.runtime.program import Kernel, Program
+from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Choice, Pattern, choice_name
+from kernelwright.runtime.program import OVERLAP, Kernel, Program
 
 Lines = Sequence["str | Lines"]  # a nested list is an indented block
 SMALLEST_SIDE = 16  # of a product on tensor cores
@@ -118,6 +118,8 @@ class Draft:
         dtypes: Mapping[str, str] | None = None,  # of parameters that are not named after a buffer
         flags: tuple[str, ...] = (),
     ) -> Kernel:
+        if self.choice.get(OVERLAP_KNOB) and not flags:  # a cooperative grid needs the whole card
+            body, flags = ["await_previous_kernel()", *body], (OVERLAP,)
         text, name = "\n".join(_indented(body, 1)), f"{self.name}_{role}"
         known = {name: spec.dtype for name, spec in self.specs.items()} | dict(dtypes or {})
         used = set(re.findall(r"\b(\w+)_ptr\b", text))

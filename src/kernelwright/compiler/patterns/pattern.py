@@ -17,6 +17,7 @@ from kernelwright.compiler.graph.regions import Region, Site
 from kernelwright.runtime.program import Program
 
 Choice = dict[str, int]  # a value for each of a pattern's knobs
+OVERLAP_KNOB = "overlap"  # any choice may add it, to the effect of the schedule's step
 
 
 class Draw(NamedTuple):
@@ -82,7 +83,8 @@ class Pattern(Region):
 
     def choice_named(self, name: str) -> Choice:
         choice = {knob: int(number) for knob, number in re.findall(r"(\w+)\((\d+)\)", name)}
-        if tuple(choice) != self.knobs or choice_name(choice) != name:
+        knobs = tuple(knob for knob in choice if knob != OVERLAP_KNOB)
+        if knobs != self.knobs or choice_name(choice) != name:
             raise IllegalSchedule(f"{name!r} is not a choice of {', '.join(self.knobs)}")
         return choice
 

@@ -184,6 +184,7 @@ def _product_changes(computation: Computation, schedule: Schedule) -> list[Mappi
             },
             {"tile": (positions, int(channels * scale), depth)},
             {"tile": (positions, channels, int(depth * scale))},
+            {"parts": int(schedule.parts * scale)},
         ]
     changes.append({"tile": (positions, channels, depth // 2), "pipeline": schedule.pipeline + 1})
     if _may_stay_unpacked(computation):
