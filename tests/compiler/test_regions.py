@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -53,3 +54,17 @@ def test_an_anchor_that_is_not_covered_is_reported():
     _, sites, skipped = sites_of(F.conv2d, (X.double(), WEIGHT.double()))
     assert sites == []
     assert "float64" in skipped[0]
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_convolution_has_the_layout_that_eager_gives_it(layout, groups, device):
+    rank = 2 if layout is torch.channels_last else 3
+    image = torch.randn(2, 8, *[6] * rank, device=device).contiguous(memory_format=layout)
+    weight = torch.randn(8, 8 // groups, *[3] * rank, device=device)
+
+    def convolved(image, weight):
+        return getattr(torch, f"conv{rank}d")(image, weight, groups=groups).relu()
+
+    region, _ = region_of(convolved, (image, weight))
+    assert region.outputs[0].strides == convolved(image, weight).stride()

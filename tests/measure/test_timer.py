@@ -126,3 +126,10 @@ def test_only_the_holder_runs_on_the_reserved_core(monkeypatch):
     thread.start()
     thread.join()
     assert seen == [{max(cores)}, cores - {max(cores)}]
+
+
+def test_heads_that_share_their_keys_count_in_full():
+    query, key = (torch.empty(2, n, 32, 16, device="meta", dtype=torch.half) for n in (6, 2))
+    with FlopCount(Settings()) as count:
+        torch.ops.aten._scaled_dot_product_flash_attention(query, key, key)
+    assert count.flops == {"float16": 2 * 2 * query.numel() * 32}

@@ -8,8 +8,9 @@ import torch
 import kernelwright as kw
 from kernelwright.optimizer import accept, peers, pipeline
 from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.pipeline import PER_REGION
-from kernelwright.optimizer.plan import COMPILE, EAGER, PEERS
+from kernelwright.optimizer.plan import COMPILE, EAGER, PEERS, REDUCE_OVERHEAD
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
@@ -111,3 +112,18 @@ def test_the_whole_path_on_a_card(tmp_path):
     assert kw.report(fast)["calls"] == {"planned": 2, "fallbacks": {}}
     torch.backends.cudnn.allow_tf32 = False
     Pair(fast, model).falls_back("TF32", x)
+
+
+class Stateful(torch.nn.Linear):
+    def forward(self, x):
+        self.last = super().forward(x).tanh()
+        return self.last * 2
+
+
+def test_a_peer_that_replays_leaves_no_results_in_the_model(device):
+    job = Job(Stateful(4, 4).to(device), ((torch.randn(2, 4, device=device),), {}))
+    expected = job.model(*job.example[0]) / 2
+    call = peers.peer(job, REDUCE_OVERHEAD, ((torch.randn(2, 4, device=device),), {}))
+    for _ in range(3):
+        call()
+    assert torch.equal(job.model.last, expected)

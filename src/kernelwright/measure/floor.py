@@ -41,8 +41,20 @@ class FlopCount(TorchDispatchMode):
             tf32 = self.settings.conv_tf32 if is_convolution else self.settings.matmul_tf32
             dtype = dtype_name(args[0].dtype)
             arithmetic = "tf32" if tf32 and dtype == "float32" else dtype
-            self.flops[arithmetic] += formula(*args, **(kwargs or {}), out_val=result)
+            given = _with_a_key_per_head(args) if "scaled_dot_product" in func.__name__ else args
+            self.flops[arithmetic] += formula(*given, **(kwargs or {}), out_val=result)
         return result
+
+
+def _with_a_key_per_head(args: Sequence[Any]) -> list[Any]:
+    """PyTorch's formulas for attention refuse heads that share their keys."""
+
+    def widened(value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.dim() == 4):
+            return value
+        return torch.Size((*args[0].shape[:2], *value.shape[2:]))
+
+    return [widened(value) for value in args]
 
 
 def work(flops: Mapping[str, int], tensors: Iterable[TensorSpec]) -> dict[str, int]:

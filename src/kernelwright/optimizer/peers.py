@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernelwright.measure.timer import Call
-from kernelwright.optimizer.job import Arguments, Job
+from kernelwright.optimizer.job import Arguments, Job, duplicate
 from kernelwright.optimizer.plan import EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
 from kernelwright.optimizer.planner import mode_options
 from kernelwright.optimizer.steps import at_precision
@@ -16,14 +16,16 @@ from kernelwright.runtime.tracing import compile_apart
 
 def peer(job: Job, mode: str, arguments: Arguments) -> Call:
     """At the precision that was asked for, and for exactly these sizes."""
-    compiled = None
+    compiled, replays = None, mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE)
     if mode != EAGER:
         compiled = compile_apart(type(job.model).forward, options=mode_options(mode))
+    # A result that the model keeps as its state would be void after the next replay.
+    model = duplicate(job.model, share_tensors=True) if replays else job.model
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE):
+        if replays:
             torch.compiler.cudagraph_mark_step_begin()
-        return compiled(job.model, args, kwargs) if compiled else job.model(*args, **kwargs)
+        return compiled(model, args, kwargs) if compiled else model(*args, **kwargs)
 
     call = job.step(run, job.model, arguments)
 

@@ -1,10 +1,12 @@
 """Turns a graph from Dynamo into functional ATen that keeps convolutions and norms whole."""
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -30,13 +32,34 @@ class AtenGraph:
     device: torch.device
 
 
+def _layouts_as_in_eager() -> contextlib.AbstractContextManager[object]:
+    """Export switches the convolution libraries off, and so would trace results channels-first."""
+    core = torch._C
+    select, wanted = (
+        core._select_conv_backend,
+        (core._get_cudnn_enabled(), core._get_mkldnn_enabled()),
+    )
+
+    def switch(cudnn: bool, mkldnn: bool) -> None:
+        core._set_cudnn_enabled(cudnn)
+        core._set_mkldnn_enabled(mkldnn)
+
+    def select_with_libraries(*args: Any, **keywords: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            undo.callback(switch, core._get_cudnn_enabled(), core._get_mkldnn_enabled())
+            switch(*wanted)
+            return select(*args, **keywords)
+
+    return mock.patch.object(core, "_select_conv_backend", select_with_libraries)
+
+
 def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGraph:
     if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in inputs):
         raise Unsupported("the graph takes no tensors, or values that are not tensors")
     with FakeTensorMode():
         fakes = tuple(TensorSpec.of(tensor).empty(tensor.device) for tensor in inputs)
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), _layouts_as_in_eager(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its pytrees
             program = torch.export.export(module, fakes, strict=False)
             program = program.run_decompositions(decompositions())

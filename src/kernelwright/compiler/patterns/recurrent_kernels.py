@@ -125,7 +125,7 @@ def write_recurrence(
     pattern: Pattern, layers: Layers, choice: Choice, returned: Sequence[int]
 ) -> Program:
     n, dtype = layers, pattern.dtype
-    units, batch, depth, warps = choice.values()
+    units, batch, depth, warps = (choice[knob] for knob in pattern.knobs)
     split = Split(n, units, batch, depth, warps, pattern.is_strict)
     gate_shape = (n.directions, n.steps, n.batch, n.gates * n.hidden)
     projected = TensorSpec.dense(gate_shape, dtype)
