@@ -55,7 +55,7 @@ def replayer(device, monkeypatch):
         cuda = {
             "is_current_stream_capturing": lambda: False,
             "device": lambda _: contextlib.nullcontext(),
-            "current_stream": lambda: SimpleNamespace(),
+            "current_stream": lambda _: SimpleNamespace(),
             "graph_pool_handle": lambda: None,
             "Stream": lambda: None,
             "get_sync_debug_mode": lambda: 0,

@@ -268,3 +268,24 @@ def test_an_optimized_module_can_be_optimized_again(pair):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(kw.BadInput, match=message):
         call()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_weight_that_is_converted_in_place_is_noticed_and_the_call_runs_once(breaks):
+    class Counting(Mlp):
+        def forward(self, x):
+            self.calls.add_(1)
+            if breaks:
+                torch._dynamo.graph_break()
+            return super().forward(x.to(self.linear.weight.dtype))
+
+    model = Counting().eval()
+    model.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+    pair = Pair.of(model, rows())
+    for _ in range(3):
+        pair.planned(rows())
+    pair.both(lambda module: module.double())
+    pair.falls_back(OTHER_PATH, rows())
+    pair.both(lambda module: module.float())
+    pair.planned(rows())
+    assert pair.fast.calls == pair.eager.calls == 5

@@ -18,6 +18,7 @@ RUNTIME_FILES = (
     "sizes.py",
     "edits.py",
     "staged.py",
+    "watch.py",
     "dispatch.py",
 )
 

@@ -29,6 +29,7 @@ from kernelwright.runtime.tracing import (
     tensors_in,
     tracing_settings,
 )
+from kernelwright.runtime.watch import WeightsConverted, picker, watched
 
 OTHER_INPUTS = "the inputs differ from the planned"
 OTHER_PATH = (
@@ -101,15 +102,24 @@ class Dispatcher:
         # Whether each graph of the call was planned, and the settings to undo after it.
         self._this_call: contextvars.ContextVar[tuple[list[bool], contextlib.ExitStack]]
         self._this_call = contextvars.ContextVar("this_call")
-        self._traced: Callable[..., Any] | None = None
+        self._traced: Any = None
+        self._watches = True  # the weights, in place of Dynamo's slower guards on them
 
     def __call__(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """For a call that it does not refuse."""
         if not self.graphs:
             self.planned_calls += 1
             return forward(module, *args, **kwargs)
-        if self._traced is None:
-            self._traced = compile_apart(forward, backend=self._backend)
+        try:
+            return self._through_dynamo(forward, module, args, kwargs)
+        except WeightsConverted:
+            self._watches, self._traced = False, None
+            self._modes.clear()
+        return self._through_dynamo(forward, module, args, kwargs)
+
+    def _through_dynamo(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if (traced := self._traced) is None:
+            traced = self._traced = compile_apart(forward, backend=self._backend)
         if self.sizes:
             args, kwargs = self.sizes.marked(args, kwargs)
         ran: list[bool] = []
@@ -122,7 +132,7 @@ class Dispatcher:
             if torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
                 # Dynamo would cut the graph at each bucket of gradients, past recognition.
                 settings.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
-            result = self._traced(forward, (module, *args), kwargs)
+            result = traced(forward, (module, *args), kwargs)
         if ran and all(ran):
             self._modes.add(mode)
             self.planned_calls += 1
@@ -191,17 +201,21 @@ class Dispatcher:
         return fits
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        # By default the guards that Dynamo builds next would trust a weight that is still the same
-        # object, although model.half() and model.to() change it in place.
-        distrust = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
-        self._this_call.get()[1].enter_context(distrust)
         function, is_planned = self.compiled(module, inputs)
 
         def run(*given: Any) -> Any:
             self._this_call.get()[0].append(is_planned)
             return function(*given)
 
-        return pass_on_marks(run, module.graph) if self.sizes else run
+        # Only a call that is one graph has done nothing yet when its weights turn out to be stale.
+        outermost, *_ = torch._guards.TracingContext.get().traced_code
+        guarded: Callable[..., Any] = run
+        if self._watches and outermost is self._traced.__wrapped__.__code__:
+            guarded = watched(run, module.graph)
+        else:
+            distrust = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
+            self._this_call.get()[1].enter_context(distrust)
+        return pass_on_marks(guarded, module.graph) if self.sizes else guarded
 
     def compiled(self, module: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, bool]:
         """What runs one of Dynamo's graphs, and whether that is the plan."""
@@ -225,9 +239,10 @@ class Dispatcher:
         moving = [at for at, index in enumerate(order) if not is_weight(placeholders[index])]
         replay = key in self.replayed and self.replayer(function, moving)
         self.replays += [replay] if replay else []
+        in_order = picker(order)
 
         def run(*given: Any) -> Any:
-            ordered = [given[index] for index in order]
+            ordered = list(in_order(given))
             if frozen:
                 ordered += frozen.constants(ordered)
             return replay(ordered) if replay and key in self.replayed else function(*ordered)

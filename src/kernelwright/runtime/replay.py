@@ -1,6 +1,6 @@
 """Runs a graph from a CUDA graph, and hands out copies, so that outputs stay valid.
 
-This file needs only torch: exports of plans with CUDA graphs include it.
+This file needs only torch and its neighbours: exports of plans with CUDA graphs include it.
 """
 
 import _thread
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 import torch._dynamo.convert_frame
+
+from kernelwright.runtime.watch import picker
 
 MOST_FORMS = 16  # of the inputs, each with buffers of its own
 # Repeated blocks need a recording each. One costs many calls, so replays must pay for any more.
@@ -32,10 +34,14 @@ class Recording:
 
 def fresh_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """With the same strides. Those that share memory still do."""
+    memories = [tensor.untyped_storage() for tensor in tensors]
+    are_apart = len({storage.data_ptr() for storage in memories}) == len(tensors)
     storages: dict[int, Any] = {}
     copies = []
-    for tensor in tensors:
-        storage = tensor.untyped_storage()
+    for tensor, storage in zip(tensors, memories, strict=True):
+        if are_apart and tensor.is_contiguous():  # this way costs the host far less
+            copies.append(tensor.clone())
+            continue
         if storage.data_ptr() not in storages:
             storages[storage.data_ptr()] = storage.clone()
         place = storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -52,6 +58,7 @@ class Replayer:
 
     def __init__(self, function: Callable[..., Any], moving: Sequence[int]) -> None:
         self.function, self.moving = function, moving
+        self._weights: Any = None  # picks them from the inputs
         self.forget()
 
     def forget(self) -> None:
@@ -71,15 +78,16 @@ class Replayer:
             return self.function(*inputs)
         if not self._turn.pop("free", False):
             return self.function(*inputs)
-        with contextlib.ExitStack() as undo:
-            undo.callback(self._turn.update, free=True)
+        try:
             device = next(value.device for value in inputs if isinstance(value, torch.Tensor))
-            undo.enter_context(torch.cuda.device(device))
-            stream = torch.cuda.current_stream()
-            if self._stream is not None and stream != self._stream:
-                stream.wait_stream(self._stream)  # the buffers may still be in use there
-            self._stream = stream
-            return self._run(inputs)
+            with torch.cuda.device(device.index):
+                stream = torch.cuda.current_stream(device.index)
+                if self._stream is not None and stream != self._stream:
+                    stream.wait_stream(self._stream)  # the buffers may still be in use there
+                self._stream = stream
+                return self._run(inputs)
+        finally:
+            self._turn["free"] = True
 
     def _run(self, inputs: list[Any]) -> Any:
         moving = [inputs[at] for at in self.moving]
@@ -96,14 +104,15 @@ class Replayer:
         fixed = list(inputs)
         for at, buffer in self._buffers[form].items():
             fixed[at] = buffer.copy_(inputs[at])
-        key = form, *[value.data_ptr() for value in fixed if isinstance(value, torch.Tensor)]
-        if key not in self._recordings:
+        self._weights = self._weights or picker(sorted({*range(len(inputs))} - {*self.moving}))
+        key = form, *map(torch.Tensor.data_ptr, self._weights(inputs))
+        if not (recording := self._recordings.get(key)):
             if (_thread.get_ident(), form) not in self._warm:
                 return self._warm_up(form, inputs, fixed)
             is_paid = self.recorded < MOST_RECORDINGS + self.replayed // REPLAYS_PER_RECORDING
             if not (is_paid and self._record(key, fixed)):
                 return self.function(*inputs)
-        recording = self._recordings[key]
+            recording = self._recordings[key]
         recording.replay()
         self.replayed += 1
         return fresh_copies(recording.outputs)
