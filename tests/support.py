@@ -60,6 +60,27 @@ def check_graph(graph, inputs, sites, schedule=None):
         torch.testing.assert_close(values[node], plain.env[node], rtol=1e-3, atol=1e-4)
 
 
+@contextlib.contextmanager
+def vectors_checked():
+    """The interpreter ignores a promise of adjacent lanes, while a card relies on it."""
+    from triton.runtime import JITFunction
+
+    def checked(function, *args, **keywords):
+        if function.fn.__name__ in ("load_flat", "store_flat"):
+            offsets, width = torch.tensor(args[1].handle.data), int(args[-1])
+            mask = torch.tensor(keywords["mask"].handle.data if "mask" in keywords else True)
+            mask = mask.expand_as(offsets).reshape(-1, width)
+            vectors = offsets.reshape(-1, width)[mask.any(1)]
+            assert (mask == mask[:, :1]).all()
+            assert (vectors == vectors[:, :1] // width * width + torch.arange(width)).all()
+        return call(function, *args, **keywords)
+
+    with interpreting():
+        call = JITFunction.__call__
+        with mock.patch.object(JITFunction, "__call__", checked):
+            yield
+
+
 def run(program, inputs, **keywords):
     """Fresh buffers hold NaN, so that an element that is never written shows."""
     allocate = torch.empty_strided
@@ -69,7 +90,7 @@ def run(program, inputs, **keywords):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
     on_cpu = inputs[0].device.type == "cpu"
-    running = interpreting() if on_cpu else contextlib.nullcontext()
+    running = vectors_checked() if on_cpu else contextlib.nullcontext()
     with mock.patch("torch.empty_strided", poisoned), running:
         given = list(inputs)
         if program.packed:

@@ -28,6 +28,7 @@ class RandomModel:
             self.add(self.convolution() if rng.random() < 0.75 else self.product())
         kinds = [self.unary, self.operand, self.reduction, self.softmax, self.pool, self.norm]
         kinds += [self.pool, self.norm, self.residual, self.reshape, self.larger_operand]
+        kinds += [self.other_layout]
         for _ in range(rng.randint(1, 4)):
             if step := rng.choice(kinds)():
                 self.add(step)
@@ -167,6 +168,12 @@ class RandomModel:
         if self.rng.random() < 0.5:
             return lambda x, *_: x.flatten(2)
         return lambda x, *_: x.transpose(1, -1)
+
+    def other_layout(self):
+        if len(self.shape) < 2:
+            return None
+        dim = self.rng.randrange(len(self.shape) - 1)
+        return lambda x, *_: x.movedim(dim, -1).contiguous().movedim(-1, dim)
 
     def reduction(self):
         if not self.shape:

@@ -182,3 +182,39 @@ def test_a_slice_that_is_unaligned_or_has_other_readers_gets_no_destination():
     given = tensors("cpu", (2, 4, 4, 4), (3, 4, 1, 1))
     _, sites, _ = sites_of(function, given, concatenate=True)
     assert [site.destination for site in sites] == [None, None]
+
+
+@pytest.mark.parametrize("steps", ["tile(64,32,32)", "tile(64,32,16) swap parts(2)"])
+def test_an_operand_and_a_result_in_another_layout_move_in_wide_vectors(steps, device):
+    def function(x, weight, other):
+        return (F.conv2d(x, weight) + other).contiguous()
+
+    x, weight, other = tensors(device, (2, 32, 8, 8), (32, 32, 1, 1), (2, 32, 8, 8))
+    program = check(*region_of(function, (x, weight, other.contiguous())), steps)
+    ptx = compile_kernel(program.kernels[-1], 90).asm["ptx"]
+    assert "st.global.v4" in ptx
+    assert not any(f"{access}.global.b16" in ptx for access in ("ld", "st"))
+
+
+def test_a_stem_changes_the_layout_as_it_packs_and_pools_in_wide_vectors(device):
+    def function(x, weight):
+        x = x.contiguous(memory_format=torch.channels_last)
+        return F.max_pool2d(F.conv2d(x, weight, None, 2, 3), 3, 2, 1)
+
+    x, weight = (t.contiguous() for t in tensors(device, (2, 3, 20, 20), (16, 3, 7, 7)))
+    region, inputs = region_of(function, (x, weight))
+    assert region.inputs[region.computation.anchor.rows].strides == x.stride()
+    program = check(region, inputs, "tile(64,16,32)")
+    assert roles(program) == ["pack_filter", "pack_image", "product", "sweep"]
+    assert "ld.global.b16" not in compile_kernel(program.kernels[-1], 90).asm["ptx"]
+
+
+def test_branches_share_one_copy_of_their_input():
+    def function(x, weight):
+        images = [x.contiguous(memory_format=torch.channels_last) for _ in range(2)]
+        return *(F.conv2d(image, weight) for image in images), x + 1, x + 1
+
+    given = [t.contiguous() for t in tensors("cpu", (2, 8, 4, 4), (8, 8, 1, 1))]
+    aten, [first, second], _ = sites_of(function, given)
+    assert first.inputs == second.inputs
+    assert len(aten.graph.output_node().all_input_nodes) == 4

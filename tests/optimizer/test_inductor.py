@@ -55,6 +55,18 @@ def test_kernels_write_straight_into_a_concatenation(compiled, device, request):
     pair.planned(images().to(device))
 
 
+def test_a_concatenation_is_made_in_the_layout_that_it_is_copied_to(device):
+    class Turned(Branches):
+        def forward(self, x):
+            joined = torch.cat([self.wide(x), x, self.narrow(x)], 1)
+            return joined.contiguous(memory_format=torch.channels_last)
+
+    pair = Pair.of(Turned().to(device).eval(), images().to(device), budget=0)
+    assert "aten.cat" not in plan_of(pair).functions[0]
+    pair.planned(x := images().to(device))
+    assert pair.fast(x).stride() == pair.eager(x).stride()
+
+
 def test_both_stages_of_a_training_step(with_inductor):
     with torch.enable_grad():
         pair = Pair.of(Mlp(), rows(), backward=True)

@@ -13,6 +13,7 @@ from kernelwright.base.files import digest
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import arguments
 from kernelwright.compiler.graph.capture import AtenGraph
+from kernelwright.compiler.graph.destinations import final_form
 from kernelwright.compiler.graph.printer import Printer, as_tuple
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.graph.symbolic import expression, named_symbols
@@ -97,6 +98,7 @@ def rewritten(
         for site, chosen in operators.items()
         if chosen.into and site.destination
     }
+    copied = {final_form(cat): cat for cat in written.values()}
     for node in aten.graph.nodes:
         if site := last.get(node):
             chosen, given = operators[site], [printer.text(source) for source in site.inputs]
@@ -113,6 +115,8 @@ def rewritten(
             steps.append(_Step(_call(printer, site, chosen, given, sizes), used))
         elif node in written.values():
             steps += _other_parts(printer, node, written)
+        elif cat := copied.get(node):
+            steps.append(_Step(f"{printer.name(node)} = {printer.text(cat)}", [cat]))
         elif node in kept:
             step = _Step(printer.statement(node), node.all_input_nodes)
             (folding if node in constant else steps).append(step)
@@ -149,7 +153,7 @@ def rewritten(
 
 
 def _allocation(printer: Printer, cat: Node) -> str:
-    spec = TensorSpec.of(cat.meta["val"])
+    spec = TensorSpec.of(final_form(cat).meta["val"])
     options = f"dtype=torch.{spec.dtype}, device=device"
     return f"{printer.name(cat)} = torch.empty_strided({spec.shape}, {spec.strides}, {options})"
 

@@ -22,6 +22,7 @@ _LAYOUTS = {
     torch.conv3d: (5, torch.channels_last_3d),
     torch.conv_transpose3d: (5, torch.channels_last_3d),
 }
+_CHANNELS_FIRST_NORMS = (torch.nn.functional.group_norm, torch.nn.functional.instance_norm)
 
 
 def convolutions(graph: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -94,9 +95,20 @@ def _lay_out(graph: torch.fx.Graph, factor: int) -> None:
             source = node.all_input_nodes[0]
             with graph.inserting_before(node):
                 node.replace_input_with(source, _in_layout_of(source, traced_value(source)))
+        if not factor and node.target in _CHANNELS_FIRST_NORMS:
+            _keep_channels_last(node)
         is_view = node.op == "call_method" and node.target in ("view", "view_as")
         if is_view and not node.kwargs and not isinstance(node.args[1], torch.dtype):
             node.target = node.target.replace("view", "reshape")  # it may need a copy now
+
+
+def _keep_channels_last(node: torch.fx.Node) -> None:
+    formats = dict(_LAYOUTS.values())
+    if layout := formats.get(traced_value(node).dim()):
+        with node.graph.inserting_after(node):
+            laid_out = node.graph.call_method("contiguous", (node,), {"memory_format": layout})
+        laid_out.meta.update(node.meta)
+        node.replace_all_uses_with(laid_out, lambda user: user is not laid_out)
 
 
 def _restore(graph: torch.fx.Graph, values: Any, change: Callable[..., torch.fx.Node]) -> None:

@@ -74,7 +74,11 @@ def _convolution_factors(
         depth = packing.run * math.prod(max(cell.taps) for cell in cells.values())
         filters = _packed("filter", weight, [*(c.size for c in cells.values()), outputs, depth])
         buffers, writer = (weight, filters, non_finite), new("pack_filter")
-        weight_pack = write_filter_pack(writer, computation, cells, buffers, packing.run)
+        if anchor.transposed or any(cell.size > 1 for cell in cells.values()):
+            weight_pack = write_filter_pack(writer, computation, cells, buffers, packing.run)
+        else:  # a plain copy reads the filter in its own order, which is several times faster
+            order = _filter_extents(anchor, packing.run)
+            weight_pack = write_copy(writer, weight, filters, order, computation.tf32)
         terms = [Term(1, 1, outputs, depth)]
         for (axis, cell), stride in zip(cells.items(), filters.spec.strides, strict=False):
             terms += [Term(axis, 1, cell.size, stride, wraps=True)] * (cell.size > 1)
@@ -99,6 +103,13 @@ def _convolution_factors(
     rows = Factor(image, tuple(t for t in terms if t.stride), steps[-1], rounded=packing.image)
     packs = (weight_pack, input_pack)
     return Factors(rows, columns, packing.run, tap_strides, non_finite, *packs, packing)
+
+
+def _filter_extents(anchor: Convolution, run: int) -> list[Extent]:
+    sizes, strides = anchor.weight.shape, anchor.weight.strides
+    names = {0: "c_out", **{axis: anchor.axes[axis] for axis in anchor.slides}}
+    extents = [Extent(name, sizes[dim], strides[dim], 0, sizes[dim]) for dim, name in names.items()]
+    return [*extents, Extent("c_in", sizes[1], strides[1], 0, run)]
 
 
 def _image_extents(anchor: Convolution, cells: dict[int, Cells], run: int) -> list[Extent]:

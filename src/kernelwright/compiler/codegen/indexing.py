@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.writer import (
@@ -19,6 +19,13 @@ from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Span, Term
 from kernelwright.compiler.schedule.tile import Digit, Dim, Tile
 
 
+class Access(NamedTuple):
+    """How to go through a value in memory."""
+
+    dims: list[Dim]  # those with several lanes; threads run along the last
+    width: int  # lanes in a row that are always adjacent in memory, aligned, and masked alike
+
+
 class Locator(Protocol):
     """Says where the elements of a value lie."""
 
@@ -28,7 +35,7 @@ class Locator(Protocol):
 
     def dims_of(self, spans: Sequence[Span]) -> list[Dim]: ...
 
-    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int: ...
+    def access(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> Access: ...
 
 
 def dim_name(dim: Dim, tile: Tile, axes: Sequence[str]) -> str:
@@ -177,11 +184,15 @@ class Indexer:
             )
         return total([*summands, constant])
 
-    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int:
-        """How many lanes in a row are always adjacent in memory, aligned, and masked alike."""
+    def access(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> Access:
         weights, constant, irregular = self._weights(terms)
+        dims = [dim for dim in self.dims_of(spans) if dim.block > 1]
+        strides = {dim: weights.get(dim.digits[-1], math.inf) for dim in dims}
+        # In another layout than the tile's, each thread would touch a line of its own.
+        if 1 in strides.values() and strides[dims[-1]] != 1:
+            dims.sort(key=lambda dim: -strides[dim])
         run, width = 1, 1
-        for dim in reversed([dim for dim in self.dims_of(spans) if dim.block > 1]):
+        for dim in reversed(dims):
             before = run
             for digit in reversed(dim.digits):
                 ragged = self._covered(digit.axis) > spans[digit.axis].extent
@@ -194,7 +205,8 @@ class Indexer:
             width *= math.gcd(run // before, dim.block)
             if not run // before == dim.size == dim.block:
                 break
-        return math.gcd(widest, width, constant, *weights.values(), *(t.stride for t in irregular))
+        apart = *weights.values(), *(term.stride for term in irregular)
+        return Access(dims, math.gcd(widest, width, constant, *apart))
 
     def _in_dims(self, dims: Iterable[Dim]) -> list[str]:
         return [f"{self.flat(dim)} < {end}" for dim in dims if (end := self._end(dim))]
@@ -270,12 +282,18 @@ class WindowTap:
         moves = [axis for axis in self.moved if spans[axis] != UNIFORM]
         return all_of([self.outer.bounds(still), *(self.inside[axis] for axis in moves)])
 
-    def dims_of(self, spans: Sequence[Span]) -> list[Dim]:
-        moving = [
+    def _in_tile(self, spans: Sequence[Span]) -> list[Span]:
+        return [
             self.spans[axis] if axis in self.moved and span != UNIFORM else span
             for axis, span in enumerate(spans)
         ]
-        return self.outer.dims_of(moving)
 
-    def vector_width(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> int:
-        return 1
+    def dims_of(self, spans: Sequence[Span]) -> list[Dim]:
+        return self.outer.dims_of(self._in_tile(spans))
+
+    def access(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> Access:
+        """Only axes along which the window stays can make a vector."""
+        terms = list(terms)
+        widest = math.gcd(widest, *(term.stride for term in terms if term.axis in self.moved))
+        still = [term for term in terms if term.axis not in self.moved]
+        return self.outer.access(still, self._in_tile(spans), widest)

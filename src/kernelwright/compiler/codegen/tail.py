@@ -22,6 +22,7 @@ from kernelwright.compiler.schedule.passes import Pass
 from kernelwright.compiler.schedule.tile import Dim
 
 NEUTRAL = {"sum": "0.0", "max": 'float("-inf")', "min": 'float("inf")'}
+MOST_UNROLLED_TAPS = 9  # of a window, whose loads are then in flight together
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,13 @@ class Tail:
             offset = total([offset, f"tl.zeros({self._shape(dims)}, tl.int32)"])
         offset = self.writer.let(f"{place.buffer.name}_at", offset)
         if dims and len(self.vector_dims) > 1:
-            width = where.vector_width(place.terms, value.spans, place.buffer.widest_vector)
+            order, width = where.access(place.terms, value.spans, place.buffer.widest_vector)
+            offset, mask = (self._turned(each, order) for each in (offset, mask))
             load = f"load_flat({pointer}, {offset}, {width}{masked(mask)})"
             if len(dims) > 1:
-                load = f"tl.reshape({load}, {as_tuple(dim.block for dim in dims)})"
+                load = f"tl.reshape({load}, {as_tuple(dim.block for dim in order)})"
+            if order != dims:
+                load = f"tl.permute({load}, {as_tuple(map(order.index, dims))})"
             if dims != self.vector_dims:
                 # Indexing, unlike a reshape, keeps this load's layout from spreading to the tile.
                 load += f"[{', '.join(':' if d in dims else 'None' for d in self.vector_dims)}]"
@@ -124,6 +128,15 @@ class Tail:
 
     def _shape(self, dims: Sequence[Dim]) -> str:
         return as_tuple(dim.block if dim in dims else 1 for dim in self.vector_dims)
+
+    def _turned(self, tensor: str, order: Sequence[Dim]) -> str:
+        """With these dimensions of the tile in this order. It must not vary along others."""
+        axes = [self.vector_dims.index(dim) for dim in order]
+        if not tensor or axes == sorted(axes):
+            return tensor
+        others = [axis for axis in range(len(self.vector_dims)) if axis not in axes]
+        whole = f"tl.broadcast_to({tensor}, {self._shape(order)})"
+        return self.writer.let("turned", f"tl.permute({whole}, {as_tuple([*others, *axes])})")
 
     def _store(
         self, place: Place, spans: Sequence[Span], result: str, parts: Sequence[Dim] = ()
@@ -144,7 +157,8 @@ class Tail:
         offset = self.writer.let(f"{place.buffer.name}_at", offset)
         pointer = self.writer.pointer(place.buffer)
         if len(self.vector_dims) > 1:
-            width = self.indexer.vector_width(place.terms, spans, place.buffer.widest_vector)
+            order, width = self.indexer.access(place.terms, spans, place.buffer.widest_vector)
+            offset, result, mask = (self._turned(each, order) for each in (offset, result, mask))
             self.writer.line(f"store_flat({pointer}, {offset}, {result}, {width}{masked(mask)})")
         else:
             self.writer.line(f"tl.store({total([pointer, offset])}, {result}{masked(mask)})")
@@ -211,7 +225,8 @@ class Tail:
             for axis in window.slides
         }
         tap = writer.names.fresh("tap")
-        with writer.block(f"for {tap} in range({taps}):"):
+        loop = "tl.static_range" if taps <= MOST_UNROLLED_TAPS else "range"
+        with writer.block(f"for {tap} in {loop}({taps}):"):
             moved, inside, padded, below = {}, {}, [], taps
             for axis, slide in window.slides.items():
                 below //= slide.size

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from kernelwright.base.errors import Unsupported, describe
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.compiler.graph.anchors import is_anchor
 from kernelwright.compiler.graph.builder import operation
 from kernelwright.compiler.graph.decompositions import decompositions
 from kernelwright.runtime.tracing import main_device
@@ -89,6 +90,7 @@ def to_aten(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> AtenGrap
     output.args = (tuple(updated.get(value, value) for value in returned),)
 
     tidy(graph)
+    _merge_repeated_factors(graph)
     return AtenGraph(graph, main_device(inputs) or inputs[0].device)
 
 
@@ -144,6 +146,18 @@ def _bypass_expansions(node: Node) -> None:
         # A tensor without dimensions would count for less in the choice of the result's dtype.
         if source.meta["val"].dim() and torch.broadcast_shapes(*shapes[1:]) == shapes[0]:
             node.replace_input_with(expanded, source)
+
+
+def _merge_repeated_factors(graph: Graph) -> None:
+    """Branches often prepare one input alike. Since only products read it, no alias can show."""
+    first: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        is_map = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
+        if is_map and node.users and all(map(is_anchor, node.users)):
+            same = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if same is not node:
+                node.replace_all_uses_with(same)
+                graph.erase_node(node)
 
 
 def _mark_scalar(node: Node) -> None:

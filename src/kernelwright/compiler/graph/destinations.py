@@ -23,13 +23,19 @@ class Destination:
     spec: TensorSpec
 
 
+def final_form(cat: Node) -> Node:
+    """A concatenation that is only copied to another layout is made in that layout at once."""
+    user, *others = cat.users or [cat]
+    return user if not others and operation(user) == "clone" else cat
+
+
 def destination_of(node: Node, output: int, inside: Collection[Node]) -> Destination | None:
     cat, *others = (user for user in node.users if user not in inside)
     if others or operation(cat) not in ("cat", "concat", "concatenate"):
         return None
     given = arguments(cat)
     try:
-        whole, parts = tensor_of(cat), [tensor_of(part) for part in given.tensors]
+        whole, parts = tensor_of(final_form(cat)), [tensor_of(part) for part in given.tensors]
     except Unsupported:
         return None
     if given.tensors.count(node) != 1 or tensor_of(node).dtype != whole.dtype:

@@ -168,11 +168,13 @@ class Growth:
                 inside.update([node] * owned)
                 waiting.update(node.all_input_nodes)
         joined = chain | borrowed
-        worthwhile = self._gains(chain, borrowed, [r for r in roots if r in joined], prologue)
+        worthwhile = self._gains(
+            start, chain, borrowed, [r for r in roots if r in joined], prologue
+        )
         return (chain, borrowed) if worthwhile else (set(), set())
 
     def _gains(
-        self, chain: set[Node], borrowed: set[Node], roots: list[Node], prologue: bool
+        self, start: Node, chain: set[Node], borrowed: set[Node], roots: list[Node], prologue: bool
     ) -> bool:
         """Whether it saves memory traffic, given that Inductor would fuse it into what precedes."""
         leaves = _sources(chain | borrowed)
@@ -184,7 +186,10 @@ class Growth:
         # A prologue may run once for each tap, so it must save the image's whole round trip.
         stored_for_us = [leaf for leaf in loose if chain.issuperset(leaf.users)]
         computes = any(operation(node) not in MOVES for node in chain | borrowed)
-        return computes and _bytes(stored_for_us) < _bytes(roots) / 2
+        # Packing can change the layout too. A depthwise convolution packs no image.
+        copies = "clone" in map(operation, chain) and arguments(start).groups == 1
+        copies &= all(chain.issuperset(leaf.users) for leaf in leaves)
+        return (computes or copies) and _bytes(stored_for_us) < _bytes(roots) / 2
 
     def _admits(self, start: Node, node: Node) -> bool:
         try:

@@ -185,6 +185,16 @@ class Computation:
         return [value for value in values if isinstance(value, Operand)]
 
     @functools.cached_property
+    def mixes_layouts(self) -> bool:
+        """Whether a result or an operand as large as the anchor has another fastest axis."""
+        anchor = self.anchor
+        own = [axis for axis in anchor.memory_order if anchor.spans[axis] != UNIFORM][-1:]
+        places = [(v, v.terms) for v in self.values if isinstance(v, Operand)]
+        places += [(result.value, result.terms) for result in self.results]
+        terms = (term for value, terms in places if value.spans == anchor.spans for term in terms)
+        return any(term.stride == 1 and [term.axis] != own for term in terms)
+
+    @functools.cached_property
     def behind_a_copy(self) -> "Computation":
         """With a copy in place of the anchor among the results, so that the two can lie apart."""
         anchor = self.anchor

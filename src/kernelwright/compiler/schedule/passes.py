@@ -110,6 +110,7 @@ class _Planner:
         realm: Realm,
     ) -> None:
         self.anchor, self.schedule = computation.anchor, schedule
+        self.transposes = computation.mixes_layouts
         self.stored, self.live, self.realm = stored, live, realm
         self.has_anchor = self.anchor in live and realm == _realm(self.anchor, self.anchor)
         self.cells = cells_of(computation, schedule)
@@ -196,8 +197,8 @@ class _Planner:
         domain, loads = self._domain([*local, *partial] if sinks is None else sinks)
         if self.has_anchor and self.anchor in loads:
             return product_tile(self.anchor, self.cells, domain, local, partial, self.schedule)
-        order = self.anchor.memory_order
-        return sweep_tile(order, domain, local, partial, loads, self.schedule.sweep)
+        order, budget = self.anchor.memory_order, self.schedule.sweep
+        return sweep_tile(order, domain, local, partial, loads, budget, self.transposes)
 
     def _domain(self, sinks: list[Value]) -> tuple[list[Span], list[Value]]:
         """The positions that the sinks depend on, and the values that the pass starts from."""

@@ -28,6 +28,9 @@ from kernelwright.compiler.schedule.schedule import Schedule
 SMALLEST_PRODUCT_SIDE = 16
 LARGEST_SWEEP = 16384  # elements that a program can hold in registers
 COALESCED_RUN = 16  # neighbouring elements that a program should read, at least
+# A small sweep makes do with shorter runs, for the sake of more programs.
+ELEMENTS_PER_RUN, SHORTEST_RUN = 128, 4
+TURNED_SIDE = 64
 
 
 class Side(enum.Enum):
@@ -136,7 +139,7 @@ def _group(
     return sorted(dims, key=lambda dim: digits.index(dim.digits[-1]))
 
 
-def _fill(dims: list[Dim], side: Side, budget: int) -> list[Dim]:
+def _fill(dims: list[Dim], side: Side, budget: int, widest: int = LARGEST_SWEEP) -> list[Dim]:
     """Spend what the whole dimensions leave of the budget on the others, fastest first."""
     budget //= math.prod(dim.block for dim in dims if dim.side == side)
     if not budget:
@@ -145,7 +148,7 @@ def _fill(dims: list[Dim], side: Side, budget: int) -> list[Dim]:
     dims = list(dims)
     for index in reversed(free):
         size = dims[index].size
-        block = min(power_of_two(size), budget)
+        block = min(power_of_two(size), budget, widest)
         outer = math.prod(dims[i].size for i in free if i < index)
         # A smaller block wastes less, if slower dimensions can take up the rest of the budget.
         while block > 32 and -size % block > size / 8 and outer * block >= 2 * budget:
@@ -209,8 +212,10 @@ def sweep_tile(
     partial: Sequence[Reduce],
     loads: Sequence[Value],
     budget: int,
+    transposes: bool,
 ) -> Tile:
-    """The tile of a pass that only reads and writes memory."""
+    """The tile of a pass that only moves memory. One that ``transposes`` is nearly square."""
+    digits = _digits(domain, order, [*local, *partial], {})
 
     def whole(digit: Digit) -> bool:
         return any(reduction.covers(digit.axis, digit.grain) for reduction in local)
@@ -223,14 +228,16 @@ def sweep_tile(
     def kind(digit: Digit) -> Hashable:
         # Statistics and weights are read once per row, if the digits that they ignore stand apart.
         reads = () if whole(digit) else tuple(varies(value, digit) for value in loads)
-        return reads, *(r.covers(digit.axis, digit.grain) for r in (*local, *partial))
+        apart = transposes and digit.axis == digits[-1].axis
+        return reads, apart, *(r.covers(digit.axis, digit.grain) for r in (*local, *partial))
 
-    dims = _group(_digits(domain, order, [*local, *partial], {}), lambda _: Side.ROW, whole, kind)
+    dims = _group(digits, lambda _: Side.ROW, whole, kind)
     needed = math.prod(dim.block for dim in dims)
     if dims and not dims[-1].whole:
-        needed *= min(COALESCED_RUN, power_of_two(dims[-1].size))
+        run = min(max(budget // ELEMENTS_PER_RUN, SHORTEST_RUN), COALESCED_RUN)
+        needed *= min(run, power_of_two(dims[-1].size))
     if needed > LARGEST_SWEEP:
         raise IllegalSchedule("the reduction does not fit in a program's registers")
-    dims = _fill(dims, Side.ROW, max(budget, needed))
+    dims = _fill(dims, Side.ROW, max(budget, needed), TURNED_SIDE if transposes else LARGEST_SWEEP)
     # The slowest dimensions end up within a thread, where reducing them is free.
     return Tile((*sorted(dims[:-1], key=lambda dim: not dim.whole), *dims[-1:]), {})
