@@ -65,9 +65,9 @@ def test_a_lead_that_does_not_repeat_is_dropped(optimized):
 
 
 def test_a_plan_that_needs_more_memory_is_dropped(optimized):
-    peaks = {EAGER: 100, COMPILE: 50, PER_REGION: 101}
+    peaks = {EAGER: 2**26, COMPILE: 50, PER_REGION: 2**26 + 1}
     report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 1, peaks=peaks))
-    assert "101 bytes" in report["rejected"][PER_REGION]
+    assert f"{2**26 + 1} bytes" in report["rejected"][PER_REGION]
 
 
 def test_the_best_pytorch_mode_is_returned_and_draws_as_eager_does(optimized):

@@ -37,6 +37,7 @@ RANKING_ROUNDS, FINAL_ROUNDS = 5, 15
 CLOSE_RACE, CLOSE_RACE_ROUNDS = 1.1, 45
 # Per operation. Beside longer ones, the few microseconds that a CUDA graph saves are under 1%.
 LAUNCHES_MATTER_BELOW_MS = 0.2
+NEGLIGIBLE_BYTES = 2**25  # at a call's peak; cuBLAS keeps as much for its workspace
 WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
 Samples = dict[str, list[float]]  # ms
 Peaks = dict[str, int | None]  # bytes
@@ -304,7 +305,7 @@ def _require_gain(name: str, rivals: Collection[str], samples: Samples) -> None:
 
 def _require_fit(needed: int | None, peaks: Peaks, best: str) -> None:
     # Where the best peer needs more than eager, refusing this plan would save nothing.
-    if (needed or 0) > max(peaks[EAGER] or 0, peaks[best] or 0):
+    if (needed or 0) > max(peaks[EAGER] or 0, peaks[best] or 0, NEGLIGIBLE_BYTES):
         raise Rejected(f"it needs {needed} bytes at its peak, and eager {peaks[EAGER]}")
 
 

@@ -22,7 +22,7 @@ from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
-from kernelwright.optimizer.accept import Acceptance, Accepted
+from kernelwright.optimizer.accept import NEGLIGIBLE_BYTES, Acceptance, Accepted
 from kernelwright.optimizer.cases import cases_of
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.graphs import capture
@@ -116,7 +116,8 @@ class _Run:
         progress(f"captured {len(found.graphs)} graph(s) with {regions} distinct region(s)")
         # The libraries follow the user's flags, so only our kernels can use a TF32 that is off.
         force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
-        tuner = Tuner(job.device, job.settings, self.workshop, force, eager_bytes or math.inf)
+        most_bytes = max(eager_bytes or math.inf, NEGLIGIBLE_BYTES)
+        tuner = Tuner(job.device, job.settings, self.workshop, force, most_bytes)
         tuner.device_time = planner.uses.total() > FEW_REGIONS
         extra: list[Plan] = []
         target_report = None
