@@ -10,8 +10,8 @@ import triton.language as tl
 @triton.jit
 def await_previous_kernel():
     # Launched with launch_pdl, a kernel starts early. It may touch memory only after this.
+    # It does not release the next one in turn, whose programs would crowd the idle multiprocessors.
     tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

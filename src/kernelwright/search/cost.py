@@ -1,57 +1,43 @@
 """A rough time for a schedule. It only decides what is measured first, and is never reported."""
 
 import math
-from dataclasses import dataclass
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import Target
-from kernelwright.compiler.graph.ir import Computation, Convolution, Map, Reduce, ancestry
+from kernelwright.compiler.graph.ir import (
+    Computation,
+    Convolution,
+    Map,
+    Operand,
+    Reduce,
+    Window,
+    ancestry,
+)
 from kernelwright.compiler.schedule.cells import Cells, cells_of
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
-from kernelwright.compiler.schedule.tile import Side
+from kernelwright.compiler.schedule.tile import Side, power_of_two
+from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
 LINE_BYTES = 128
 
 
-@dataclass(frozen=True)
-class Prices:
-    """Picoseconds per unit of work on a whole card, fitted to TF32 convolutions on an H200."""
-
-    product: float = 3.8e-4  # per multiply-add and byte of the element type
-    narrow_product: float = 6.2e-4  # more of the same, for each time that a warp's side fits in 64
-    load: float = 0.057  # per byte from L2
-    store: float = 0.25  # per byte to memory
-    strided_store: float = 0.24  # more of the same, if phases interleave
-    sweep: float = 0.28  # per byte that a later pass reads or writes
-    pointwise: float = 0.16  # per element and operation
-    reduce_in_thread: float = 0.29
-    reduce_across: float = 0.56
-    wait: float = 6600.0  # per tile, shared among the programs on a multiprocessor
-    step_wait: float = 1100.0  # likewise, per step along the depth
-    # The rest follow from an H100's clock and widths, and have not been fitted.
-    launch: float = 2.0e6
-    mask: float = 0.15  # more of a load's price, if it checks for the image's edge
-    multiply_add: float = 0.035  # in float32, without tensor cores
-    cached_load: float = 4.5  # per line that a warp's load touches in L1
-
-
 class CostModel:
     """For one region. Planning the passes is most of the work, and schedules share them."""
 
-    def __init__(self, computation: Computation, target: Target) -> None:
-        self.computation, self.target = computation, target
+    def __init__(self, computation: Computation, target: Target, prices: Prices = Prices()) -> None:
+        self.computation, self.target, self.price = computation, target, prices
+        self.size = computation.anchor.output.torch_dtype.itemsize
         self._plans: dict[Schedule, tuple[dict[int, Cells], list[Pass]] | IllegalSchedule] = {}
 
-    def _planned(
-        self, computation: Computation, schedule: Schedule
-    ) -> tuple[dict[int, Cells], list[Pass]]:
+    def _planned(self, schedule: Schedule) -> tuple[dict[int, Cells], list[Pass]]:
         shape = shape_of_passes(schedule)
         if shape not in self._plans:
+            given = self.computation.behind_a_copy if schedule.parts > 1 else self.computation
             try:
-                self._plans[shape] = cells_of(computation, shape), plan_passes(computation, shape)
+                self._plans[shape] = cells_of(given, shape), plan_passes(given, shape)
             except IllegalSchedule as reason:
                 self._plans[shape] = reason
         if isinstance(plan := self._plans[shape], IllegalSchedule):
@@ -60,150 +46,178 @@ class CostModel:
 
     def ms(self, schedule: Schedule) -> float:
         """Raises IllegalSchedule if the schedule does not fit the region or the card."""
-        computation, target = self.computation, self.target
-        validate(schedule, computation)
-        computation = computation.behind_a_copy if schedule.parts > 1 else computation
-        cells, passes = self._planned(computation, schedule)
-        size = computation.anchor.output.torch_dtype.itemsize
-        picoseconds = _packing(computation, schedule, cells, False)
+        validate(schedule, self.computation)
+        cells, passes = self._planned(schedule)
+        picoseconds = self._packing(schedule, cells)
         for step in passes:
-            picoseconds += Prices.launch * (1 + len(step.partials))
-            if step.has_anchor and schedule.direct:
-                picoseconds += _direct_pass(computation, schedule, cells, step, target, Prices())
-            elif step.has_anchor:
-                picoseconds += _product_pass(computation, schedule, cells, step, target, Prices())
+            if not step.has_anchor:
+                picoseconds += self._sweep(schedule, step)
+            elif schedule.direct:
+                picoseconds += self._direct(schedule, cells, step)
             else:
-                moved = [*step.stores, *(v for v in step.values if v in step.stored_before)]
-                picoseconds += Prices.sweep * size * sum(value.numel for value in moved)
-        picoseconds += (schedule.parts > 1) * schedule.parts * computation.anchor.numel * 8 * 0.2
+                picoseconds += self._product(schedule, cells, step)
+            picoseconds += self.price.launch
+            for group in step.partials:
+                partials = len(group) * group[0].numel * step.tile.parts(group[0])
+                picoseconds += self.price.combine + partials * self.price.partial
         return picoseconds / 1e9
 
+    def _memory(self, moved: float) -> float:
+        """The more bytes a kernel moves, the fewer of them it finds in the cache."""
+        missed = moved / (moved + self.price.cache_bytes)
+        return moved * (self.price.cached + missed * self.price.memory)
 
-def _prologue_price(anchor: Convolution) -> float:
-    """Per element of the image."""
-    values = ancestry([anchor.prologue] if anchor.prologue else [])
-    maps = sum(value.numel for value in values if isinstance(value, Map))
-    return Prices.pointwise * maps / anchor.image.numel
+    def _rounded_up(self, programs: float) -> float:
+        """The last wave takes as long as a full one."""
+        return math.ceil(programs / self.target.multiprocessors) * self.target.multiprocessors
+
+    def _packing(self, schedule: Schedule, cells: dict[int, Cells]) -> float:
+        anchor, inputs, price = self.computation.anchor, self.computation.inputs, self.price
+        rows, columns, padding = schedule.pack_input, schedule.pack_weight, 1.0
+        if isinstance(anchor, Convolution) and not schedule.direct:
+            packing = packing_of(self.computation, schedule, cells)
+            rows, columns = packing.image, packing.filter
+            padding = packing.run * anchor.groups / anchor.image.shape[1]
+        total = price.idle_launch * (
+            any(c.has_gaps for c in cells.values()) and not schedule.direct
+        )
+        if rows:
+            total += price.pack + self._memory(inputs[anchor.rows].nbytes * (1 + padding))
+        if columns:
+            copies = padding * math.prod(cell.size for cell in cells.values())
+            total += price.pack + inputs[anchor.columns].nbytes * (1 + copies) * price.pack_weight
+        return total
+
+    def _prologue(self) -> float:
+        """Maps per element of the image."""
+        anchor = self.computation.anchor
+        if not (isinstance(anchor, Convolution) and anchor.prologue):
+            return 0.0
+        maps = (value for value in ancestry([anchor.prologue]) if isinstance(value, Map))
+        return sum(value.numel for value in maps) / anchor.image.numel
+
+    def _tail(self, schedule: Schedule, step: Pass) -> tuple[float, float]:
+        """Its arithmetic, and the bytes that it moves."""
+        price, anchor, arithmetic = self.price, self.computation.anchor, 0.0
+        kept = [*step.stores, *(v for v in step.values if v in step.stored_before)]
+        parts = 4 * schedule.parts if schedule.parts > 1 else self.size
+        moved = sum(value.numel * (parts if value is anchor else self.size) for value in kept)
+        for value in (value for value in step.values if value not in step.stored_before):
+            if isinstance(value, Map):
+                arithmetic += price.pointwise * value.numel
+            elif isinstance(value, Operand):
+                moved += value.numel * self.size
+            elif isinstance(value, Window):
+                taps = math.prod(slide.size for slide in value.slides.values())
+                arithmetic += price.window * taps * value.numel
+            elif isinstance(value, Reduce):
+                sides = {d.side for d in step.tile.dims if d.block > 4 and d.reduced_by(value)}
+                across = (Side.COLUMN if schedule.swap else Side.ROW) in sides
+                each = price.reduce_across if across else price.reduce_in_thread
+                arithmetic += (each if step.has_anchor else price.reduce) * value.args[0].numel
+        return arithmetic, moved
+
+    def _sweep(self, schedule: Schedule, step: Pass) -> float:
+        price, programs = self.price, step.tile.programs
+        arithmetic, moved = self._tail(schedule, step)
+        filled = math.prod(dim.size / (dim.block * dim.tiles) for dim in step.tile.dims)
+        work = (arithmetic / filled + moved * price.sweep) * self._rounded_up(programs) / programs
+        reductions = sum(isinstance(v, Reduce) and v not in step.stored_before for v in step.values)
+        waits = programs * price.program + reductions * price.reduction_wait
+        return math.hypot(work, self._memory(moved), waits) + price.sweep_wait
+
+    def _direct(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+        anchor, price, [cell] = self.computation.anchor, self.price, cells.values()
+        assert isinstance(anchor, Convolution)
+        tiles, warps, vector = step.tile.programs, schedule.warps, image_vector(anchor)
+        channels = step.tile.block(Side.COLUMN)
+        elements = step.tile.block(Side.ROW) * channels
+        pixels = elements / cell.size * cell.taps[0] * anchor.depth / cell.slide.size
+        # L1 serves a line at a time. Weights that lie apart each take a load and a line of their own.
+        adjacent = min(channels, anchor.groups) if anchor.image.strides[1] == 1 else 1
+        requests = max(pixels / min(adjacent, LINE_BYTES / self.size), pixels / (32 * vector))
+        loads = requests * price.cached_load + anchor.depth * warps * price.weight_load
+        if not schedule.pack_weight:
+            loads += anchor.depth * warps * min(channels, 32 * vector) * price.scattered_load
+        tail, moved = self._tail(schedule, step)
+        arithmetic = elements * (anchor.depth * price.multiply_add + tail / anchor.numel)
+        arithmetic += pixels * (price.widen + self._prologue() * price.prologue)
+        # Without a pipeline, only other warps hide a load's latency.
+        at_once = min(self._rounded_up(tiles) / self.target.multiprocessors * warps, 16)
+        work = (
+            math.hypot(loads, arithmetic) * self._rounded_up(tiles) * (16 / at_once) ** price.hiding
+        )
+        is_unrolled = anchor.depth / cell.slide.size <= schedule.pipeline
+        wait = price.row_wait * (1 if is_unrolled else anchor.depth / cell.slide.size)
+        crowding = 1 + price.crowding * max(elements / (32 * warps) / 32 - 1, 0)
+        return math.hypot(work * crowding, self._memory(anchor.image.nbytes + moved)) + wait
+
+    def _programs_at_once(self, schedule: Schedule, rows: int, columns: int, depth: float) -> float:
+        """On one multiprocessor."""
+        if schedule.resident > 1:
+            shared = (schedule.pipeline * rows + columns) * math.ceil(depth / 16) * 16
+        else:
+            shared = schedule.pipeline * (rows + columns) * _step_size(schedule, depth)
+        if (shared := shared * self.size) > self.target.shared_bytes:
+            raise IllegalSchedule(f"needs about {shared} bytes of shared memory")
+        threads = 32 * schedule.warps
+        registers = threads * min(1.4 * rows * columns / threads + 32, 255)
+        return max(
+            min(self.target.shared_bytes // shared, REGISTERS_PER_MULTIPROCESSOR // registers), 1
+        )
+
+    def _product(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+        anchor, price, size = self.computation.anchor, self.price, self.size
+        rows, columns = step.tile.block(Side.ROW), step.tile.block(Side.COLUMN)
+        depth: float = math.ceil(anchor.depth * size / VECTOR_BYTES) * VECTOR_BYTES / size
+        packed, row_price, prologue = (schedule.pack_input, schedule.pack_weight), 1.0, 0.0
+        if isinstance(anchor, Convolution):
+            packing = packing_of(self.computation, schedule, cells)
+            depth = packing.run * math.prod(sum(c.taps) / len(c.taps) for c in cells.values())
+            packed = (packing.image, packing.filter)
+            row_price = VECTOR_BYTES / size / packing.vector + price.mask * len(packing.masked)
+            if packing.masked and packing.run % schedule.tile[2]:
+                row_price += price.mask_per_lane
+            prologue = 0.0 if packing.image else self._prologue()
+        fits = self._programs_at_once(schedule, rows, columns, depth)
+        each_step = 16 if schedule.resident > 1 else _step_size(schedule, depth)
+        steps = math.ceil(depth / schedule.parts / each_step)
+        padded, steps = steps * each_step, 1 if schedule.resident > 1 else steps
+        programs = self._rounded_up(step.tile.programs * schedule.parts / schedule.resident)
+        at_once = min(fits, programs / self.target.multiprocessors)
+
+        left, right = (columns, rows) if schedule.swap else (rows, columns)
+        warp_side = right * min(1, left / (16 * schedule.warps))
+        per_product = price.product + price.narrow_product * 64 / warp_side
+        product = rows * columns * padded * size * (per_product + price.short_product * (left < 64))
+        # An unpacked factor is rounded, or goes through its prologue, in registers.
+        tf32 = self.computation.tf32
+        is_changed = not packed[0] and bool(tf32 or prologue), not packed[1] and tf32
+        left_changed, right_changed = is_changed[:: -1 if schedule.swap else 1]
+        changed = (
+            left * left_changed * price.left_change + right * right_changed * price.right_change
+        )
+        product += (changed + rows * prologue * price.prologue) * padded
+        loads = (rows * row_price + columns / schedule.resident) * padded * size * price.load
+        main = math.hypot(product, loads) * (
+            1 + price.shallow_pipeline / schedule.pipeline**2 / at_once
+        )
+
+        arithmetic, moved = self._tail(schedule, step)
+        tiles = step.tile.programs * schedule.parts
+        interleaved = any(cell.size > 1 and not cell.merged for cell in list(cells.values())[-1:])
+        tail = rows * columns * (arithmetic / anchor.numel + price.element)
+        tail += moved / tiles * (price.store + price.strided_store * interleaved)
+        # With several programs on a multiprocessor, one's tail runs under another's product.
+        work = max(main, tail) + min(main, tail) / at_once**price.overlap
+        work *= 1 + price.few_warps / (at_once * schedule.warps)
+        waits = price.wait / schedule.resident**0.5
+        waits += steps * (price.step_wait + price.load_wait / schedule.pipeline)
+        busy = (work + waits / at_once) * programs * schedule.resident
+        factors = (self.computation.inputs[name].nbytes for name in (anchor.rows, anchor.columns))
+        memory = self._memory(sum(factors) + moved)
+        return float((busy**3 + memory**3) ** (1 / 3))
 
 
-def _packing(
-    computation: Computation, schedule: Schedule, cells: dict[int, Cells], packed_once: bool
-) -> float:
-    anchor = computation.anchor
-    rows, columns, padding = schedule.pack_input, schedule.pack_weight, 1.0
-    if isinstance(anchor, Convolution) and not schedule.direct:
-        packing = packing_of(computation, schedule, cells)
-        rows, columns = packing.image, packing.filter
-        padding = packing.run * anchor.groups / anchor.image.shape[1]
-    copied = [anchor.rows] * rows + [anchor.columns] * (columns and not packed_once)
-    moved = sum(computation.inputs[name].nbytes for name in copied) * (1 + padding)
-    exact = any(cell.has_gaps for cell in cells.values()) and not schedule.direct
-    return Prices.sweep * moved + Prices.launch * (len(copied) + exact)
-
-
-def _tail_price(computation: Computation, schedule: Schedule, step: Pass, price: Prices) -> float:
-    """Per element of the anchor."""
-    per_element = 0.0
-    for value in (value for value in step.values if value not in step.stored_before):
-        if isinstance(value, Map):
-            per_element += price.pointwise * value.numel
-        elif isinstance(value, Reduce):
-            sides = {dim.side for dim in step.tile.dims if dim.block > 4 and dim.reduced_by(value)}
-            across = (Side.COLUMN if schedule.swap else Side.ROW) in sides
-            each = price.reduce_across if across else price.reduce_in_thread
-            per_element += each * value.args[0].numel
-    return per_element / computation.anchor.numel
-
-
-def _direct_pass(
-    computation: Computation,
-    schedule: Schedule,
-    cells: dict[int, Cells],
-    step: Pass,
-    target: Target,
-    price: Prices,
-) -> float:
-    anchor, tiles, [cell] = computation.anchor, step.tile.programs, cells.values()
-    assert isinstance(anchor, Convolution)
-    size, warps = anchor.output.torch_dtype.itemsize, schedule.warps
-    elements = step.tile.block(Side.ROW) * step.tile.block(Side.COLUMN)
-    pixels = elements / cell.size * cell.taps[0] * anchor.depth / cell.slide.size
-    vector = image_vector(anchor)
-    # L1 serves a line at a time. Weights that lie apart each take a load and a line of their own.
-    channels = step.tile.block(Side.COLUMN)
-    adjacent = min(channels, anchor.groups) if anchor.image.strides[1] == 1 else 1
-    requests = max(pixels / min(adjacent, LINE_BYTES / size), pixels / (32 * vector))
-    per_warp = min(channels, 32 * vector)
-    lines = max(per_warp * size / LINE_BYTES, 1) if schedule.pack_weight else per_warp
-    requests += anchor.depth * warps * lines
-    arithmetic = (elements * anchor.depth + pixels) * price.multiply_add
-    arithmetic += pixels * _prologue_price(anchor)
-    arithmetic += elements * _tail_price(computation, schedule, step, price)
-    memory = anchor.image.nbytes + sum(value.numel for value in step.stores) * size
-    parts = (tiles * requests * price.cached_load, tiles * arithmetic, memory * price.sweep)
-    # Without a pipeline, only other warps hide a load's latency.
-    return math.hypot(*parts) * max(16 * target.multiprocessors / (tiles * warps), 1) ** 0.5
-
-
-def _product_pass(
-    computation: Computation,
-    schedule: Schedule,
-    cells: dict[int, Cells],
-    step: Pass,
-    target: Target,
-    price: Prices,
-) -> float:
-    anchor, tiles = computation.anchor, step.tile.programs * schedule.parts
-    size = anchor.output.torch_dtype.itemsize
-    rows, columns = step.tile.block(Side.ROW), step.tile.block(Side.COLUMN)
-    depth: float = math.ceil(anchor.depth * size / VECTOR_BYTES) * VECTOR_BYTES / size
-    packed, row_price, prologue = (schedule.pack_input, schedule.pack_weight), 1.0, 0.0
-    if isinstance(anchor, Convolution):
-        packing = packing_of(computation, schedule, cells)
-        depth = packing.run * math.prod(sum(c.taps) / len(c.taps) for c in cells.values())
-        packed = (packing.image, packing.filter)
-        row_price = VECTOR_BYTES / size / packing.vector + price.mask * len(packing.masked)
-        prologue = 0.0 if packing.image else tiles * rows * depth * _prologue_price(anchor)
-
-    depth /= schedule.parts
-    steps = 1
-    if schedule.resident > 1:
-        padded = math.ceil(depth / 16) * 16
-        shared = (schedule.pipeline * rows + columns) * padded * size
-    else:
-        steps = math.ceil(depth / schedule.tile[2])
-        padded = steps * schedule.tile[2]
-        shared = min(schedule.pipeline, steps) * (rows + columns) * schedule.tile[2] * size
-    if shared > target.shared_bytes:
-        raise IllegalSchedule(f"needs about {shared} bytes of shared memory")
-    threads = 32 * schedule.warps
-    registers = min(1.4 * rows * columns / threads + 24, 255)
-    fits = min(target.shared_bytes // shared, REGISTERS_PER_MULTIPROCESSOR // (registers * threads))
-    each = math.ceil(tiles / schedule.resident / target.multiprocessors)
-    programs_at_once = max(min(fits, each), 1)
-
-    left, right = (columns, rows) if schedule.swap else (rows, columns)
-    warp_side = right * min(1, left / (16 * schedule.warps)) * (1 if left >= 64 else 0.5)
-    per_product = price.product + price.narrow_product * 64 / warp_side
-    product = tiles * rows * columns * padded * size * per_product
-    loads = tiles * (rows * row_price + columns / schedule.resident) * depth * size * price.load
-    # An unpacked factor is rounded, or goes through its prologue, in registers.
-    streamed = (packed[0] or not (computation.tf32 or prologue), packed[1] or not computation.tf32)
-    left_streams, right_streams = streamed[:: -1 if schedule.swap else 1]
-    product *= (1 if left_streams else 1.2) * (1 if right_streams else 1.6)
-    product += prologue
-
-    tail = tiles * rows * columns * _tail_price(computation, schedule, step, price)
-    interleaved = any(cell.size > 1 and not cell.merged for cell in list(cells.values())[-1:])
-    per_byte = price.store + price.strided_store * interleaved
-    stores = sum(value.numel for value in step.stores) * size * per_byte
-    waits = tiles * (
-        price.wait / schedule.resident**0.5
-        + price.step_wait * steps * (0.5 + 3 / schedule.pipeline)
-    )
-
-    # With several programs on a multiprocessor, one's tail runs under another's product.
-    parts = [math.hypot(product, loads), tail, stores]
-    overlapped = max(parts) + (sum(parts) - max(parts)) / programs_at_once**0.5
-    idle = each * target.multiprocessors / tiles * schedule.resident
-    return (overlapped + waits / programs_at_once) * idle
+def _step_size(schedule: Schedule, depth: float) -> int:
+    return max(min(schedule.tile[2], power_of_two(math.ceil(depth))), 16)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
@@ -46,7 +47,10 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
     kernels = Program.from_json(program).kernels
     # The deepest pipeline is the likeliest to be too large, which spares compiling the rest.
     for kernel in sorted(kernels, key=lambda kernel: -kernel.stages):
-        used = resources(compile_kernel(kernel, capability))
+        used = resources(compiled := compile_kernel(kernel, capability))
+        # LLVM packs small indices in pairs, and ptxas 12.8 has dropped the constant of such a sum.
+        if re.search(r"\.[su]16x2\b", compiled.asm["ptx"]):
+            return f"{kernel.name} adds pairs of 16-bit integers, which ptxas can get wrong"
         if used.shared_bytes > shared_bytes:
             return f"{kernel.name} needs {used.shared_bytes} bytes of shared memory"
         if used.spilled_bytes > MOST_SPILLED_BYTES and not kernel.seldom_runs:

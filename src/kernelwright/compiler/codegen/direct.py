@@ -82,7 +82,9 @@ class DirectKernel:
         shape = tuple(math.prod(dim.block for dim in dims) for dims in (rows, columns))
         count = math.prod(dim.block for dim in merged)
         sums = [writer.variable("acc", f"tl.zeros({shape}, tl.float32)") for _ in range(count)]
-        self._write_taps(sums, schedule.pipeline)
+        # Triton would load a row of weights as wide as the program once, and pass it around slowly.
+        is_wide = shape[1] >= 32 * schedule.warps
+        self._write_taps(sums, schedule.pipeline, f"{lane}[:, None] * 0" if is_wide else "0")
 
         writer.section("The tail, on the tile in registers.")
         acc = as_tile(writer, _joined(sums), [*rows, *columns, *merged], tile, reshape=True)
@@ -91,14 +93,14 @@ class DirectKernel:
         Tail(self.step, self.memory, indexer, order).write({self.anchor: acc})
         return writer.finish(summary, tile_count(writer, tile, tile.dims), schedule.warps)
 
-    def _write_taps(self, sums: list[str], rows_in_flight: int) -> None:
+    def _write_taps(self, sums: list[str], rows_in_flight: int, first_weight: str) -> None:
         writer, anchor = self.writer, self.anchor
         leading = {axis: slide for axis, slide in anchor.slides.items() if axis != self.last}
         below = math.prod(slide.size for slide in leading.values())
         loop = "tl.static_range" if below <= rows_in_flight else "range"
         row = writer.names.fresh("filter_row")
         with writer.block(f"for {row} in {loop}({below}):"):
-            weights = [f"{self.positions[1]} * {self.filter.stride}"]
+            weights = [f"{self.positions[1]} * {self.filter.stride}", first_weight]
             for axis, slide in leading.items():
                 below //= slide.size
                 tap, name = digit_of(row, below, slide.size), f"{anchor.axes[axis]}_tap"

@@ -62,7 +62,7 @@ def generate(region: Region, schedule: Schedule, packed_once: bool = False) -> P
     packed_once &= anchor.columns not in (anchor.rows, *(v.tensor for v in computation.operands))
     passes = plan_passes(computation, schedule)
     memory, outputs = _allocate(computation, passes, region.sliced_output, schedule.parts)
-    cold = [memory.inputs[name] for name in _small_weights(computation) if schedule.prefetch]
+    cold = [memory.inputs[name] for name in _small_weights(computation)]
 
     def write(wide: bool) -> tuple[Factors, list[Launch]]:
         names = Names()

@@ -82,7 +82,7 @@ def tile_numbers(
 class Indexer:
     """``lanes`` gives each dimension's place within the tile, and ``numbers`` which tile it is.
 
-    With ``clamp``, lanes past the end repeat the last position, so loads need no mask.
+    With ``clamp``, lanes past the end repeat the last position, unless the caller ``masks`` them.
     """
 
     def __init__(
@@ -94,9 +94,11 @@ class Indexer:
         lanes: dict[Dim, str],
         prefix: str = "",
         clamp: bool = False,
+        masks: bool = False,
     ) -> None:
         self.writer, self.tile, self.axes = writer, tile, axes
         self.numbers, self.lanes, self.prefix, self.clamp = numbers, lanes, prefix, clamp
+        self.masks = masks
 
     def _end(self, dim: Dim) -> Count | None:
         """The dimension's size, if some lanes may lie past it."""
@@ -104,9 +106,17 @@ class Indexer:
             return self.writer.scaled(dim.size)
         return dim.size if dim.size % dim.block else None
 
+    def _index(self, dim: Dim) -> str:
+        return total([times(self.numbers[dim], dim.block), self.lanes.get(dim, 0)])
+
+    def live_lanes(self) -> str:
+        """Which are not past the end, or "" if none is."""
+        ends = {dim: self._end(dim) for dim in self.lanes}
+        return all_of(f"{self._index(dim)} < {end}" for dim, end in ends.items() if end)
+
     def flat(self, dim: Dim) -> str:
-        index = total([times(self.numbers[dim], dim.block), self.lanes.get(dim, 0)])
-        if self.clamp and (end := self._end(dim)):
+        index = self._index(dim)
+        if self.clamp and not self.masks and (end := self._end(dim)):
             index = f"tl.minimum({index}, {total([end, -1])})"
         return self.writer.let(self.prefix + dim_name(dim, self.tile, self.axes), index)
 

@@ -62,8 +62,9 @@ def as_tile(writer: Writer, acc: str, dims: Sequence[Dim], tile: Tile, reshape: 
     if dims != wanted:
         acc = f"tl.permute({acc}, {as_tuple(dims.index(dim) for dim in wanted)})"
     for axis, dim in enumerate(wanted):
-        if not dim.digits:  # copies that only filled the smallest product
-            acc = reduce_call("max", acc, axis)
+        if not dim.digits:  # lanes that only filled the smallest product
+            lane = tile_lanes(writer, wanted)[dim]
+            acc = reduce_call("sum", f"tl.where({lane} == 0, {acc}, 0.0)", axis)
     return writer.let("product", acc)
 
 
@@ -101,6 +102,8 @@ class ProductKernel:
         self.in_place = bool(packing and not packing.image)
         self.prologue = self.in_place and isinstance(anchor, Convolution) and bool(anchor.prologue)
         self.masked_axes = packing.masked if packing else ()
+        # Lanes past the end load nothing. Many reads of one address would take several times as long.
+        self.live: dict[Side, str] = {}
         self.first_taps: dict[int, str] = {}
         self.corners: dict[int, str] = {}  # per axis of the image, where each row's run begins
 
@@ -220,7 +223,11 @@ class ProductKernel:
         """A pointer per row or column of the tile, to the start of its run along the depth."""
         writer, factor = self.writer, self.factor[side]
         lane, lanes = side_lanes(writer, side.value, self.lane_order[side])
-        indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes, f"{side.value}_", True)
+        # A prologue reads its operands wherever a lane points.
+        options = f"{side.value}_", True, not (side == Side.ROW and self.prologue)
+        indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes, *options)
+        live = indexer.live_lanes()
+        self.live[side] = live and writer.let(f"{side.value}_live", live)
         if side == Side.ROW and (self.masked_axes or self.prologue):
             self._write_corners(indexer, lane)
         offset = total([indexer.offset(factor.terms), origin])
@@ -305,7 +312,8 @@ class ProductKernel:
             ragged = int(first) + size > int(self.depth)
         else:
             ragged = (int(self.depth) if self.depth.isdigit() else self.factors.run) % size != 0
-        mask, pixels = f"{k}{along} < {self.depth}" * ragged, None
+        live = self.live[side] and self.live[side] + across
+        mask, pixels = all_of([f"{k}{along} < {self.depth}" * ragged, live]), None
         if side == Side.ROW and self.corners:
             # Steps that stay within one tap share their masks.
             one_tap = aligned and self.factors.run % size == 0
@@ -377,7 +385,8 @@ class ProductKernel:
             offsets = {Side.ROW: self._image_offset("k1"), Side.COLUMN: "k1"}
             loaded = {}
             for side, across in zip(self.sides, ("[:, None]", "[None, :]"), strict=True):
-                load = f"tl.load({starts[side]} + ({offsets[side]})).to(tl.float32){across}"
+                address = f"{starts[side]} + ({offsets[side]})"
+                load = f"tl.load({address}{masked(self.live[side], '0.0')}).to(tl.float32){across}"
                 loaded[side] = writer.let(f"{side.value}s", load)
             gap = f"{loaded[Side.COLUMN]}.to(tl.int32, bitcast=True) == -(2**31)"
             skipped = f'({gap}) | (tl.abs({loaded[Side.ROW]}) < float("inf"))'

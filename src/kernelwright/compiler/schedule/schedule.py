@@ -28,8 +28,7 @@ class Schedule:
     unpacked: bool = False  # a convolution reads its image in place, with masks for the padding
     direct: bool = False  # a depthwise convolution is computed tap by tap, without tensor cores
     parts: int = 1  # programs that share a tile's depth; the tail then runs in a pass of its own
-    overlap: bool = False  # each kernel is launched while the one before it still runs
-    prefetch: bool = False  # meanwhile it asks for its weights
+    overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
     def steps(self) -> list[str]:
         steps = []

@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prices:
+    launch: float = 1.5e6
+    idle_launch: float = 1.0e6
+    pack: float = 1.5e6
+    pack_weight: float = 0.4
+    combine: float = 1.5e6
+    partial: float = 2.0
+    cached: float = 0.15
+    memory: float = 0.2
+    cache_bytes: float = 3e7
+    pointwise: float = 0.1
+    window: float = 0.3
+    reduce: float = 0.3
+    reduce_in_thread: float = 0.29
+    reduce_across: float = 0.56
+    sweep: float = 0.1
+    program: float = 500.0
+    reduction_wait: float = 3e5
+    sweep_wait: float = 2e5
+    cached_load: float = 4.5
+    weight_load: float = 4.5
+    scattered_load: float = 2.0
+    multiply_add: float = 0.035
+    widen: float = 0.035
+    prologue: float = 0.1
+    hiding: float = 0.5
+    row_wait: float = 3e5
+    crowding: float = 0.1
+    mask: float = 0.15
+    mask_per_lane: float = 0.5
+    product: float = 1.1e-3
+    narrow_product: float = 3e-4
+    short_product: float = 5e-4
+    left_change: float = 0.05
+    right_change: float = 0.15
+    load: float = 0.057
+    shallow_pipeline: float = 1.0
+    element: float = 0.1
+    store: float = 0.15
+    strided_store: float = 0.24
+    overlap: float = 0.5
+    few_warps: float = 0.5
+    wait: float = 4000.0
+    step_wait: float = 500.0
+    load_wait: float = 2000.0
