@@ -1,13 +1,17 @@
 """Trials that measure device time only."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelwright.base.files import import_source
+from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.measure.timer import NOT_CAPTURED
+from kernelwright.runtime.build import compile_kernel
+from kernelwright.runtime.program import TRITON_IMPORTS, Kernel, device_functions
 from kernelwright.search import trials
 from kernelwright.search.candidates import Candidate, candidate_named, library_candidates
 from kernelwright.search.samples import random_inputs
@@ -49,3 +53,24 @@ def test_kernels_and_the_library_are_replayed_even_after_a_failed_capture():
         with_host = Tuner(device, TF32, workshop).time(region, library, worker)
     assert NOT_CAPTURED in failed.detail
     assert all(0 < trial.ms < with_host.ms for trial in replayed)
+
+
+def test_a_kernel_is_compiled_once_wherever_it_stands_in_a_file(monkeypatch):
+    region, _ = region_of(lambda x, w: F.linear(x, w).relu(), [torch.randn(32, 32) for _ in "xw"])
+    [kernel] = generate(region, Schedule()).kernels
+    first = compile_kernel(kernel, 90)
+    parts = [TRITON_IMPORTS, "\n" * 7, *device_functions([kernel.source]), kernel.source]
+    moved = getattr(import_source("\n\n".join(parts)), kernel.name)
+    monkeypatch.setattr(Kernel, "load", lambda _: moved)
+    assert compile_kernel(kernel, 90).hash == first.hash
+
+
+def test_a_kernel_that_ptxas_got_wrong_is_pruned():
+    image = torch.empty(1, 512, 7, 7).bfloat16().contiguous(memory_format=torch.channels_last)
+    weight = torch.empty(512, 512, 3, 3).bfloat16()
+    region, _ = region_of(lambda x, w: F.conv2d(x, w, padding=1), (image, weight))
+    steps = "tile(32,64,128) pipeline(4) swap unpacked parts(8)"
+    program = generate(region, Schedule.parse(steps))
+    if "s16x2" not in compile_kernel(program.kernels[1], 90).asm["ptx"]:
+        pytest.skip("this Triton does not pack the kernel's indices")
+    assert "ptxas" in trials.compile_program(asdict(program), 90, 2**18)

@@ -59,6 +59,10 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
 
 
 def _warm_up(function: Any, kernel: Kernel) -> Any:
+    # Triton's key holds line numbers, so a plan's file would compile the search's kernels again.
+    for neighbour in list(function.__globals__.values()):
+        if isinstance(neighbour, type(function)):
+            neighbour.starting_line_number = 1
     # Kernels do not specialise on their integers, so any value gives the same code.
     given = [2 if dtype == INTEGER else getattr(torch, dtype) for dtype in kernel.dtypes]
     return function.warmup(*given, grid=(1,), **kernel.options)

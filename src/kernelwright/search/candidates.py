@@ -14,7 +14,7 @@ from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Pattern, choice_name
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
-from kernelwright.compiler.schedule.space import neighbours, starting_points
+from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
 from kernelwright.search.baseline import anchor_alone
 from kernelwright.search.cost import CostModel
@@ -129,7 +129,8 @@ class Proposer:
             family = (s.merge, s.swap, s.resident, s.recompute, reads)
             members[family] = members.get(family, 0) + 1
             handicapped.append((ms * 1.15 ** members[family], s))
-        yield from (schedule for _, schedule in sorted(handicapped, key=lambda pair: pair[0]))
+        for _, schedule in sorted(handicapped, key=lambda pair: pair[0]):
+            yield self._ranked(later_passes(schedule))[0][1]
 
     def _neighbours(self, leader: str) -> Iterator[Schedule]:
         schedule = Schedule.parse(leader)

@@ -27,8 +27,8 @@ LINE_BYTES = 128
 class CostModel:
     """For one region. Planning the passes is most of the work, and schedules share them."""
 
-    def __init__(self, computation: Computation, target: Target, prices: Prices = Prices()) -> None:
-        self.computation, self.target, self.price = computation, target, prices
+    def __init__(self, computation: Computation, target: Target) -> None:
+        self.computation, self.target, self.price = computation, target, Prices()
         self.size = computation.anchor.output.torch_dtype.itemsize
         self._plans: dict[Schedule, tuple[dict[int, Cells], list[Pass]] | IllegalSchedule] = {}
 
@@ -133,7 +133,7 @@ class CostModel:
         channels = step.tile.block(Side.COLUMN)
         elements = step.tile.block(Side.ROW) * channels
         pixels = elements / cell.size * cell.taps[0] * anchor.depth / cell.slide.size
-        # L1 serves a line at a time. Weights that lie apart each take a load and a line of their own.
+        # L1 serves a line at a time.
         adjacent = min(channels, anchor.groups) if anchor.image.strides[1] == 1 else 1
         requests = max(pixels / min(adjacent, LINE_BYTES / self.size), pixels / (32 * vector))
         loads = requests * price.cached_load + anchor.depth * warps * price.weight_load

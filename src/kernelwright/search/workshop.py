@@ -10,7 +10,7 @@ import torch
 
 from kernelwright.judge.workers import START_SECONDS, Worker
 
-MOST_COMPILERS, MOST_LIBRARIANS = 8, 6
+MOST_COMPILERS, MOST_LIBRARIANS = 12, 6
 REGIONS_PER_LIBRARIAN = 3  # for fewer, one more is hardly worth its start
 CONTEXT_BYTES = 2**30  # set aside on the card for a process that has cuDNN and cuBLAS loaded
 CONTEXTS_SHARE = 0.125  # of the card's free memory, which further librarians may take

@@ -102,7 +102,7 @@ class ProductKernel:
         self.in_place = bool(packing and not packing.image)
         self.prologue = self.in_place and isinstance(anchor, Convolution) and bool(anchor.prologue)
         self.masked_axes = packing.masked if packing else ()
-        # Lanes past the end load nothing. Many reads of one address would take several times as long.
+        # Lanes past the end load nothing. Many reads of one address take several times as long.
         self.live: dict[Side, str] = {}
         self.first_taps: dict[int, str] = {}
         self.corners: dict[int, str] = {}  # per axis of the image, where each row's run begins

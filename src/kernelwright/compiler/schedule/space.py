@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
-from kernelwright.compiler.schedule.packing import image_vector
+from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
 
@@ -48,7 +48,7 @@ def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Sc
     widths = {16, 32, 64, 128}
     if any(isinstance(value, Reduce) and 1 in value.limits for value in computation.values):
         widths.add(power_of_two(anchor.groups))
-    shapes = ((1, 2), (2, 1), (4, 1))  # outputs merged, and such cells to a thread
+    shapes = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))  # outputs merged, and such cells to a thread
     choices = itertools.product(sorted(widths), shapes, (False, True))
     for channels, (merged, repeats), pack_weight in choices:
         warps = 4 if channels <= 128 else 8
@@ -76,6 +76,9 @@ def _short_points(computation: Computation) -> Iterator[Schedule]:
 
 def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
     yield schedule
+    anchor = computation.anchor
+    if isinstance(anchor, Convolution) and _is_read_in_place(computation, anchor):
+        return
     if _may_stay_unpacked(computation) and not schedule.merge:
         yield replace(schedule, unpacked=True)
         if computation.tf32:  # tensor cores then stream the weights
@@ -107,6 +110,20 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
         yield from _ways_to_read(computation, schedule)
     if _uses_tensor_cores(computation):
         yield from _short_points(computation)
+
+
+def _is_read_in_place(computation: Computation, anchor: Convolution) -> bool:
+    """Whatever the schedule."""
+    is_plain = not (computation.tf32 or anchor.prologue or anchor.transposed)
+    is_wide = image_vector(anchor) * anchor.output.torch_dtype.itemsize == VECTOR_BYTES
+    padded = any(slide.padding for slide in anchor.slides.values())
+    return is_plain and is_wide and anchor.groups == 1 and not padded
+
+
+def later_passes(schedule: Schedule) -> Iterator[Schedule]:
+    """The schedule, and those that differ only in the passes after the anchor's."""
+    for sweep, split in itertools.product((2048, 512), (False, True)[: 1 + (schedule.parts > 1)]):
+        yield replace(schedule, sweep=sweep, split=split)
 
 
 def _may_stay_unpacked(computation: Computation) -> bool:
@@ -158,6 +175,7 @@ def _product_changes(computation: Computation, schedule: Schedule) -> list[Mappi
     positions, channels, depth = schedule.tile
     changes: list[Mapping[str, object]] = [
         {"pipeline": schedule.pipeline + 1},
+        {"pipeline": schedule.pipeline + 3},
         {"pipeline": schedule.pipeline - 1},
         {"pipeline": 1},
         {"swap": not schedule.swap},
