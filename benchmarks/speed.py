@@ -13,7 +13,6 @@ from benchmarks.request import Request, Result, require_every_row
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
 from kernelwright.base.progress import progress
-from kernelwright.optimizer.accept import OURS
 from kernelwright.optimizer.bench import (
     Bench,
     Row,
@@ -22,6 +21,7 @@ from kernelwright.optimizer.bench import (
     summarize,
     summary_text,
 )
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.plan import EAGER, PEERS
 

@@ -7,10 +7,11 @@ import torch
 
 import kernelwright as kw
 from kernelwright.optimizer import accept, peers, pipeline
-from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.pipeline import PER_REGION
-from kernelwright.optimizer.plan import COMPILE, EAGER, PEERS, REDUCE_OVERHEAD
+from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, PEERS, REDUCE_OVERHEAD
+from kernelwright.optimizer.planner import Planner
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
@@ -55,6 +56,20 @@ def test_a_faster_plan_is_reported_with_the_fresh_timing(optimized):
     assert (report["plan"], report["speedup"], report["best_peer"]) == (PER_REGION, 1.5, COMPILE)
     assert report["regions"][0]["runs_on"] == "library(channels_last)"
     Pair(fast, model).planned(images())
+
+
+@pytest.mark.parametrize(("ours_ms", "final_ms"), [(1, 1), (2.8, 2.8), (1, 3)])
+def test_a_decisive_lead_spares_compiling_pytorchs_plan(optimized, monkeypatch, ours_ms, final_ms):
+    """The card is made up."""
+    asked, planned = [], Planner.pytorch_plan
+    monkeypatch.setattr(Job, "on_card", True)
+    monkeypatch.setattr(accept, "LAUNCHES_MATTER_BELOW_MS", 0)
+    monkeypatch.setattr(Planner, "pytorch_plan", lambda *given: asked.append(1) or planned(*given))
+    report = kw.report(
+        optimized({EAGER: 3, COMPILE: 4, AUTOTUNED: 4, PER_REGION: ours_ms}, final_ms)
+    )
+    assert report["plan"] == (EAGER if final_ms == 3 else PER_REGION)
+    assert bool(asked) == (final_ms != 1)
 
 
 def test_a_lead_that_does_not_repeat_is_dropped(optimized):

@@ -5,10 +5,12 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
+from torch._inductor import exc
 
 import kernelwright as kw
 from kernelwright.optimizer import rewrite
 from kernelwright.optimizer.planner import Planner
+from kernelwright.runtime.operators import FusedOperator
 from tests.optimizer.models import Encoder, Mlp, Pair, Residual, generated, images, rows, tokens
 
 
@@ -65,6 +67,28 @@ def test_a_concatenation_is_made_in_the_layout_that_it_is_copied_to(device):
     assert "aten.cat" not in plan_of(pair).functions[0]
     pair.planned(x := images().to(device))
     assert pair.fast(x).stride() == pair.eager(x).stride()
+
+
+def test_inductor_does_not_print_every_path_through_a_residual_network(monkeypatch):
+    def operator():
+        def summed(x, y):
+            return [x + y]
+
+        spec = ((4,), (1,), torch.float32)
+        return FusedOperator(summed, [spec, spec], [spec]).registered()
+
+    block, last, lengths = operator(), operator(), []
+
+    def network(x):
+        for _ in range(6):
+            [x] = block(x, block(x, x)[0])
+        return last(x, x)[0]
+
+    issue, describe = exc.OperatorIssue, exc.OperatorIssue.operator_str
+    monkeypatch.setattr(issue, "operator_str", lambda *given: lengths.append(len(describe(*given))))
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert torch.compile(network)(torch.ones(4)).tolist() == [3**6 * 2] * 4
+    assert max(lengths) < 10_000
 
 
 def test_both_stages_of_a_training_step(with_inductor):

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +14,21 @@ from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
 from kernelwright.judge.verify import Verdict
 from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls
+from kernelwright.optimizer.criteria import (
+    DECISIVE_GAIN,
+    LEAST_GAIN,
+    OURS,
+    RANKING_ROUNDS,
+    Peaks,
+    Rejected,
+    Samples,
+    best_peer,
+    fastest_of,
+    final_rounds,
+    memory_excess,
+    require_gain,
+    require_lead_over_eager,
+)
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer, peer_settings
@@ -22,7 +37,6 @@ from kernelwright.optimizer.plan import (
     COMPILE,
     EAGER,
     MAX_AUTOTUNE,
-    PEERS,
     REDUCE_OVERHEAD,
     Plan,
 )
@@ -30,21 +44,10 @@ from kernelwright.runtime.build import preload
 from kernelwright.runtime.tracing import tracing_settings
 from kernelwright.search.workshop import usable_cores
 
-OURS, REPLAYED = "kernelwright", ", from CUDA graphs"
-LEAST_GAIN = 1.02  # below this a plan's lead is within the drift between runs
-RANKING_ROUNDS, FINAL_ROUNDS = 5, 15
-# A card's clock wanders by a few percent under load, so a close race gets more rounds.
-CLOSE_RACE, CLOSE_RACE_ROUNDS = 1.1, 45
+REPLAYED = ", from CUDA graphs"
 # Per operation. Beside longer ones, the few microseconds that a CUDA graph saves are under 1%.
 LAUNCHES_MATTER_BELOW_MS = 0.2
-NEGLIGIBLE_BYTES = 2**25  # at a call's peak; cuBLAS keeps as much for its workspace
 WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
-Samples = dict[str, list[float]]  # ms
-Peaks = dict[str, int | None]  # bytes
-
-
-class Rejected(Exception):
-    """A plan does not run, or not rightly."""
 
 
 @dataclass(frozen=True)
@@ -68,14 +71,6 @@ class _Entry:
     def key(self) -> str:
         is_pytorch = self.built and not self.plan.operators
         return f"{self.plan.name} as a plan" if is_pytorch else self.plan.name
-
-
-def fastest_of(names: Collection[str], samples: Samples) -> str:
-    return min(names, key=lambda name: statistics.median(samples[name]))
-
-
-def best_peer(samples: Samples) -> str:
-    return fastest_of([name for name in PEERS if name in samples], samples)
 
 
 @contextlib.contextmanager
@@ -226,11 +221,12 @@ class Acceptance:
     def fastest(
         self,
         plans: Callable[[str], Sequence[Plan]],
+        reserves: Callable[[str], Sequence[Plan]],
         pytorch_plan: Callable[[str], Plan],
         operations: int,
         options: Options,
     ) -> Accepted:
-        """Both functions take Inductor's mode. ``operations`` counts those of one call."""
+        """The functions take Inductor's mode. ``operations`` counts those of one call."""
         on_card = self.job.on_card
         peers = {EAGER: peer(self.job, EAGER, self.arguments)}
         peers |= self._peers((COMPILE, AUTOTUNED) if on_card else (COMPILE,), options.frozen)
@@ -244,6 +240,10 @@ class Acceptance:
             if replays:
                 peers |= self._peers((REDUCE_OVERHEAD, MAX_AUTOTUNE), options.frozen)
         ours = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
+        if on_card and (accepted := self._decisive(ours, peers)):
+            return accepted
+        ours = [each for each in ours if self.rejections.keys().isdisjoint({each.key, each.direct})]
+        ours += [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
         # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
         if replays or options.precision or options.frozen or self.job.sizes:
             rivals = self._entries(pytorch_plan(mode), replays)
@@ -252,63 +252,76 @@ class Acceptance:
             rivals = [_Entry(_direct(pytorch_plan(name))) for name in peers]
         return self._decided(ours, rivals, peers, options.force)
 
+    def _calls(self, entries: Sequence[_Entry]) -> dict[str, Call]:
+        return {each.key: self._call(each.plan, each.built) for each in entries if each.built}
+
+    def _decisive(self, ours: list[_Entry], peers: dict[str, Call]) -> Accepted | None:
+        """The fastest of these plans, if it is far enough ahead of every peer."""
+        if not ours:
+            return None
+        samples, peaks = self._measure(peers | self._calls(ours), RANKING_ROUNDS)
+        entry, best = _ranked(ours, samples)[0], best_peer(samples)
+        leads = speedup(samples[best], samples[entry.key]).median >= DECISIVE_GAIN
+        if not leads or memory_excess(peaks[entry.direct or entry.key], peaks, best):
+            return None
+        accepted = self._tried(entry, peers, {}, samples, peaks)
+        final = accepted and accepted.samples
+        holds = final and speedup(final[best_peer(final)], final[OURS]).median >= LEAST_GAIN
+        return accepted if holds else None
+
     def _decided(
         self, ours: list[_Entry], rivals: list[_Entry], peers: dict[str, Call], force: bool
     ) -> Accepted:
         """With ``force``, a plan that is right is accepted whatever its time and memory."""
-        calls = peers | {e.key: self._call(e.plan, e.built) for e in (*ours, *rivals) if e.built}
+        calls = peers | self._calls([*ours, *rivals])
         samples, peaks = self._measure(calls, RANKING_ROUNDS)
-        rival = fastest_of([entry.key for entry in rivals], samples)
-
-        def ranked(entries: list[_Entry]) -> list[_Entry]:
-            return sorted(entries, key=lambda entry: statistics.median(samples[entry.key]))
-
-        for entry in (*ranked(ours), *ranked(rivals)):
-            plan, must_win = entry.plan, bool(entry.plan.operators) and not force
-            try:
-                if must_win:
-                    _require_gain(entry.key, [rival], samples)
-                    _require_fit(peaks[entry.direct or entry.key], peaks, best_peer(samples))
-                built = entry.built or self.started(plan)
-                verdict = self.verified(plan, built)
-                # The ranking favours lucky samples, so the figure comes from new ones.
-                rounds = _final_rounds(entry.key, samples, self.job.device)
-                again = peers | {rival: calls[rival]} if must_win else peers
-                final, used = self._measure(again | {OURS: self._call(plan, built)}, rounds)
-                if must_win:
-                    _require_gain(OURS, [e.key for e in rivals if e.key in final], final)
-                elif plan.graphs and not entry.built:
-                    _require_lead_over_eager(final)
-                if entry.direct:
-                    used[OURS] = (used[OURS] or 0) + (peaks[entry.direct] or 0)
-                built.dispatchers[0].replayed = plan.guards.replayed
-                shown = [*peers, OURS]
-                figures = {n: final[n] for n in shown}, {n: used[n] for n in shown}
-                return Accepted(plan, built, verdict, *figures)
-            except Exception as error:
-                if not plan.graphs or not (isinstance(error, Rejected) or is_out_of_memory(error)):
-                    raise
-                self._reject(plan.name, error if isinstance(error, Rejected) else describe(error))
+        keys = [entry.key for entry in rivals]
+        fastest = fastest_of(keys, samples)
+        to_beat = {key: calls[key] for key in keys if key == fastest or key in peers}
+        for entry in (*_ranked(ours, samples), *_ranked(rivals, samples)):
+            must_win = entry.plan.operators and not force
+            if accepted := self._tried(entry, peers, to_beat if must_win else {}, samples, peaks):
+                return accepted
         raise AssertionError("the original code is always accepted")
 
+    def _tried(
+        self,
+        entry: _Entry,
+        peers: dict[str, Call],
+        to_beat: dict[str, Call],
+        samples: Samples,
+        peaks: Peaks,
+    ) -> Accepted | None:
+        """Verified and timed afresh, or else rejected."""
+        plan = entry.plan
+        try:
+            if to_beat:
+                require_gain(entry.key, to_beat, samples)
+                if reason := memory_excess(
+                    peaks[entry.direct or entry.key], peaks, best_peer(samples)
+                ):
+                    raise Rejected(reason)
+            built = entry.built or self.started(plan)
+            verdict = self.verified(plan, built)
+            # The ranking favours lucky samples, so the figure comes from new ones.
+            rounds = final_rounds(entry.key, samples, self.job.device)
+            final, used = self._measure(peers | to_beat | {OURS: self._call(plan, built)}, rounds)
+            if to_beat:
+                require_gain(OURS, to_beat, final)
+            elif plan.graphs and not entry.built:
+                require_lead_over_eager(final)
+        except Exception as error:
+            if not plan.graphs or not (isinstance(error, Rejected) or is_out_of_memory(error)):
+                raise
+            self._reject(plan.name, error if isinstance(error, Rejected) else describe(error))
+            return None
+        if entry.direct:
+            used[OURS] = (used[OURS] or 0) + (peaks[entry.direct] or 0)
+        built.dispatchers[0].replayed = plan.guards.replayed
+        shown = [*peers, OURS]
+        figures = {name: final[name] for name in shown}, {name: used[name] for name in shown}
+        return Accepted(plan, built, verdict, *figures)
 
-def _final_rounds(name: str, samples: Samples, device: torch.device) -> int:
-    is_close = speedup(samples[best_peer(samples)], samples[name]).median < CLOSE_RACE
-    return CLOSE_RACE_ROUNDS if is_close and device.type == "cuda" else FINAL_ROUNDS
 
-
-def _require_gain(name: str, rivals: Collection[str], samples: Samples) -> None:
-    rival = fastest_of(rivals, samples)
-    if (gain := speedup(samples[rival], samples[name]).median) < LEAST_GAIN:
-        raise Rejected(f"no gain: it runs at {gain:.2f} times the speed of {rival}")
-
-
-def _require_fit(needed: int | None, peaks: Peaks, best: str) -> None:
-    # Where the best peer needs more than eager, refusing this plan would save nothing.
-    if (needed or 0) > max(peaks[EAGER] or 0, peaks[best] or 0, NEGLIGIBLE_BYTES):
-        raise Rejected(f"it needs {needed} bytes at its peak, and eager {peaks[EAGER]}")
-
-
-def _require_lead_over_eager(samples: Samples) -> None:
-    if (gain := speedup(samples[EAGER], samples[OURS]).median) < 1:
-        raise Rejected(f"behind its guards it runs at {gain:.2f} times the speed of eager")
+def _ranked(entries: list[_Entry], samples: Samples) -> list[_Entry]:
+    return sorted(entries, key=lambda entry: statistics.median(samples[entry.key]))

@@ -23,7 +23,7 @@ from kernelwright.judge.formats.scores import fast_p, geometric_mean
 from kernelwright.judge.source import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 from kernelwright.measure.lock import RESERVED_CORE, leave_reserved_core
-from kernelwright.optimizer.accept import OURS
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.export import MODEL_FILE, check_destination
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.problems import optimize_problem

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
-from kernelwright.optimizer.accept import NEGLIGIBLE_BYTES, Acceptance, Accepted
+from kernelwright.optimizer.accept import Acceptance, Accepted
 from kernelwright.optimizer.cases import cases_of
+from kernelwright.optimizer.criteria import NEGLIGIBLE_BYTES
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
@@ -137,8 +139,10 @@ class _Run:
             tuner.search(planner.uses, options.budget)
             seconds = time.monotonic() - began
             choices = self._choices(planner, tuner)
+            reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
             accepted = acceptance.fastest(
-                lambda mode: _measured_plans(planner, choices, tuner.target.capability, mode),
+                partial(_measured_plans, planner, choices, tuner.target.capability),
+                partial(_measured_plans, planner, reserves, tuner.target.capability),
                 planner.pytorch_plan,
                 sum(graph.operations * graph.calls for graph in found.graphs.values()),
                 options,

@@ -15,8 +15,9 @@ from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import storage
-from kernelwright.optimizer.accept import Acceptance, Rejected
+from kernelwright.optimizer.accept import Acceptance
 from kernelwright.optimizer.cases import Case
+from kernelwright.optimizer.criteria import Rejected
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.job import Arguments, Job
 from kernelwright.optimizer.plan import Plan

@@ -3,6 +3,7 @@
 This file needs only torch and its neighbours: every export includes it.
 """
 
+import functools
 import itertools
 import math
 import weakref
@@ -29,6 +30,23 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 def packed_with(pack: Callable[..., Any], weight: torch.Tensor, strides: Sequence[int]) -> Any:
     with torch.cuda.device(weight.device if weight.is_cuda else -1):
         return pack(with_strides(weight, strides))
+
+
+@functools.cache
+def _describe_operators_briefly() -> None:
+    """Inductor prints an unknown operator's arguments, each with all that it was computed from.
+
+    Behind a residual network of ours, that text would double in length with each block.
+    """
+    from torch._inductor.ir import FallbackKernel
+
+    in_full = FallbackKernel.__str__
+
+    def described(kernel: Any) -> str:
+        is_ours = getattr(kernel.op_overload, "namespace", None) == "kernelwright"
+        return str(kernel.op_overload) if is_ours else in_full(kernel)
+
+    FallbackKernel.__str__ = FallbackKernel.__repr__ = described  # type: ignore[method-assign, assignment]
 
 
 class FusedOperator:
@@ -85,6 +103,7 @@ class FusedOperator:
 
     def registered(self) -> Any:
         """As a custom operator, so that Inductor can compile the code around it."""
+        _describe_operators_briefly()
         stem = self.launcher.__name__ + "_into" * bool(self.into)  # Inductor caches by this name
         names = (f"{stem}_{number}" for number in itertools.count())
         name = next(name for name in names if not hasattr(torch.ops.kernelwright, name))

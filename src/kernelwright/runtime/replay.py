@@ -16,6 +16,7 @@ from kernelwright.runtime.watch import picker
 MOST_FORMS = 16  # of the inputs, each with buffers of its own
 # Repeated blocks need a recording each. One costs many calls, so replays must pay for any more.
 MOST_RECORDINGS, REPLAYS_PER_RECORDING = 128, 50
+FEW_OUTPUTS = 3  # more are copied in one launch
 
 
 class Recording:
@@ -32,16 +33,24 @@ class Recording:
         self.graph.replay()
 
 
+def _filled(copies: list[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    if len(tensors) <= FEW_OUTPUTS:
+        return [copy.copy_(tensor) for copy, tensor in zip(copies, tensors, strict=True)]
+    torch._foreach_copy_(copies, list(tensors))
+    return copies
+
+
 def fresh_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """With the same strides. Those that share memory still do."""
     memories = [tensor.untyped_storage() for tensor in tensors]
     are_apart = len({storage.data_ptr() for storage in memories}) == len(tensors)
+    if are_apart:  # then there are ways that cost the host far less
+        copies = [torch.empty_like(tensor) for tensor in tensors]
+        if all(new.stride() == old.stride() for new, old in zip(copies, tensors, strict=True)):
+            return _filled(copies, tensors)
     storages: dict[int, Any] = {}
     copies = []
     for tensor, storage in zip(tensors, memories, strict=True):
-        if are_apart and tensor.is_contiguous():  # this way costs the host far less
-            copies.append(tensor.clone())
-            continue
         if storage.data_ptr() not in storages:
             storages[storage.data_ptr()] = storage.clone()
         place = storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()

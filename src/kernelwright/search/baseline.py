@@ -22,7 +22,7 @@ from kernelwright.compiler.graph.ir import (
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import BANDWIDTH, Floor
 
-PASS_MS = 0.0015  # the least that one of Inductor's kernels adds to a CUDA graph, on an H200
+PASS_MS = 0.0015  # Inductor's smallest kernels add 1.1 to 2 microseconds to a CUDA graph
 
 
 def anchor_alone(region: Region) -> Region:
@@ -55,7 +55,7 @@ def passes_around(computation: Computation) -> tuple[int, int]:
     if steps and not adds_bias:
         passes += 1
         moved += size + sum(computation.inputs[name].nbytes for name in operands)
-        moved += sum(result.spec.nbytes for result in computation.results)
+        moved += sum(each.spec.nbytes for each in computation.results if each.value is not anchor)
     fastest = anchor.memory_order[anchor.rank + 1]
     for value in steps:
         # A reduction along the rows needs no pass of its own. Others take two stages.

@@ -110,13 +110,13 @@ class Prospect:
 
     @property
     def urgency(self) -> tuple[bool, float]:
-        """Dividing by the attempts shares them out in proportion to the time above the floor."""
+        """The first kernel is nearly the best, so each further attempt promises much less."""
         least = (self.floor.ms if self.floor else 0.0) + LAUNCH_MS
         ms = self.generated_ms if self.lab.force else min(self.generated_ms, self.library_ms)
         ms = UNTIMED_OVER_FLOOR * least if math.isinf(ms) else ms
         gain = self.uses * max(ms - least, LEAST_GAIN * ms)
         awaits_first = not (self.leader or self.under_way) and self.attempts < FIRST_TRIES
-        return self.is_heavy and awaits_first, gain / (1 + self.attempts)
+        return self.is_heavy and awaits_first, gain / (1 + self.attempts) ** 2
 
 
 class Agenda:
