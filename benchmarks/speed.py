@@ -14,6 +14,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
 from kernelwright.base.progress import progress
 from kernelwright.optimizer.bench import (
+    CORES_PER_JOB,
     Bench,
     Row,
     default_jobs,
@@ -52,6 +53,7 @@ class Figure:
     options: Options
     uncounted: tuple[str, ...] = ()  # numbers of the problems that are checked, but in no mean
     recurrent: tuple[str, ...] = ()  # numbers of those that a second mean leaves out
+    cores_per_job: int = CORES_PER_JOB
 
     def measure(self, request: Request) -> Result:
         device = torch.device(request.device)
@@ -60,7 +62,7 @@ class Figure:
         return {
             "description": self.description,
             "budget_seconds": request.budget,
-            "jobs": request.jobs or default_jobs(device),
+            "jobs": request.jobs or default_jobs(device, self.cores_per_job),
             **self.result(self.rows(request)),
         }
 
@@ -70,7 +72,7 @@ class Figure:
         Their rows are therefore measured again, from the store, at the default.
         """
         device, began = torch.device(request.device), time.monotonic()
-        problems, quiet_jobs = self.problems(request), default_jobs(device)
+        problems, quiet_jobs = self.problems(request), default_jobs(device, self.cores_per_job)
         chosen = [path for path in problems if request.includes(path.stem)]
         jobs, options = request.jobs or quiet_jobs, replace(self.options, budget=request.budget)
         bench = Bench(home() / "bench" / self.folder, device, options, True, min(jobs, quiet_jobs))

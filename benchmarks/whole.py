@@ -13,6 +13,7 @@ from kernelwright.optimizer.job import Options
 # These hold or loop a recurrent cell: a plain one (33, 34), an LSTM (35 to 38) or a GRU (39 to 42).
 # Mamba's 48 and 49 compute their scan with products, and hold no cell.
 RECURRENT = tuple(map(str, range(33, 43)))
+CORES_PER_JOB = 2  # most of a row's time goes into tracing the model, on one core
 
 _ARCHITECTURES = (  # each with its small and its large batch
     (Network("ResNet-50", "vision", {"name": "resnet50"}), 1, 64),
@@ -62,6 +63,7 @@ FIGURES = {
         "level3",
         partial(speed.kernelbench_problems, "level3"),
         Options(every_peer=True),
+        cores_per_job=CORES_PER_JOB,
         recurrent=RECURRENT,
     ),
     "models": speed.Figure(
@@ -70,6 +72,7 @@ FIGURES = {
         "models",
         partial(_written, MODELS),
         Options(every_peer=True),
+        cores_per_job=CORES_PER_JOB,
     ),
     "training": speed.Figure(
         "The forward and backward pass of a CNN and of a language model",
@@ -77,5 +80,6 @@ FIGURES = {
         "training",
         partial(_written, TRAINING),
         Options(backward=True, every_peer=True),
+        cores_per_job=CORES_PER_JOB,
     ),
 }

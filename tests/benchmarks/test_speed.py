@@ -54,7 +54,7 @@ def work(monkeypatch):
         return row(path.stem, SPEEDUPS[path.stem]) | {"format": 1, "key": bench._key(path)}
 
     monkeypatch.setattr(Bench, "_new_row", new_row)
-    monkeypatch.setattr(speed, "default_jobs", lambda _: 2)
+    monkeypatch.setattr(speed, "default_jobs", lambda *_: 2)
     return asked
 
 

@@ -37,14 +37,15 @@ HUNG_AFTER = 900.0  # seconds for one problem beyond its budget, without its wai
 PEERS_LONGER = 3  # every_peer compiles twice as many modes, and autotunes in two of them
 CORES_PER_JOB, BYTES_PER_JOB = 4, 7 * 2**30  # the bytes are for three contexts and the tensors
 CORES_TO_SPARE_ONE = 4
+LEAST_CORES = 3  # that a job may use; it needs them only at times, while others trace on one
 Row = dict[str, Any]
 
 
-def default_jobs(device: torch.device) -> int:
+def default_jobs(device: torch.device, cores_per_job: int = CORES_PER_JOB) -> int:
     if device.type != "cuda":
         return 1  # one job's compiler would disturb another's timings
     memory = torch.cuda.get_device_properties(device).total_memory
-    return max(min(usable_cores() // CORES_PER_JOB, memory // BYTES_PER_JOB), 1)
+    return max(min(usable_cores() // cores_per_job, memory // BYTES_PER_JOB), 1)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Bench:
         for path in (path for path, row in rows.items() if row["status"] == "pending"):
             waiting.put(path)
         jobs = min(most_jobs, waiting.qsize())
-        cores = max(usable_cores() // max(jobs, 1), 1)
+        cores = max(usable_cores() // max(jobs, 1), min(usable_cores(), LEAST_CORES))
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
         if self.device.type == "cuda" and jobs > 1 and usable_cores() >= CORES_TO_SPARE_ONE:
             environment[RESERVED_CORE] = str(max(os.sched_getaffinity(0)))

@@ -189,8 +189,8 @@ class Computation:
         """Whether a result or an operand as large as the anchor has another fastest axis."""
         anchor = self.anchor
         own = [axis for axis in anchor.memory_order if anchor.spans[axis] != UNIFORM][-1:]
-        places = [(v, v.terms) for v in self.values if isinstance(v, Operand)]
-        places += [(result.value, result.terms) for result in self.results]
+        places = [(result.value, result.terms) for result in self.results]
+        places += [(v, v.terms) for v in self.values if isinstance(v, Operand)]
         terms = (term for value, terms in places if value.spans == anchor.spans for term in terms)
         return any(term.stride == 1 and [term.axis] != own for term in terms)
 
