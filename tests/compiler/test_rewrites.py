@@ -89,7 +89,7 @@ def test_channels_last_keeps_values_and_strides(seed):
         def forward(self, x):
             h = self.first(x)
             deep = self.second(h if rank == 3 else h[:, :, None])
-            return h, h.view(2, -1), deep.transpose(1, 2), deep.flatten(2).mT + 1
+            return h, h.view(2, -1), deep.transpose(1, 2), deep.flatten(2).mT + 1, h[:1].mT * 2
 
     model, x = Model(), random_image(rng, rank, 4)
     graph, inputs = traced(model, x)

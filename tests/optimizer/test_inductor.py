@@ -88,7 +88,7 @@ def test_inductor_does_not_print_every_path_through_a_residual_network(monkeypat
     monkeypatch.setattr(issue, "operator_str", lambda *given: lengths.append(len(describe(*given))))
     with torch._inductor.config.patch(force_disable_caches=True):
         assert torch.compile(network)(torch.ones(4)).tolist() == [3**6 * 2] * 4
-    assert max(lengths) < 10_000
+    assert max(lengths, default=0) < 10_000  # a later torch prints only when asked to
 
 
 def test_both_stages_of_a_training_step(with_inductor):

@@ -325,7 +325,7 @@ def test_the_budget_follows_the_time(card, region, proposals, monkeypatch):
     tuner, _ = tuned({light: 1, heavy: 9, middling: 3}, cores=2)
     compiled = Counter(card.steps("compile"))
     counts = [compiled[program_name(each)] for each in (heavy, middling, light)]
-    assert counts == pytest.approx([36, 12, 4], abs=4)
+    assert counts == pytest.approx([27, 16, 9], abs=4)  # as the roots of their times
     seconds = [tuner.store.search(each.key)[0] for each in (heavy, middling, light)]
     assert seconds[0] > seconds[1] > seconds[2] > 0
 

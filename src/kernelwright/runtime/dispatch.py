@@ -110,11 +110,10 @@ class Dispatcher:
         if not self.graphs:
             self.planned_calls += 1
             return forward(module, *args, **kwargs)
-        try:
+        with contextlib.suppress(WeightsConverted):
             return self._through_dynamo(forward, module, args, kwargs)
-        except WeightsConverted:
-            self._watches, self._traced = False, None
-            self._modes.clear()
+        self._watches, self._traced = False, None
+        self._modes.clear()
         return self._through_dynamo(forward, module, args, kwargs)
 
     def _through_dynamo(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:

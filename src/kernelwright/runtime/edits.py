@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from kernelwright.runtime.sizes import memory_order
 from kernelwright.runtime.tracing import traced_value
 
 CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"  # any other edit names a dtype
@@ -126,7 +125,8 @@ def _in_layout_of(node: torch.fx.Node, like: torch.Tensor) -> torch.fx.Node:
         return node
     if like.is_contiguous():
         return graph.call_method("contiguous", (node,))
-    if (order := memory_order(like)) is None:  # a slice, whose gaps nobody can rely on
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
+    if not like.permute(order).is_contiguous():  # a slice, whose gaps nobody can rely on
         return node
     dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
     return graph.call_method("permute", (dense, [order.index(dim) for dim in range(like.dim())]))

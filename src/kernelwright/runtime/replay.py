@@ -87,16 +87,14 @@ class Replayer:
             return self.function(*inputs)
         if not self._turn.pop("free", False):
             return self.function(*inputs)
-        try:
-            device = next(value.device for value in inputs if isinstance(value, torch.Tensor))
-            with torch.cuda.device(device.index):
-                stream = torch.cuda.current_stream(device.index)
-                if self._stream is not None and stream != self._stream:
-                    stream.wait_stream(self._stream)  # the buffers may still be in use there
-                self._stream = stream
-                return self._run(inputs)
-        finally:
-            self._turn["free"] = True
+        device = next(value.device for value in inputs if isinstance(value, torch.Tensor))
+        with contextlib.ExitStack() as undo, torch.cuda.device(device.index):
+            undo.callback(self._turn.update, free=True)
+            stream = torch.cuda.current_stream(device.index)
+            if self._stream is not None and stream != self._stream:
+                stream.wait_stream(self._stream)  # the buffers may still be in use there
+            self._stream = stream
+            return self._run(inputs)
 
     def _run(self, inputs: list[Any]) -> Any:
         moving = [inputs[at] for at in self.moving]
