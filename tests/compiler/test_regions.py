@@ -68,3 +68,12 @@ def test_a_convolution_has_the_layout_that_eager_gives_it(layout, groups, device
 
     region, _ = region_of(convolved, (image, weight))
     assert region.outputs[0].strides == convolved(image, weight).stride()
+
+
+def test_half_of_a_rotary_embedding_is_not_worth_a_second_result():
+    def rotated(x, weight, cos):
+        h = F.linear(x, weight).tanh()
+        return h * cos + torch.cat([-h[:, 4:], h[:, :4]], 1)
+
+    _, [site], _ = sites_of(rotated, [torch.randn(8, 8) for _ in range(3)])
+    assert (site.region.operations, len(site.outputs)) == (["linear", "tanh"], 1)

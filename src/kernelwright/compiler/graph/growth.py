@@ -49,14 +49,29 @@ def _widens(node: Node) -> bool:
     return bool(after.element_size() > before.element_size())
 
 
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _is_cheaper_outside(nodes: list[Node]) -> bool:
+    """Whether the last is a map of what is stored anyway, which its users can apply as they read.
+
+    So it is with half of a rotary embedding, whose other half slices.
+    """
+    last, inside = nodes[-1], set(nodes)
+    if not (_is_pointwise(last) and all(map(_is_pointwise, last.users))):
+        return False
+    sources = inside.intersection(last.all_input_nodes)
+    return not any(inside.issuperset(source.users) for source in sources)
+
+
 def _takes_epilogue(node: Node, taken: Collection[Node]) -> bool:
     """Whether a compiler could apply pointwise operations to the node as it computes it."""
     while node.target is operator.getitem or operation(node) in VIEWS:
         node = node.all_input_nodes[0]
     if node in taken:
         return False
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or bool(re.search("_to_copy|norm|softmax|upsample", operation(node)))
+    return _is_pointwise(node) or bool(re.search("_to_copy|norm|softmax|upsample", operation(node)))
 
 
 def _sources(nodes: Collection[Node]) -> list[Node]:
@@ -101,7 +116,7 @@ class Growth:
         if reorder:
             nodes = self._gathered(nodes, blocker or self.in_order(nodes)[-1].next)
         # A view at the end costs nothing outside, and keeps its aliasing there.
-        while operation(nodes[-1]) in VIEWS:
+        while operation(nodes[-1]) in VIEWS or _is_cheaper_outside(nodes):
             nodes.pop()
         self.taken.update(nodes)
         return nodes, stopped_by
