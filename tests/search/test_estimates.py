@@ -55,3 +55,11 @@ def test_the_passes_that_inductor_would_add(tail, passes, copies):
     region, _ = region_of(lambda *inputs: tail(F.linear(*inputs)), given)
     counted, moved = passes_around(region.computation)
     assert (counted, moved // region.outputs[0].nbytes) == (passes, copies)
+
+
+def test_a_product_that_is_returned_as_well_costs_the_library_nothing_more():
+    def both(x, weight):
+        return (h := F.linear(x, weight)).relu(), h
+
+    region, _ = region_of(both, (torch.empty(256, 32), torch.empty(64, 32)))
+    assert passes_around(region.computation) == (1, 2 * region.outputs[0].nbytes)
