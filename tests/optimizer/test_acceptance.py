@@ -85,6 +85,12 @@ def test_a_plan_that_needs_more_memory_is_dropped(optimized):
     assert f"{2**26 + 1} bytes" in report["rejected"][PER_REGION]
 
 
+def test_a_small_peak_is_no_reason_to_drop_a_plan(optimized):
+    peaks = {EAGER: 100, COMPILE: 50, PER_REGION: 2**25}
+    report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 1, peaks=peaks))
+    assert report["plan"] == PER_REGION
+
+
 def test_the_best_pytorch_mode_is_returned_and_draws_as_eager_does(optimized):
     model = torch.nn.Sequential(ConvBn(), torch.nn.Dropout())
     fast = optimized({EAGER: 4, COMPILE: 3, PER_REGION: 5}, 3, model)

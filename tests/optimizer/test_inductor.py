@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
-from torch._inductor import exc
+from torch._inductor import graph
 
 import kernelwright as kw
 from kernelwright.optimizer import rewrite
@@ -84,11 +84,10 @@ def test_inductor_does_not_print_every_path_through_a_residual_network(monkeypat
             [x] = block(x, block(x, x)[0])
         return last(x, x)[0]
 
-    issue, describe = exc.OperatorIssue, exc.OperatorIssue.operator_str
-    monkeypatch.setattr(issue, "operator_str", lambda *given: lengths.append(len(describe(*given))))
+    monkeypatch.setattr(graph.log, "info", lambda text, *given: lengths.append(len(text % given)))
     with torch._inductor.config.patch(force_disable_caches=True):
         assert torch.compile(network)(torch.ones(4)).tolist() == [3**6 * 2] * 4
-    assert max(lengths, default=0) < 10_000  # a later torch prints only when asked to
+    assert max(lengths) < 10_000
 
 
 def test_both_stages_of_a_training_step(with_inductor):

@@ -3,7 +3,6 @@
 This file needs only torch and its neighbours: every export includes it.
 """
 
-import functools
 import itertools
 import math
 import weakref
@@ -32,7 +31,6 @@ def packed_with(pack: Callable[..., Any], weight: torch.Tensor, strides: Sequenc
         return pack(with_strides(weight, strides))
 
 
-@functools.cache
 def _describe_operators_briefly() -> None:
     """Inductor prints an unknown operator's arguments, each with all that it was computed from.
 
@@ -41,12 +39,14 @@ def _describe_operators_briefly() -> None:
     from torch._inductor.ir import FallbackKernel
 
     in_full = FallbackKernel.__str__
+    if in_full.__name__ == "described_briefly":  # each plan has a copy of this file
+        return
 
-    def described(kernel: Any) -> str:
+    def described_briefly(kernel: Any) -> str:
         is_ours = getattr(kernel.op_overload, "namespace", None) == "kernelwright"
         return str(kernel.op_overload) if is_ours else in_full(kernel)
 
-    FallbackKernel.__str__ = FallbackKernel.__repr__ = described  # type: ignore[method-assign, assignment]
+    FallbackKernel.__str__ = FallbackKernel.__repr__ = described_briefly  # type: ignore[method-assign, assignment]
 
 
 class FusedOperator:

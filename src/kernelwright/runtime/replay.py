@@ -33,11 +33,17 @@ class Recording:
         self.graph.replay()
 
 
-def _filled(copies: list[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    if len(tensors) <= FEW_OUTPUTS:
-        return [copy.copy_(tensor) for copy, tensor in zip(copies, tensors, strict=True)]
-    torch._foreach_copy_(copies, list(tensors))
-    return copies
+def fill(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copies the second of each pair into the first, in few launches."""
+    if len(pairs) <= FEW_OUTPUTS:
+        for copy, each in pairs:
+            copy.copy_(each)
+        return
+    kinds: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for copy, each in pairs:  # one launch takes only tensors that are alike
+        kinds.setdefault((each.dtype, copy.stride() == each.stride()), []).append((copy, each))
+    for alike in kinds.values():
+        torch._foreach_copy_([copy for copy, _ in alike], [each for _, each in alike])
 
 
 def fresh_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -46,8 +52,10 @@ def fresh_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     are_apart = len({storage.data_ptr() for storage in memories}) == len(tensors)
     if are_apart:  # then there are ways that cost the host far less
         copies = [torch.empty_like(tensor) for tensor in tensors]
-        if all(new.stride() == old.stride() for new, old in zip(copies, tensors, strict=True)):
-            return _filled(copies, tensors)
+        pairs = list(zip(copies, tensors, strict=True))
+        if all(new.stride() == old.stride() for new, old in pairs):
+            fill(pairs)
+            return copies
     storages: dict[int, Any] = {}
     copies = []
     for tensor, storage in zip(tensors, memories, strict=True):

@@ -14,7 +14,7 @@ import torch
 import torch._dynamo.convert_frame
 import torch.multiprocessing.reductions
 
-from kernelwright.runtime.replay import Recording, fresh_copies
+from kernelwright.runtime.replay import Recording, fill, fresh_copies
 
 Stage = Callable[[list[Any]], Any]  # it empties the list, so that each input can be freed early
 MOST_STEP_RECORDINGS, STEPS_PER_RECORDING = 16, 50  # replays must pay for any more
@@ -218,10 +218,6 @@ def _view(weight: torch.Tensor, offset: int, shape: Any, strides: Any) -> torch.
 def _copies_apart(gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """Each in memory of its own, which autograd can then hand to its weight without a copy."""
     copies = [None if each is None else torch.empty_like(each) for each in gradients]
-    kinds: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-    for copy, each in zip(copies, gradients, strict=True):
-        if copy is not None and each is not None:  # one launch takes only tensors that are alike
-            kinds.setdefault((each.dtype, copy.stride() == each.stride()), []).append((copy, each))
-    for pairs in kinds.values():
-        torch._foreach_copy_([copy for copy, _ in pairs], [each for _, each in pairs])
+    pairs = zip(copies, gradients, strict=True)
+    fill([(copy, each) for copy, each in pairs if copy is not None and each is not None])
     return copies

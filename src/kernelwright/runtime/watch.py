@@ -1,7 +1,8 @@
 """Notices weights that were converted in place, as ``model.half()`` and ``model.to()`` do it.
 
 Dynamo's guards trust a weight that is still the same object. Told not to, they take three times
-as long, which a small model feels. This file needs only torch: every export includes it.
+as long, which a small model feels.
+This file needs only torch and its neighbours: every export includes it.
 """
 
 import operator

@@ -17,7 +17,7 @@ from kernelwright.compiler.schedule.cells import Cells, cells_of
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
-from kernelwright.compiler.schedule.tile import Side, power_of_two
+from kernelwright.compiler.schedule.tile import Side, step_size
 from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -157,7 +157,7 @@ class CostModel:
         if schedule.resident > 1:
             shared = (schedule.pipeline * rows + columns) * math.ceil(depth / 16) * 16
         else:
-            shared = schedule.pipeline * (rows + columns) * _step_size(schedule, depth)
+            shared = schedule.pipeline * (rows + columns) * step_size(schedule, math.ceil(depth))
         if (shared := shared * self.size) > self.target.shared_bytes:
             raise IllegalSchedule(f"needs about {shared} bytes of shared memory")
         threads = 32 * schedule.warps
@@ -180,7 +180,7 @@ class CostModel:
                 row_price += price.mask_per_lane
             prologue = 0.0 if packing.image else self._prologue()
         fits = self._programs_at_once(schedule, rows, columns, depth)
-        each_step = 16 if schedule.resident > 1 else _step_size(schedule, depth)
+        each_step = 16 if schedule.resident > 1 else step_size(schedule, math.ceil(depth))
         steps = math.ceil(depth / schedule.parts / each_step)
         padded, steps = steps * each_step, 1 if schedule.resident > 1 else steps
         programs = self._rounded_up(step.tile.programs * schedule.parts / schedule.resident)
@@ -217,7 +217,3 @@ class CostModel:
         factors = (self.computation.inputs[name].nbytes for name in (anchor.rows, anchor.columns))
         memory = self._memory(sum(factors) + moved)
         return float((busy**3 + memory**3) ** (1 / 3))
-
-
-def _step_size(schedule: Schedule, depth: float) -> int:
-    return max(min(schedule.tile[2], power_of_two(math.ceil(depth))), 16)

@@ -27,7 +27,7 @@ from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.schedule.cells import Cells
 from kernelwright.compiler.schedule.passes import Pass
 from kernelwright.compiler.schedule.schedule import Schedule
-from kernelwright.compiler.schedule.tile import SMALLEST_PRODUCT_SIDE, Dim, Side, Tile, power_of_two
+from kernelwright.compiler.schedule.tile import SMALLEST_PRODUCT_SIDE, Dim, Side, Tile, step_size
 
 MOST_RESIDENT_STEPS = 16
 EXACT_PROGRAMS = 512  # few, so that the launch costs little when it has nothing to do
@@ -224,8 +224,10 @@ class ProductKernel:
         writer, factor = self.writer, self.factor[side]
         lane, lanes = side_lanes(writer, side.value, self.lane_order[side])
         # A prologue reads its operands wherever a lane points.
-        options = f"{side.value}_", True, not (side == Side.ROW and self.prologue)
-        indexer = Indexer(writer, self.tile, self.axes, self.numbers, lanes, *options)
+        masks, prefix = not (side == Side.ROW and self.prologue), f"{side.value}_"
+        indexer = Indexer(
+            writer, self.tile, self.axes, self.numbers, lanes, prefix, clamp=True, masks=masks
+        )
         live = indexer.live_lanes()
         self.live[side] = live and writer.let(f"{side.value}_live", live)
         if side == Side.ROW and (self.masked_axes or self.prologue):
@@ -330,9 +332,6 @@ class ProductKernel:
     def _rounded(self, factor: Factor, load: str) -> str:
         return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
 
-    def _step_size(self, remaining: int) -> int:
-        return max(min(self.schedule.tile[2], power_of_two(remaining)), SMALLEST_PRODUCT_SIDE)
-
     def _load_resident(self, columns: str) -> list[tuple[int, int, str]]:
         """All of the program's weights, as (first step, steps, variable)."""
         if not self.depth.isdigit():
@@ -341,7 +340,7 @@ class ProductKernel:
         chunks: list[tuple[int, int, str]] = []
         first = 0
         while (remaining := int(self.depth) - first) > 0:
-            size = self._step_size(remaining)
+            size = step_size(self.schedule, remaining)
             if size - remaining >= SMALLEST_PRODUCT_SIDE:
                 size //= 2
             chunks.append((first, size, self._load(Side.COLUMN, columns, str(first), size)))
@@ -374,7 +373,7 @@ class ProductKernel:
             multiply({Side.ROW: rows, Side.COLUMN: columns})
         if not weights:
             deepest = self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
-            size = self._step_size(deepest)
+            size = step_size(self.schedule, deepest)
             with self.writer.block(f"for k0 in range({self._depth_range(size)}, {size}):"):
                 multiply({side: self._load(side, starts[side], "k0", size) for side in self.sides})
 

@@ -34,6 +34,10 @@ def operation(node: Node) -> str:
     return ""
 
 
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def arguments(node: Node) -> Arguments:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     named = {a.name: a.default_value for a in schema} | dict(node.kwargs)

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from kernelwright.base.errors import Unsupported, describe
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.anchors import is_anchor
-from kernelwright.compiler.graph.builder import operation
+from kernelwright.compiler.graph.builder import is_pointwise, operation
 from kernelwright.compiler.graph.decompositions import decompositions
 from kernelwright.runtime.tracing import main_device
 
@@ -135,7 +135,7 @@ def inline(placeholder: Node, constant: object) -> None:
 
 def _bypass_expansions(node: Node) -> None:
     """Read what is behind an ``expand`` where a pointwise operation would broadcast it anyway."""
-    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+    if not is_pointwise(node):
         return
     for expanded in [arg for arg in node.all_input_nodes if operation(arg) == "expand"]:
         [source, *_] = expanded.all_input_nodes
@@ -152,7 +152,7 @@ def _merge_repeated_factors(graph: Graph) -> None:
     """Branches often prepare one input alike. Since only products read it, no alias can show."""
     first: dict[Any, Node] = {}
     for node in list(graph.nodes):
-        is_map = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
+        is_map = is_pointwise(node) and not node.is_impure()
         if is_map and node.users and all(map(is_anchor, node.users)):
             same = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
             if same is not node:

@@ -5,13 +5,18 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from fractions import Fraction
 
-import torch
 from torch.fx import Graph, Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_anchor, lower_anchor
-from kernelwright.compiler.graph.builder import Builder, arguments, operation, tensor_of
+from kernelwright.compiler.graph.builder import (
+    Builder,
+    arguments,
+    is_pointwise,
+    operation,
+    tensor_of,
+)
 from kernelwright.compiler.graph.inlining import MOVES, can_inline
 from kernelwright.compiler.graph.lowering import ALIASES, PERMUTES, RESHAPES, lower
 
@@ -49,17 +54,13 @@ def _widens(node: Node) -> bool:
     return bool(after.element_size() > before.element_size())
 
 
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _is_cheaper_outside(nodes: list[Node]) -> bool:
     """Whether the last is a map of what is stored anyway, which its users can apply as they read.
 
     So it is with half of a rotary embedding, whose other half slices.
     """
     last, inside = nodes[-1], set(nodes)
-    if not (_is_pointwise(last) and all(map(_is_pointwise, last.users))):
+    if not (is_pointwise(last) and all(map(is_pointwise, last.users))):
         return False
     sources = inside.intersection(last.all_input_nodes)
     return not any(inside.issuperset(source.users) for source in sources)
@@ -71,7 +72,7 @@ def _takes_epilogue(node: Node, taken: Collection[Node]) -> bool:
         node = node.all_input_nodes[0]
     if node in taken:
         return False
-    return _is_pointwise(node) or bool(re.search("_to_copy|norm|softmax|upsample", operation(node)))
+    return is_pointwise(node) or bool(re.search("_to_copy|norm|softmax|upsample", operation(node)))
 
 
 def _sources(nodes: Collection[Node]) -> list[Node]:

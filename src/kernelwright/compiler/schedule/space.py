@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
-from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector
+from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.packing import image_vector, packing_of
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
 
@@ -76,10 +77,9 @@ def _short_points(computation: Computation) -> Iterator[Schedule]:
 
 def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
     yield schedule
-    anchor = computation.anchor
-    if isinstance(anchor, Convolution) and _is_read_in_place(computation, anchor):
+    if schedule.merge or not _may_stay_unpacked(computation):
         return
-    if _may_stay_unpacked(computation) and not schedule.merge:
+    if packing_of(computation, schedule, cells_of(computation, schedule)).image:
         yield replace(schedule, unpacked=True)
         if computation.tf32:  # tensor cores then stream the weights
             yield replace(schedule, unpacked=True, pack_weight=True)
@@ -110,14 +110,6 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
         yield from _ways_to_read(computation, schedule)
     if _uses_tensor_cores(computation):
         yield from _short_points(computation)
-
-
-def _is_read_in_place(computation: Computation, anchor: Convolution) -> bool:
-    """Whatever the schedule."""
-    is_plain = not (computation.tf32 or anchor.prologue or anchor.transposed)
-    is_wide = image_vector(anchor) * anchor.output.torch_dtype.itemsize == VECTOR_BYTES
-    padded = any(slide.padding for slide in anchor.slides.values())
-    return is_plain and is_wide and anchor.groups == 1 and not padded
 
 
 def later_passes(schedule: Schedule) -> Iterator[Schedule]:

@@ -30,7 +30,7 @@ LARGEST_SWEEP = 16384  # elements that a program can hold in registers
 COALESCED_RUN = 16  # neighbouring elements that a program should read, at least
 # A small sweep makes do with shorter runs, for the sake of more programs.
 ELEMENTS_PER_RUN, SHORTEST_RUN = 128, 4
-TURNED_SIDE = 64
+TURNED_SIDE = 64  # the longest side of a sweep that transposes
 
 
 class Side(enum.Enum):
@@ -88,6 +88,11 @@ class Tile:
 
 def power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+def step_size(schedule: Schedule, depth: int) -> int:
+    """How much of the depth one product takes."""
+    return max(min(schedule.tile[2], power_of_two(depth)), SMALLEST_PRODUCT_SIDE)
 
 
 def _digits(
