@@ -53,7 +53,7 @@ class Figure:
     options: Options
     uncounted: tuple[str, ...] = ()  # numbers of the problems that are checked, but in no mean
     recurrent: tuple[str, ...] = ()  # numbers of those that a second mean leaves out
-    cores_per_job: int = CORES_PER_JOB
+    cores_per_job: float = CORES_PER_JOB
 
     def measure(self, request: Request) -> Result:
         device = torch.device(request.device)

@@ -13,7 +13,7 @@ from kernelwright.optimizer.job import Options
 # These hold or loop a recurrent cell: a plain one (33, 34), an LSTM (35 to 38) or a GRU (39 to 42).
 # Mamba's 48 and 49 compute their scan with products, and hold no cell.
 RECURRENT = tuple(map(str, range(33, 43)))
-CORES_PER_JOB = 2  # most of a row's time goes into tracing the model, on one core
+CORES_PER_JOB = 1.6  # most of a row's time goes into tracing the model, on one core
 
 _ARCHITECTURES = (  # each with its small and its large batch
     (Network("ResNet-50", "vision", {"name": "resnet50"}), 1, 64),

@@ -41,11 +41,11 @@ LEAST_CORES = 3  # that a job may use; it needs them only at times, while others
 Row = dict[str, Any]
 
 
-def default_jobs(device: torch.device, cores_per_job: int = CORES_PER_JOB) -> int:
+def default_jobs(device: torch.device, cores_per_job: float = CORES_PER_JOB) -> int:
     if device.type != "cuda":
         return 1  # one job's compiler would disturb another's timings
     memory = torch.cuda.get_device_properties(device).total_memory
-    return max(min(usable_cores() // cores_per_job, memory // BYTES_PER_JOB), 1)
+    return max(min(int(usable_cores() / cores_per_job), memory // BYTES_PER_JOB), 1)
 
 
 @dataclass(frozen=True)
