@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from torch._inductor.runtime.benchmarking import benchmarker
 
 from kernelwright.base.settings import Settings
 from kernelwright.measure.floor import BANDWIDTH, Floor, FlopCount, floor
@@ -109,6 +110,17 @@ def test_the_lock_is_free_while_dynamo_compiles():
     with lock.held_except_while_compiling():
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
     assert seen == {"compiling": False, "running": True}
+
+
+def test_inductor_times_under_the_lock_in_a_backward_pass_too(device, monkeypatch):
+    lock, seen = DeviceLock(device), []
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda: seen.append(lock._hold is not None))
+    x = torch.ones(2, device=device, requires_grad=True)
+    with lock.held_except_while_compiling(), torch.enable_grad():
+        y = x * 2
+        y.register_hook(lambda _: (lock._give(), benchmarker.benchmark_gpu())[1])
+        y.sum().backward()
+    assert seen == [True]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no core to spare")

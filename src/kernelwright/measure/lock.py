@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -56,7 +56,8 @@ class DeviceLock:
                 hold.enter_context(flocked(path.with_suffix(".queue"), shared))
             hold.enter_context(flocked(path, shared))
             if RESERVED_CORE in os.environ:  # sharing a core with a compiler distorts host time
-                hold.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                thread = threading.get_native_id()  # autograd's may be the one that lets go
+                hold.callback(os.sched_setaffinity, thread, os.sched_getaffinity(0))
                 os.sched_setaffinity(0, {int(os.environ[RESERVED_CORE])})
             if card:
                 hold.callback(torch.cuda.empty_cache)  # the next holder may need all the memory
@@ -105,11 +106,14 @@ class DeviceLock:
 
         this_thread = threading.current_thread()
 
+        def is_our_call() -> bool:
+            """A card's backward pass runs in autograd's thread, while this one waits."""
+            in_backward = torch._C._current_graph_task_id() >= 0
+            return in_backward or threading.current_thread() is this_thread
+
         def within(context: Callable[[], AbstractContextManager[None]], function: Any) -> Any:
             def wrapper(*args: Any, **keywords: Any) -> Any:
-                if threading.current_thread() is not this_thread:
-                    return function(*args, **keywords)
-                with context():
+                with context() if is_our_call() else nullcontext():
                     return function(*args, **keywords)
 
             return wrapper
@@ -120,12 +124,19 @@ class DeviceLock:
         def take(_: object) -> None:
             self._take(brief=False)  # cuDNN may have engines to try
 
+        time_choices = within(self.held, AlgorithmSelectorCache.benchmark_in_current_process)
+
+        def load_and_time(choices: Any, *args: Any, **keywords: Any) -> Any:
+            for choice in choices:  # or the lock would change hands for each
+                with suppress(Exception):  # its benchmark will say what is wrong with it
+                    choice.precompile()
+            return time_choices(choices, *args, **keywords)
+
         briefly = functools.partial(self.held, brief=True)
-        choices = within(self.held, AlgorithmSelectorCache.benchmark_in_current_process)
         # Coordinate descent compiles while the function runs, long after Dynamo has finished.
         descent = within(self._released, CachingAutotuner._precompile_config)
         patches = [
-            (AlgorithmSelectorCache, "benchmark_in_current_process", staticmethod(choices)),
+            (AlgorithmSelectorCache, "benchmark_in_current_process", staticmethod(load_and_time)),
             (benchmarker, "benchmark_gpu", within(briefly, benchmarker.benchmark_gpu)),
             (CachingAutotuner, "_precompile_config", descent),
         ]
