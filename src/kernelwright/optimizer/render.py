@@ -76,7 +76,9 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     kernels = [kernel.source for program in programs for kernel in program.kernels]
     files = [*RUNTIME_FILES, *runtime_files]
     files += ["replay.py"] * any(plan.guards.replayed for plan in plans)
-    files += ["step_replay.py"] * any(p.guards.replayed and p.guards.backward for p in plans)
+    files += ["aside.py", "step_replay.py"] * any(
+        p.guards.replayed and p.guards.backward for p in plans
+    )
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
     imports = {statement for name in files for statement in _included(name)[0]}
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())

@@ -35,6 +35,12 @@ def boxed(function: Callable[..., Any]) -> Any:
     return run
 
 
+def _lowering(replayer: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    return replayer.lowered if replayer else compile_fx_inner
+
+
 def through_stages(
     module: torch.fx.GraphModule,
     inputs: list[Any],
@@ -44,7 +50,7 @@ def through_stages(
     replayer: Any = None,
 ) -> Callable[..., Any]:
     """Inductor's way with a graph, with ``compile_stage`` in place of its last step."""
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.compile_fx import compile_fx
 
     device = main_device(tensors_in(inputs)) or torch.device("cpu")
     # Training loops leave autocast before the backward pass, and may want to run that pass twice.
@@ -59,7 +65,7 @@ def through_stages(
         context = torch._guards.TracingContext.try_get()
         if context and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # a later retain_graph takes None for some
-        stage = (compile_stage or compile_fx_inner)(*args, **keywords)
+        stage = (compile_stage or _lowering(replayer))(*args, **keywords)
         if not replayer:
             return stage
         weights = frozenset(keywords["static_input_idxs"])
@@ -86,8 +92,6 @@ class Staged:
         self, module: torch.fx.GraphModule, inputs: list[Any], replayer: Any = None
     ) -> tuple[Any, bool]:
         """The compiled graph, and whether all of its stages were planned."""
-        from torch._inductor.compile_fx import compile_fx_inner
-
         known = []
 
         def compile_stage(stage: torch.fx.GraphModule, values: Any, **keywords: Any) -> Any:
@@ -98,7 +102,7 @@ class Staged:
                 return boxed(function or stage.forward)
             swapped = _traced_like(stage, function, values) if function else stage
             with torch._inductor.config.patch(dict(self.options)):
-                return compile_fx_inner(swapped, values, **keywords)
+                return _lowering(replayer)(swapped, values, **keywords)
 
         swap = compile_stage if self.stages else None
         return through_stages(module, inputs, self.edits, self.options, swap, replayer), all(known)

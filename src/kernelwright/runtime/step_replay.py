@@ -14,6 +14,7 @@ import torch
 import torch._dynamo.convert_frame
 import torch.multiprocessing.reductions
 
+from kernelwright.runtime.aside import lowered_with_errands
 from kernelwright.runtime.replay import Recording, fill, fresh_copies
 
 Stage = Callable[[list[Any]], Any]  # it empties the list, so that each input can be freed early
@@ -57,6 +58,8 @@ class RecordedStep:
 
 class StepReplayer:
     """``wanted`` tells at each call whether to replay. If not, the stage is simply called."""
+
+    lowered = staticmethod(lowered_with_errands)
 
     def __init__(self, wanted: Callable[[], bool]) -> None:
         self.wanted = wanted
