@@ -24,9 +24,10 @@ from kernelwright.optimizer.bench import (
 )
 from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Options
-from kernelwright.optimizer.plan import EAGER, PEERS
+from kernelwright.optimizer.plan import AUTOTUNED, EAGER, PEERS
 
 SLOWEST_ALLOWED = 0.97
+NAMED_PEERS = [peer for peer in PEERS if peer != AUTOTUNED]  # that one is only tried at times
 
 
 def number_of(row: Row) -> str:
@@ -115,7 +116,7 @@ class Figure:
                 row["problem"]: missing
                 for row in rows
                 if self.options.every_peer
-                and (missing := [peer for peer in PEERS if peer not in row["ms"]])
+                and (missing := [peer for peer in NAMED_PEERS if peer not in row["ms"]])
             },
             "rows": kept,
         }

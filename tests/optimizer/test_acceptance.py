@@ -1,6 +1,10 @@
 """Which plan is returned. Times are scripted, so that no test depends on the machine's speed."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,9 +12,9 @@ import torch
 import kernelwright as kw
 from kernelwright.optimizer import accept, peers, pipeline
 from kernelwright.optimizer.criteria import OURS
-from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.pipeline import PER_REGION
-from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, PEERS, REDUCE_OVERHEAD
+from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
 from kernelwright.optimizer.planner import Planner
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
@@ -72,6 +76,51 @@ def test_a_decisive_lead_spares_compiling_pytorchs_plan(optimized, monkeypatch, 
     assert bool(asked) == (final_ms != 1)
 
 
+@pytest.mark.parametrize(
+    ("ms", "regions", "every_peer", "mode"),
+    [
+        ({COMPILE: 5, REDUCE_OVERHEAD: 1, MAX_AUTOTUNE: 1.2}, 9, False, COMPILE),
+        ({COMPILE: 5, REDUCE_OVERHEAD: 1, MAX_AUTOTUNE: 0.9}, 9, False, AUTOTUNED),
+        ({COMPILE: 5, REDUCE_OVERHEAD: 1}, 99, False, COMPILE),
+        ({COMPILE: 5, REDUCE_OVERHEAD: 1, MAX_AUTOTUNE: 0.9}, 99, True, AUTOTUNED),
+        ({COMPILE: 5, REDUCE_OVERHEAD: 6, AUTOTUNED: 4, MAX_AUTOTUNE: 5}, 9, False, AUTOTUNED),
+        ({COMPILE: 50, AUTOTUNED: 50}, 9, False, COMPILE),
+    ],
+)
+def test_the_peers_that_could_win_are_compiled_and_the_best_gives_its_mode(
+    monkeypatch, ms, regions, every_peer, mode
+):
+    ms = ms | {EAGER: 99}
+    acceptance = accept.Acceptance(Job(Mlp(), ((rows(),), {})), None)
+    monkeypatch.setattr(Job, "on_card", True)
+    acceptance._peers = lambda modes, _: dict.fromkeys(modes)
+    acceptance._measure = lambda calls, _: ({name: [ms[name]] for name in calls}, {})
+    field, chosen, replays = acceptance._field(
+        accept.ModelSize(100, regions), Options(every_peer=every_peer)
+    )
+    assert (set(field), chosen, replays) == (set(ms), mode, REDUCE_OVERHEAD in ms)
+    assert (MAX_AUTOTUNE in acceptance.rejections) == (regions == 99 and not every_peer)
+
+
+def test_triton_finds_the_work_of_inductors_workers_and_then_that_of_the_search(monkeypatch):
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    def key():
+        return CUDABackend(SimpleNamespace(backend="cuda", arch=90)).hash()
+
+    worker = (
+        "import torch._inductor.compile_worker.__main__, triton.backends.nvidia.compiler as c;"
+        "print(c.get_ptxas_version(90), end='-90')"
+    )
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    before, environment = key(), dict(os.environ)
+    theirs = subprocess.check_output([sys.executable, "-c", worker], text=True)
+    with peers.inductors_toolchain():
+        assert key() == theirs
+        os.environ["TRITON_CACHE_DIR"] = "as Inductor sets it"
+    assert (key(), dict(os.environ)) == (before, environment)
+
+
 def test_a_lead_that_does_not_repeat_is_dropped(optimized):
     report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 3))
     assert report["plan"] == EAGER
@@ -126,7 +175,7 @@ def test_the_whole_path_on_a_card(tmp_path):
     report = kw.report(fast)
     assert report["plan"].startswith(pipeline.GENERATED), report["rejected"]
     assert report["evidence"] == "measured"
-    assert set(report["times_ms"]) == {*PEERS, OURS}
+    assert set(report["times_ms"]) >= {EAGER, COMPILE, REDUCE_OVERHEAD, MAX_AUTOTUNE, OURS}
     assert "@triton.jit" in (kw.export(fast, tmp_path) / "model_new.py").read_text()
     unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     torch.testing.assert_close(fast(unaligned), fast(x))

@@ -15,7 +15,7 @@ from kernelwright.optimizer import accept, api, peers
 from kernelwright.optimizer.dropin import build_drop_in
 from kernelwright.optimizer.graphs import WHOLE, Form
 from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.plan import PEERS
+from kernelwright.optimizer.plan import AUTOTUNED, PEERS
 from kernelwright.optimizer.planner import _can_replay
 from kernelwright.runtime import replay
 from kernelwright.runtime.tracing import compile_apart
@@ -148,7 +148,8 @@ def test_cuda_graphs_are_chosen_on_whole_model_time(replayer, monkeypatch, repla
     pair = Pair(kw.optimize(model, rows(), budget=0), model)
     report = kw.report(pair.fast)
     assert (report["cuda_graphs"], report["best_peer"]) == (replay_ms == 1, "reduce-overhead")
-    assert list(report["times_ms"]) == [*PEERS, accept.OURS]
+    assert set(report["times_ms"]) == {*PEERS, accept.OURS} - {AUTOTUNED}
+    assert (api.dispatchers_of(pair.fast)[0]._traced is None) == (replay_ms == 1)
     for _ in range(3):
         pair.planned(rows())
     [used] = api.dispatchers_of(pair.fast)[0].replays

@@ -1,8 +1,10 @@
 """Decides between plans on the whole model: timed beside PyTorch, verified, and timed afresh."""
 
 import contextlib
+import math
 import statistics
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -31,7 +33,7 @@ from kernelwright.optimizer.criteria import (
 )
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.job import Job, Options
-from kernelwright.optimizer.peers import peer, peer_settings
+from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings
 from kernelwright.optimizer.plan import (
     AUTOTUNED,
     COMPILE,
@@ -48,6 +50,14 @@ REPLAYED = ", from CUDA graphs"
 # Per operation. Beside longer ones, the few microseconds that a CUDA graph saves are under 1%.
 LAUNCHES_MATTER_BELOW_MS = 0.2
 WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
+MOST_REGIONS_TO_AUTOTUNE = 32  # distinct ones; each costs max-autotune some ten seconds
+LEAST_TUNING_GAIN = 1.01
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    operations: int  # of one call
+    regions: int  # that are distinct
 
 
 @dataclass(frozen=True)
@@ -116,8 +126,9 @@ class Acceptance:
         progress(f"dropped {name}: {reason}")
 
     def _first_calls(self, call: Call, settings: Any, count: int = 1) -> None:
+        toolchain = inductors_toolchain() if self.job.on_card else contextlib.nullcontext()
         try:
-            with self.job.lock.held_except_while_compiling(), settings:
+            with self.job.lock.held_except_while_compiling(), toolchain, settings:
                 for _ in range(count):
                     call()
         except Exception as error:
@@ -215,30 +226,48 @@ class Acceptance:
         # A CUDA graph keeps its memory, so its calls seem to need none.
         for name, direct in ((REDUCE_OVERHEAD, COMPILE), (MAX_AUTOTUNE, AUTOTUNED)):
             if peaks.get(name) is not None:
-                peaks[name] = (peaks[name] or 0) + (peaks.get(direct) or 0)
+                peaks[name] = (peaks[name] or 0) + (peaks.get(direct, peaks.get(COMPILE)) or 0)
         return samples, peaks
+
+    def _medians(self, calls: dict[str, Call]) -> defaultdict[str, float]:
+        samples, _ = self._measure(calls, RANKING_ROUNDS)
+        ms = {name: statistics.median(each) for name, each in samples.items()}
+        return defaultdict(lambda: math.inf, ms)
+
+    def _field(self, size: ModelSize, options: Options) -> tuple[dict[str, Call], str, bool]:
+        """The peers, Inductor's mode for what a plan leaves to it, and whether to try replays."""
+        peers = {EAGER: peer(self.job, EAGER, self.arguments)}
+        peers |= self._peers((COMPILE,), options.frozen)
+        if not self.job.on_card:
+            return peers, COMPILE, False
+        ms = self._medians(peers)
+        launches_matter = min(ms.values()) < LAUNCHES_MATTER_BELOW_MS * size.operations
+        if replays := options.every_peer or launches_matter:
+            peers |= self._peers((REDUCE_OVERHEAD,), options.frozen)
+            ms = self._medians(peers)
+        if size.regions > MOST_REGIONS_TO_AUTOTUNE and not options.every_peer:
+            self._reject(MAX_AUTOTUNE, f"not tried on {size.regions} distinct regions")
+            return peers, COMPILE, replays
+        # Where CUDA graphs help the default mode, they help the tuned one too.
+        graphs_help = ms[REDUCE_OVERHEAD] * LEAST_GAIN < ms[COMPILE]
+        tuned = [AUTOTUNED] * (not graphs_help) + [MAX_AUTOTUNE] * replays
+        peers |= self._peers(tuned, options.frozen)
+        ms = self._medians({name: call for name, call in peers.items() if name != EAGER})
+        default_ms = min(ms[COMPILE], ms[REDUCE_OVERHEAD])
+        tuning_helps = min(ms[AUTOTUNED], ms[MAX_AUTOTUNE]) * LEAST_TUNING_GAIN < default_ms
+        return peers, AUTOTUNED if tuning_helps else COMPILE, replays
 
     def fastest(
         self,
         plans: Callable[[str], Sequence[Plan]],
         reserves: Callable[[str], Sequence[Plan]],
         pytorch_plan: Callable[[str], Plan],
-        operations: int,
+        size: ModelSize,
         options: Options,
     ) -> Accepted:
-        """The functions take Inductor's mode. ``operations`` counts those of one call."""
+        """The functions take Inductor's mode."""
         on_card = self.job.on_card
-        peers = {EAGER: peer(self.job, EAGER, self.arguments)}
-        peers |= self._peers((COMPILE, AUTOTUNED) if on_card else (COMPILE,), options.frozen)
-        mode, replays = COMPILE, False
-        if on_card:
-            samples, _ = self._measure(peers, RANKING_ROUNDS)
-            ms = {name: statistics.median(each) for name, each in samples.items()}
-            if ms.get(AUTOTUNED, float("inf")) * LEAST_GAIN < ms.get(COMPILE, float("inf")):
-                mode = AUTOTUNED
-            replays = options.every_peer or min(ms.values()) < LAUNCHES_MATTER_BELOW_MS * operations
-            if replays:
-                peers |= self._peers((REDUCE_OVERHEAD, MAX_AUTOTUNE), options.frozen)
+        peers, mode, replays = self._field(size, options)
         ours = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
         if on_card and (accepted := self._decisive(ours, peers)):
             return accepted
@@ -303,6 +332,9 @@ class Acceptance:
                     raise Rejected(reason)
             built = entry.built or self.started(plan)
             verdict = self.verified(plan, built)
+            if plan.guards.replayed:  # the host may set its pace
+                built.dispatchers[0].trace_afresh()
+                self._first_calls(self._call(plan, built), tracing_settings(), WARM_UP_CALLS)
             # The ranking favours lucky samples, so the figure comes from new ones.
             rounds = final_rounds(entry.key, samples, self.job.device)
             final, used = self._measure(peers | to_beat | {OURS: self._call(plan, built)}, rounds)

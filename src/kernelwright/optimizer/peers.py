@@ -1,6 +1,7 @@
 """PyTorch's own ways to run a model, which every plan is timed beside."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,8 +20,9 @@ def peer(job: Job, mode: str, arguments: Arguments) -> Call:
     compiled, replays = None, mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE)
     if mode != EAGER:
         compiled = compile_apart(type(job.model).forward, options=mode_options(mode))
-    # A result that the model keeps as its state would be void after the next replay.
-    model = duplicate(job.model, share_tensors=True) if replays else job.model
+    # A result that the model keeps as its state would be void after the next replay. Verification
+    # also swaps the model's weights, after which Dynamo's guards on it are several times slower.
+    model = duplicate(job.model, share_tensors=True) if compiled else job.model
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if replays:
@@ -42,3 +44,25 @@ def peer_settings(frozen: bool) -> Iterator[None]:
     folding = torch._inductor.config.patch({"freezing": True} if frozen else {})
     with torch._dynamo.config.patch(recompile_limit=256), folding:
         yield
+
+
+@contextlib.contextmanager
+def inductors_toolchain() -> Iterator[None]:
+    """Inductor has a ptxas and a cache folder of its own, which it sets in the environment.
+
+    Within this, Triton here agrees with Inductor's workers, or it would compile all of their
+    kernels again. Afterwards it agrees with the search's workers, for the same reason.
+    """
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+    from triton.backends.nvidia.compiler import get_ptxas_version
+
+    unset = {"TRITON_PTXAS_PATH", "TRITON_CACHE_DIR"} - os.environ.keys()
+    _set_triton_ptxas_path.__wrapped__()
+    get_ptxas_version.cache_clear()  # it is part of each kernel's key
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+        _set_triton_ptxas_path.cache_clear()
+        get_ptxas_version.cache_clear()

@@ -23,7 +23,7 @@ from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
-from kernelwright.optimizer.accept import Acceptance, Accepted
+from kernelwright.optimizer.accept import Acceptance, Accepted, ModelSize
 from kernelwright.optimizer.cases import cases_of
 from kernelwright.optimizer.criteria import NEGLIGIBLE_BYTES
 from kernelwright.optimizer.dropin import Built
@@ -144,7 +144,7 @@ class _Run:
                 partial(_measured_plans, planner, choices, tuner.target.capability),
                 partial(_measured_plans, planner, reserves, tuner.target.capability),
                 planner.pytorch_plan,
-                sum(graph.operations * graph.calls for graph in found.graphs.values()),
+                ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
                 options,
             )
 

@@ -112,8 +112,8 @@ class Dispatcher:
             return forward(module, *args, **kwargs)
         with contextlib.suppress(WeightsConverted):
             return self._through_dynamo(forward, module, args, kwargs)
-        self._watches, self._traced = False, None
-        self._modes.clear()
+        self._watches = False
+        self.trace_afresh()
         return self._through_dynamo(forward, module, args, kwargs)
 
     def _through_dynamo(self, forward: Any, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -139,11 +139,20 @@ class Dispatcher:
             self.count_fallback(OTHER_PATH)
         return result
 
+    def trace_afresh(self) -> None:
+        """Dynamo's guards lose their shortcut for good if a module swaps weights or dies."""
+        self._traced = None
+        self._modes.clear()
+        while self.replays:
+            self.replays.pop().forget()
+
     def start_afresh(self) -> None:
         """Forgets the calls so far, and the memory that their CUDA graphs hold."""
         self.planned_calls = 0
         self.fallbacks.clear()
         self._modes.clear()
+        if self.replayed:
+            self.trace_afresh()
         for replay in self.replays:
             replay.forget()
 
