@@ -143,6 +143,18 @@ def test_replayed_steps_train_as_eager_does_and_other_orders_run_directly(replay
     assert loss_of(result).backward() is None
 
 
+def test_saved_tensors_stay_lent_until_a_called_backward_stage_ends(replayed, device):
+    fast, _, replayer = replayed(Residual())
+    for _ in range(3):
+        loss_of(fast(images().to(device))).backward()
+    step, seen = replayer._step, []
+    weights = [torch.zeros(999, device=device)] * 99
+    inputs = step.replayed_outputs(weights)[replayer._returned :]
+    replayer._warm.clear()  # as in a thread's first pass
+    replayer.wrapped(lambda given: (given.clear(), seen.append(step.is_lent)), True, ())(inputs)
+    assert (seen, step.is_lent) == ([True], False)
+
+
 def test_a_step_that_returns_a_view_of_its_input_is_not_replayed(replayed, device):
     class Viewing(nn.Linear):
         def forward(self, x):

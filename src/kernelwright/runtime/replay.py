@@ -33,7 +33,7 @@ class Recording:
         self.graph.replay()
 
 
-def fill(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+def _fill(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copies the second of each pair into the first, in few launches."""
     if len(pairs) <= FEW_OUTPUTS:
         for copy, each in pairs:
@@ -54,7 +54,7 @@ def fresh_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copies = [torch.empty_like(tensor) for tensor in tensors]
         pairs = list(zip(copies, tensors, strict=True))
         if all(new.stride() == old.stride() for new, old in pairs):
-            fill(pairs)
+            _fill(pairs)
             return copies
     storages: dict[int, Any] = {}
     copies = []

@@ -1,7 +1,7 @@
 """Runs a forward and a backward pass from two CUDA graphs that share their memory.
 
 What the caller gets is copied out. What the forward pass saves is *lent* to autograd where it
-lies, and there is no further replay until autograd has let go of all of it.
+lies, and there is no further replay until autograd has let go of it.
 This file needs only torch and its neighbours: exports of such plans include it.
 """
 
@@ -15,7 +15,7 @@ import torch._dynamo.convert_frame
 import torch.multiprocessing.reductions
 
 from kernelwright.runtime.aside import lowered_with_errands
-from kernelwright.runtime.replay import Recording, fill, fresh_copies
+from kernelwright.runtime.replay import Recording, fresh_copies
 
 Stage = Callable[[list[Any]], Any]  # it empties the list, so that each input can be freed early
 MOST_STEP_RECORDINGS, STEPS_PER_RECORDING = 16, 50  # replays must pay for any more
@@ -45,15 +45,35 @@ class RecordedStep:
         self.memory = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self.forward: Any = None
         self.backward: Any = None
-        # For each output: where it lies, or which weight it is a view of and how.
+        # For each output: where it lies, or which weight it is and any view of that.
         self.outputs: list[Any] = []
         self.saved: list[int] = []  # the addresses that the backward graph reads
         self.upstream: list[torch.Tensor] = []
         self.lent: list[Any] = []
+        self.ticket: int | None = None  # among the outputs: the first that is lent
+        self._tensors: list[Any] = []
 
     @property
     def is_lent(self) -> bool:
         return not all(storage.expired() for storage in self.lent)
+
+    def lend(self, tensors: Sequence[torch.Tensor]) -> None:
+        weak = torch.multiprocessing.reductions.StorageWeakRef
+        self.lent = [weak(each.untyped_storage()) for each in tensors]
+
+    def replayed_outputs(self, inputs: list[Any]) -> list[Any]:
+        """Making hundreds of tensors would take the host as long as a small model's step. Autograd
+        lets go of all at once, so only the ticket is new each time, and tells when it has."""
+        graphs = self.forward, self.backward
+        self._tensors = self._tensors or [
+            at.tensor(graphs) if isinstance(at, Whereabouts) else None for at in self.outputs
+        ]
+        pairs = zip(self._tensors, self.outputs, strict=True)
+        outputs = [_of_weight(inputs, *at) if kept is None else kept for kept, at in pairs]
+        if self.ticket is not None:
+            outputs[self.ticket] = self.outputs[self.ticket].tensor(graphs)
+            self.lend([outputs[self.ticket]])
+        return outputs
 
 
 class StepReplayer:
@@ -88,7 +108,10 @@ class StepReplayer:
             if not self.wanted() or torch.cuda.is_current_stream_capturing():
                 return stage(inputs)
             results = None
-            with self._our_turn(inputs[0].device) as is_ours:
+            with (
+                self._our_turn(inputs[0].device) as is_ours,
+                self._ticket_held(inputs, is_backward),
+            ):
                 if is_ours and (_thread.get_ident(), is_backward) in self._warm:
                     given = stage, inputs
                     results = self._back(*given) if is_backward else self._forth(*given, weights)
@@ -97,6 +120,13 @@ class StepReplayer:
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+    def _ticket_held(self, inputs: list[Any], is_backward: bool) -> Any:
+        """A stage that is called drops each input early, while it still reads the others."""
+        step = self._step
+        if not (is_backward and step and step.backward and step.ticket is not None):
+            return contextlib.nullcontext()
+        return contextlib.nullcontext(inputs[step.ticket - self._returned])
 
     @contextlib.contextmanager
     def _our_turn(self, device: torch.device) -> Iterator[bool]:
@@ -140,11 +170,7 @@ class StepReplayer:
         for at, buffer in step.buffers.items():
             buffer.copy_(inputs[at])
         step.forward.replay()
-        outputs = [
-            at.tensor(step) if isinstance(at, Whereabouts) else _view(inputs[at[0]], *at[1:])
-            for at in step.outputs
-        ]
-        return self._handed_out(step, outputs)
+        return self._handed_out(step.replayed_outputs(inputs))
 
     def _record_forth(
         self, stage: Stage, inputs: list[Any], weights: Collection[int], key: Any
@@ -168,20 +194,21 @@ class StepReplayer:
         for index, output in enumerate(outputs):
             address = output.untyped_storage().data_ptr()
             if (at := owners.get(address)) is not None:
-                step.outputs.append((at, *_place(output)))
+                step.outputs.append((at, _place(output) != _place(inputs[at]) and _place(output)))
             else:
                 step.outputs.append(Whereabouts(output))
             if address in borrowed:  # our own reference would look like autograd's
                 outputs[index] = step.outputs[-1].tensor(step)
         step.saved = [output.data_ptr() for output in outputs[self._returned :]]
+        saved = range(self._returned, len(outputs))
+        lent = [index for index in saved if isinstance(step.outputs[index], Whereabouts)]
+        step.ticket = min(lent, default=None)
+        step.lend([outputs[index] for index in lent])
         recording.replay()
-        return self._handed_out(step, outputs)
+        return self._handed_out(outputs)
 
-    def _handed_out(self, step: RecordedStep, outputs: list[Any]) -> list[Any]:
+    def _handed_out(self, outputs: list[Any]) -> list[Any]:
         self.replayed += 1
-        pairs = list(zip(step.outputs, outputs, strict=True))[self._returned :]
-        weak = torch.multiprocessing.reductions.StorageWeakRef
-        step.lent = [weak(t.untyped_storage()) for at, t in pairs if isinstance(at, Whereabouts)]
         return [*fresh_copies(outputs[: self._returned]), *outputs[self._returned :]]
 
     def _back(self, stage: Stage, inputs: list[Any]) -> Any:
@@ -212,15 +239,18 @@ def _place(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _view(weight: torch.Tensor, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+def _of_weight(inputs: list[Any], at: int, place: Any) -> Any:
     """Autograd can then tell if the weight changes before the backward pass."""
-    is_itself = _place(weight) == (offset, shape, strides)
-    return weight if is_itself else weight.as_strided(shape, strides, offset)
+    return inputs[at].as_strided(place[1], place[2], place[0]) if place else inputs[at]
 
 
 def _copies_apart(gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """Each in memory of its own, which autograd can then hand to its weight without a copy."""
-    copies = [None if each is None else torch.empty_like(each) for each in gradients]
-    pairs = zip(copies, gradients, strict=True)
-    fill([(copy, each) for copy, each in pairs if copy is not None and each is not None])
-    return copies
+    kinds: dict[torch.dtype, dict[int, torch.Tensor]] = {}
+    for at, gradient in enumerate(gradients):
+        if gradient is not None:
+            kinds.setdefault(gradient.dtype, {})[at] = gradient
+    copies: dict[int, torch.Tensor] = {}
+    for alike in kinds.values():  # one call allocates and fills them all
+        copies.update(zip(alike, torch._foreach_mul([*alike.values()], 1), strict=True))
+    return [copies.get(at) for at in range(len(gradients))]
