@@ -1,9 +1,10 @@
 """The PyTorch flags that decide precision and library speed, as a value."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -57,3 +58,16 @@ def cudnn_autotuning_off() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.benchmark = before
+
+
+def allow_tf32_in_templates() -> Callable[[], None]:
+    """Max-autotune's own convolutions heed a flag that no other switch sets. Returns the undoing.
+
+    Every kind of operation inherits that flag, so it is only set where all have TF32 already.
+    """
+    cudnn: Any = torch.backends.cudnn
+    before, kinds = cudnn.fp32_precision, (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    if before == "tf32" or any(kind.fp32_precision != "tf32" for kind in kinds):
+        return lambda: None
+    cudnn.fp32_precision = "tf32"
+    return functools.partial(setattr, cudnn, "fp32_precision", before)

@@ -23,7 +23,7 @@ from triton.runtime import Autotuner, interpreter
 
 from kernelwright.base.files import import_file
 from kernelwright.base.memory import keep_freed_memory, poison_new_memory
-from kernelwright.base.settings import Settings
+from kernelwright.base.settings import Settings, allow_tf32_in_templates
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.calls import (
     Call,
@@ -282,6 +282,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _compiled(model: torch.nn.Module, mode: str) -> Callable[..., Any]:
+    allow_tf32_in_templates()  # for good, since a baseline has this process to itself
     compiled = torch.compile(model, mode=mode, dynamic=False)
     if mode != "reduce-overhead":
         return compiled

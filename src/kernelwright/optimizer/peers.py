@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.base.settings import allow_tf32_in_templates
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.job import Arguments, Job, duplicate
 from kernelwright.optimizer.plan import EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
@@ -59,9 +60,11 @@ def inductors_toolchain() -> Iterator[None]:
     unset = {"TRITON_PTXAS_PATH", "TRITON_CACHE_DIR"} - os.environ.keys()
     _set_triton_ptxas_path.__wrapped__()
     get_ptxas_version.cache_clear()  # it is part of each kernel's key
+    undo_tf32 = allow_tf32_in_templates()
     try:
         yield
     finally:
+        undo_tf32()
         for name in unset:
             os.environ.pop(name, None)
         _set_triton_ptxas_path.cache_clear()
