@@ -17,6 +17,7 @@ RUNTIME_FILES = (
     "operators.py",
     "sizes.py",
     "edits.py",
+    "epilogues.py",
     "staged.py",
     "watch.py",
     "dispatch.py",

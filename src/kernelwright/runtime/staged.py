@@ -13,6 +13,7 @@ import torch
 import torch._functorch.config
 
 from kernelwright.runtime.edits import edited, narrowing
+from kernelwright.runtime.epilogues import fuse_relus
 from kernelwright.runtime.tracing import fingerprint, main_device, tensors_in, traced_value
 
 
@@ -72,7 +73,10 @@ def through_stages(
         return replayer.wrapped(stage, keywords.get("is_backward", False), weights)
 
     with torch._functorch.config.patch(settings), narrowing(edits, device.type):
-        return compile_fx(edited(module, edits), inputs, last_step, dict(options))  # type: ignore[return-value]
+        module = edited(module, edits)
+        if not (compile_stage or options.get("max_autotune")):  # those have their own epilogues
+            fuse_relus(module)
+        return compile_fx(module, inputs, last_step, dict(options))  # type: ignore[return-value]
 
 
 class Staged:
