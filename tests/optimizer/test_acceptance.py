@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import kernelwright as kw
-from kernelwright.optimizer import accept, peers, pipeline
+from kernelwright.optimizer import accept, field, peers, pipeline
 from kernelwright.optimizer.criteria import OURS
-from kernelwright.optimizer.job import Job, Options
+from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.pipeline import PER_REGION
 from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
 from kernelwright.optimizer.planner import Planner
@@ -67,7 +67,7 @@ def test_a_decisive_lead_spares_compiling_pytorchs_plan(optimized, monkeypatch, 
     """The card is made up."""
     asked, planned = [], Planner.pytorch_plan
     monkeypatch.setattr(Job, "on_card", True)
-    monkeypatch.setattr(accept, "LAUNCHES_MATTER_BELOW_MS", 0)
+    monkeypatch.setattr(field, "LAUNCHES_MATTER_BELOW_MS", 0)
     monkeypatch.setattr(Planner, "pytorch_plan", lambda *given: asked.append(1) or planned(*given))
     report = kw.report(
         optimized({EAGER: 3, COMPILE: 4, AUTOTUNED: 4, PER_REGION: ours_ms}, final_ms)
@@ -88,18 +88,18 @@ def test_a_decisive_lead_spares_compiling_pytorchs_plan(optimized, monkeypatch, 
     ],
 )
 def test_the_peers_that_could_win_are_compiled_and_the_best_gives_its_mode(
-    monkeypatch, ms, regions, every_peer, mode
+    ms, regions, every_peer, mode
 ):
     ms = ms | {EAGER: 99}
-    acceptance = accept.Acceptance(Job(Mlp(), ((rows(),), {})), None)
-    monkeypatch.setattr(Job, "on_card", True)
-    acceptance._peers = lambda modes, _: dict.fromkeys(modes)
-    acceptance._measure = lambda calls, _: ({name: [ms[name]] for name in calls}, {})
-    field, chosen, replays = acceptance._field(
-        accept.ModelSize(100, regions), Options(every_peer=every_peer)
+    found = field.field_on_a_card(
+        dict.fromkeys([EAGER, COMPILE]),
+        dict.fromkeys,
+        lambda calls: {name: [ms[name]] for name in calls},
+        field.ModelSize(100, regions),
+        every_peer,
     )
-    assert (set(field), chosen, replays) == (set(ms), mode, REDUCE_OVERHEAD in ms)
-    assert (MAX_AUTOTUNE in acceptance.rejections) == (regions == 99 and not every_peer)
+    assert (set(found.peers), found.mode, found.replays) == (set(ms), mode, REDUCE_OVERHEAD in ms)
+    assert (MAX_AUTOTUNE in found.left_out) == (regions == 99 and not every_peer)
 
 
 def test_triton_finds_the_work_of_inductors_workers_and_then_that_of_the_search(monkeypatch):

@@ -1,13 +1,12 @@
 """Decides between plans on the whole model: timed beside PyTorch, verified, and timed afresh."""
 
 import contextlib
-import math
 import statistics
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from kernelwright.optimizer.criteria import (
     require_lead_over_eager,
 )
 from kernelwright.optimizer.dropin import Built
+from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings
 from kernelwright.optimizer.plan import (
@@ -47,17 +47,7 @@ from kernelwright.runtime.tracing import tracing_settings
 from kernelwright.search.workshop import usable_cores
 
 REPLAYED = ", from CUDA graphs"
-# Per operation. Beside longer ones, the few microseconds that a CUDA graph saves are under 1%.
-LAUNCHES_MATTER_BELOW_MS = 0.2
 WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
-MOST_REGIONS_TO_AUTOTUNE = 32  # distinct ones; each costs max-autotune some ten seconds
-LEAST_TUNING_GAIN = 1.01
-
-
-@dataclass(frozen=True)
-class ModelSize:
-    operations: int  # of one call
-    regions: int  # that are distinct
 
 
 @dataclass(frozen=True)
@@ -229,33 +219,19 @@ class Acceptance:
                 peaks[name] = (peaks[name] or 0) + (peaks.get(direct, peaks.get(COMPILE)) or 0)
         return samples, peaks
 
-    def _medians(self, calls: dict[str, Call]) -> defaultdict[str, float]:
-        samples, _ = self._measure(calls, RANKING_ROUNDS)
-        ms = {name: statistics.median(each) for name, each in samples.items()}
-        return defaultdict(lambda: math.inf, ms)
-
-    def _field(self, size: ModelSize, options: Options) -> tuple[dict[str, Call], str, bool]:
-        """The peers, Inductor's mode for what a plan leaves to it, and whether to try replays."""
-        peers = {EAGER: peer(self.job, EAGER, self.arguments)}
-        peers |= self._peers((COMPILE,), options.frozen)
+    def _field(self, size: ModelSize, options: Options) -> Field:
+        compiled = partial(self._peers, frozen=options.frozen)
+        peers = {EAGER: peer(self.job, EAGER, self.arguments)} | compiled([COMPILE])
         if not self.job.on_card:
-            return peers, COMPILE, False
-        ms = self._medians(peers)
-        launches_matter = min(ms.values()) < LAUNCHES_MATTER_BELOW_MS * size.operations
-        if replays := options.every_peer or launches_matter:
-            peers |= self._peers((REDUCE_OVERHEAD,), options.frozen)
-            ms = self._medians(peers)
-        if size.regions > MOST_REGIONS_TO_AUTOTUNE and not options.every_peer:
-            self._reject(MAX_AUTOTUNE, f"not tried on {size.regions} distinct regions")
-            return peers, COMPILE, replays
-        # Where CUDA graphs help the default mode, they help the tuned one too.
-        graphs_help = ms[REDUCE_OVERHEAD] * LEAST_GAIN < ms[COMPILE]
-        tuned = [AUTOTUNED] * (not graphs_help) + [MAX_AUTOTUNE] * replays
-        peers |= self._peers(tuned, options.frozen)
-        ms = self._medians({name: call for name, call in peers.items() if name != EAGER})
-        default_ms = min(ms[COMPILE], ms[REDUCE_OVERHEAD])
-        tuning_helps = min(ms[AUTOTUNED], ms[MAX_AUTOTUNE]) * LEAST_TUNING_GAIN < default_ms
-        return peers, AUTOTUNED if tuning_helps else COMPILE, replays
+            return Field(peers)
+
+        def timed(calls: dict[str, Call]) -> Samples:
+            return self._measure(calls, RANKING_ROUNDS)[0]
+
+        found = field_on_a_card(peers, compiled, timed, size, options.every_peer)
+        for name, reason in found.left_out.items():
+            self._reject(name, reason)
+        return found
 
     def fastest(
         self,
@@ -266,10 +242,10 @@ class Acceptance:
         options: Options,
     ) -> Accepted:
         """The functions take Inductor's mode."""
-        on_card = self.job.on_card
-        peers, mode, replays = self._field(size, options)
+        found = self._field(size, options)
+        peers, mode, replays = found.peers, found.mode, found.replays
         ours = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
-        if on_card and (accepted := self._decisive(ours, peers)):
+        if self.job.on_card and (accepted := self._decisive(ours, peers)):
             return accepted
         ours = [each for each in ours if self.rejections.keys().isdisjoint({each.key, each.direct})]
         ours += [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]

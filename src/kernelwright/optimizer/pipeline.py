@@ -23,10 +23,11 @@ from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
-from kernelwright.optimizer.accept import Acceptance, Accepted, ModelSize
+from kernelwright.optimizer.accept import Acceptance, Accepted
 from kernelwright.optimizer.cases import cases_of
 from kernelwright.optimizer.criteria import NEGLIGIBLE_BYTES
 from kernelwright.optimizer.dropin import Built
+from kernelwright.optimizer.field import ModelSize
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer
