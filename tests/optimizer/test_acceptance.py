@@ -12,7 +12,7 @@ import torch
 import kernelwright as kw
 from kernelwright.optimizer import accept, field, peers, pipeline
 from kernelwright.optimizer.criteria import OURS
-from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.pipeline import PER_REGION
 from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
 from kernelwright.optimizer.planner import Planner
@@ -100,6 +100,22 @@ def test_the_peers_that_could_win_are_compiled_and_the_best_gives_its_mode(
     )
     assert (set(found.peers), found.mode, found.replays) == (set(ms), mode, REDUCE_OVERHEAD in ms)
     assert (MAX_AUTOTUNE in found.left_out) == (regions == 99 and not every_peer)
+
+
+@pytest.mark.parametrize(
+    ("regions", "every_peer", "timings"), [(9, False, 3), (99, False, 1), (99, True, 2)]
+)
+def test_peers_are_timed_only_to_decide_and_one_that_is_left_out_is_reported(
+    monkeypatch, regions, every_peer, timings
+):
+    timed = []
+    acceptance = accept.Acceptance(Job(Mlp(), ((rows(),), {})), None)
+    monkeypatch.setattr(Job, "on_card", True)
+    acceptance._peers = lambda modes, frozen: dict.fromkeys(modes)
+    acceptance._measure = lambda calls, _: timed.append(calls) or ({n: [1] for n in calls}, {})
+    acceptance._field(field.ModelSize(100, regions), Options(every_peer=every_peer))
+    assert len(timed) == timings
+    assert (MAX_AUTOTUNE in acceptance.rejections) == (regions == 99 and not every_peer)
 
 
 def test_triton_finds_the_work_of_inductors_workers_and_then_that_of_the_search(monkeypatch):

@@ -44,15 +44,17 @@ def field_on_a_card(
         ms = {name: statistics.median(each) for name, each in timed(calls).items()}
         return defaultdict(lambda: math.inf, ms)
 
-    ms = medians(peers)
-    if replays := every_peer or min(ms.values()) < LAUNCHES_MATTER_BELOW_MS * size.operations:
+    launches_matter_below_ms = LAUNCHES_MATTER_BELOW_MS * size.operations
+    if replays := every_peer or min(medians(peers).values()) < launches_matter_below_ms:
         peers = peers | compiled([REDUCE_OVERHEAD])
-        ms = medians(peers)
     if size.regions > MOST_REGIONS_TO_AUTOTUNE and not every_peer:
         reason = f"not tried on {size.regions} distinct regions"
         return Field(peers, COMPILE, replays, {MAX_AUTOTUNE: reason})
     # Where CUDA graphs help the default mode, they help the tuned one too.
-    graphs_help = ms[REDUCE_OVERHEAD] * LEAST_GAIN < ms[COMPILE]
+    graphs_help = False
+    if replays:
+        ms = medians(peers)
+        graphs_help = ms[REDUCE_OVERHEAD] * LEAST_GAIN < ms[COMPILE]
     peers = peers | compiled([AUTOTUNED] * (not graphs_help) + [MAX_AUTOTUNE] * replays)
     ms = medians({name: call for name, call in peers.items() if name != EAGER})
     default_ms = min(ms[COMPILE], ms[REDUCE_OVERHEAD])
