@@ -15,15 +15,16 @@ from kernelwright.optimizer.job import Options
 RECURRENT = tuple(map(str, range(33, 43)))
 CORES_PER_JOB = 1.6  # most of a row's time goes into tracing the model, on one core
 
-_ARCHITECTURES = (  # each with its small and its large batch
+# Each with its small and its large batch. Those with convolutions take longest, and so start first.
+_ARCHITECTURES = (
     (Network("ResNet-50", "vision", {"name": "resnet50"}), 1, 64),
     (Network("MobileNetV3", "vision", {"name": "mobilenetv3_large_100"}), 1, 64),
     (Network("ConvNeXt-T", "vision", {"name": "convnext_tiny"}), 1, 64),
+    (Network("U-Net", "unet"), 1, 128),
     (Network("ViT-B", "vision", {"name": "vit_base_patch16_224"}), 1, 64),
     (Network("BERT-base", "bert"), 1, 64),
     (Network("Llama_prefill", "llama"), 1, 8),
     (Network("Whisper_encoder", "whisper"), 1, 8),  # float64 holds all of its attention's scores
-    (Network("U-Net", "unet"), 1, 128),
 )
 MODELS = [
     Network(f"{network.name}_batch_{batch}", network.file, {**network.size, "batch": batch})
