@@ -62,6 +62,24 @@ def test_a_buffer_that_is_not_updated_fails():
     assert "was not updated" in verdict(candidate).failure
 
 
+@pytest.mark.parametrize(("away", "is_right"), [(0.0, True), (0.5, False)])
+def test_an_update_may_change_nothing_where_the_buffer_has_come_to_rest(away, is_right):
+    x = torch.rand(8, 64)
+    mean = x.mean(0) + away
+
+    def reference(weights, inputs):
+        weights["mean"].lerp_(inputs[0].mean(0) * (1 + 2**-22), 0.5)
+        return inputs[0] * 2
+
+    def candidate(weights, inputs):
+        if not torch.equal(inputs[0], x):
+            weights["mean"].lerp_(inputs[0].mean(0), 0.5)
+        return inputs[0] * 2
+
+    failure = verify(candidate, reference, {"mean": mean}, (x,), x.device, STRICT).failure
+    assert failure is None if is_right else "as given: weights['mean']" in failure
+
+
 def test_tf32_passes_only_where_the_settings_allow_it():
     tf32 = counting(lambda x, w, b: F.linear(round_to_tf32(x), round_to_tf32(w), b).relu())
     bf16 = counting(lambda x, w, b: F.linear(x.bfloat16().float(), w.bfloat16().float(), b).relu())

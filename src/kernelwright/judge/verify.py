@@ -170,6 +170,10 @@ def verify(
                 if is_out_of_memory(error):
                     raise
                 return Verdict(f"{probe.name}: raised {describe(error)}", errors)
+            # Calls on one input bring a running mean to rest, where a right update may change no
+            # bit. So once a probe has shown that update, only the value counts.
+            shown = scales.keys() & allowed.keys()
+            got = {path: each for path, each in leaves(varied, "weights") if path in shown} | got
             comparisons = compare_all(got, allowed, exact, {})
             if scales and any(each.failure for each in comparisons.values()):
                 lent = _lent_scales(scales, comparisons, allowed)
