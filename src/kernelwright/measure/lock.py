@@ -31,6 +31,15 @@ def load_libraries(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
+def this_call() -> Callable[[], bool]:
+    """The function that it returns tells whether the calling thread works for the present one.
+
+    A card's backward pass runs in autograd's thread, while this one waits.
+    """
+    thread = threading.current_thread()
+    return lambda: threading.current_thread() is thread or torch._C._current_graph_task_id() >= 0
+
+
 class DeviceLock:
     """Re-entrant. The system releases it if its holder dies.
 
@@ -104,12 +113,7 @@ class DeviceLock:
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
         from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-        this_thread = threading.current_thread()
-
-        def is_our_call() -> bool:
-            """A card's backward pass runs in autograd's thread, while this one waits."""
-            in_backward = torch._C._current_graph_task_id() >= 0
-            return in_backward or threading.current_thread() is this_thread
+        is_our_call = this_call()
 
         def within(context: Callable[[], AbstractContextManager[None]], function: Any) -> Any:
             def wrapper(*args: Any, **keywords: Any) -> Any:

@@ -30,6 +30,7 @@ from kernelwright.optimizer.criteria import (
     require_gain,
     require_lead_over_eager,
 )
+from kernelwright.optimizer.descent import call_until_tuned
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
 from kernelwright.optimizer.job import Job, Options
@@ -115,14 +116,28 @@ class Acceptance:
         self.rejections[name] = str(reason)
         progress(f"dropped {name}: {reason}")
 
-    def _first_calls(self, call: Call, settings: Any, count: int = 1) -> None:
+    def _first_calls(
+        self, settings: Any, tuning: Call | None = None, then: Sequence[Call] = ()
+    ) -> None:
+        """``tuning`` is repeated for as long as Inductor tunes its kernels."""
+
+        def make(*calls: Call) -> None:
+            with self.job.lock.held_except_while_compiling():
+                for call in calls:
+                    call()
+
         toolchain = inductors_toolchain() if self.job.on_card else contextlib.nullcontext()
         try:
-            with self.job.lock.held_except_while_compiling(), toolchain, settings:
-                for _ in range(count):
-                    call()
+            with toolchain, settings:
+                if tuning:
+                    call_until_tuned(partial(make, tuning))
+                if then:
+                    make(*then)
         except Exception as error:
             raise Rejected(f"raised {describe(error)}") from error
+
+    def _record(self, plan: Plan, built: Built) -> None:
+        self._first_calls(tracing_settings(), then=[self._call(plan, built)] * WARM_UP_CALLS)
 
     def _preload(self, plan: Plan, built: Built) -> None:
         """Compiled here, kernels do not hold up the device."""
@@ -144,7 +159,13 @@ class Acceptance:
         except Exception as error:
             raise Rejected(f"cannot be built: {describe(error)}") from error
         step = self.job.step(built.module, built.module, self.arguments)
-        self._first_calls(step, tracing_settings())  # a replayer's first call is a direct one
+
+        def direct_step() -> object:
+            for replayer in built.dispatchers[0].replays:
+                replayer.forget()  # its first call is a direct one
+            return step()
+
+        self._first_calls(tracing_settings(), direct_step)
         self._require_planned_path(built)
         return built
 
@@ -183,7 +204,7 @@ class Acceptance:
             call = peer(self.job, mode, self.arguments)
             count = WARM_UP_CALLS if mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE) else 1
             try:
-                self._first_calls(call, peer_settings(frozen), count)
+                self._first_calls(peer_settings(frozen), call, [call] * (count - 1))
                 peers[mode] = call
             except Rejected as reason:
                 self._reject(mode, reason)
@@ -202,7 +223,7 @@ class Acceptance:
             for replayer in built.dispatchers[0].replays:
                 replayer.while_recording = _waits_refused
             try:
-                self._first_calls(self._call(plan, built), tracing_settings(), WARM_UP_CALLS)
+                self._record(plan, built)
                 entries.append(_Entry(plan, built, entries[0].key))
             except Rejected as reason:
                 self._reject(plan.name, reason)
@@ -310,7 +331,7 @@ class Acceptance:
             verdict = self.verified(plan, built)
             if plan.guards.replayed:  # the host may set its pace
                 built.dispatchers[0].trace_afresh()
-                self._first_calls(self._call(plan, built), tracing_settings(), WARM_UP_CALLS)
+                self._record(plan, built)
             # The ranking favours lucky samples, so the figure comes from new ones.
             rounds = final_rounds(entry.key, samples, self.job.device)
             final, used = self._measure(peers | to_beat | {OURS: self._call(plan, built)}, rounds)

@@ -79,7 +79,8 @@ class Bench:
             waiting.put(path)
         jobs = min(most_jobs, waiting.qsize())
         cores = max(usable_cores() // max(jobs, 1), min(usable_cores(), LEAST_CORES))
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(cores)}
+        # Inductor's workers are cheap while idle, and the last rows can use the others' cores.
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(cores, usable_cores() // 2))}
         if self.device.type == "cuda" and jobs > 1 and usable_cores() >= CORES_TO_SPARE_ONE:
             environment[RESERVED_CORE] = str(max(os.sched_getaffinity(0)))
         lanes = [Lane(environment, __name__) for _ in range(jobs)]
