@@ -269,13 +269,15 @@ class Acceptance:
         if self.job.on_card and (accepted := self._decisive(ours, peers)):
             return accepted
         ours = [each for each in ours if self.rejections.keys().isdisjoint({each.key, each.direct})]
-        ours += [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
+        more = [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
+        ours += [entry for entry in more if entry.plan.operators]
         # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
         if replays or options.precision or options.frozen or self.job.sizes:
             rivals = self._entries(pytorch_plan(mode), replays)
             rivals += self._entries(pytorch_plan(EAGER), False)
         else:
             rivals = [_Entry(_direct(pytorch_plan(name))) for name in peers]
+        rivals += [entry for entry in more if not entry.plan.operators]
         return self._decided(ours, rivals, peers, options.force)
 
     def _calls(self, entries: Sequence[_Entry]) -> dict[str, Call]:

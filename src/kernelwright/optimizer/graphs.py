@@ -13,6 +13,7 @@ from kernelwright.compiler.graph.stages import stage_to_aten
 from kernelwright.optimizer.dropin import subclass, twin
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.layouts import survives_another_layout
+from kernelwright.optimizer.masks import attention_edits, needs_no_masks
 from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import boxed, stage_key, through_stages
@@ -57,12 +58,13 @@ class Capture:
     omissions: list[str] = field(default_factory=list)  # why a graph has no ATen form
 
 
-def _edits(module: GraphModule, job: Job, frozen: bool) -> list[tuple[str, ...]]:
-    found, narrow = convolutions(module.graph), job.narrowing
+def _edits(module: GraphModule, job: Job, frozen: bool, unmasks: bool) -> list[tuple[str, ...]]:
+    found = convolutions(module.graph)
+    common = (*job.narrowing, *(attention_edits(module.graph) if unmasks else ()))
     if len(found) < SEVERAL_CONVOLUTIONS or not survives_another_layout(module.graph):
-        return [narrow]
-    laid_out = (CHANNELS_LAST, *[FILTERS_LAST] * frozen, *narrow)
-    return [laid_out] if len(found) >= MANY_CONVOLUTIONS else [narrow, laid_out]
+        return [common]
+    laid_out = (CHANNELS_LAST, *[FILTERS_LAST] * frozen, *common)
+    return [laid_out] if len(found) >= MANY_CONVOLUTIONS else [common, laid_out]
 
 
 def _needs_stages(module: GraphModule, inputs: list[Any]) -> bool:
@@ -101,7 +103,7 @@ def capture(job: Job, frozen: bool = False) -> Capture:
     def record(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         key, order = fingerprint(module.graph, inputs)
         if key not in found.graphs:
-            forms = [Form(edits) for edits in _edits(module, job, frozen)]
+            forms = [Form(edits) for edits in _edits(module, job, frozen, unmasks)]
             for form in forms:
                 if _needs_stages(module, inputs):
                     _stages(module, inputs, form, found.omissions)
@@ -124,6 +126,7 @@ def capture(job: Job, frozen: bool = False) -> Capture:
             args, kwargs = sizes.marked(args, kwargs)
         return traced(forward, (module, *args), kwargs)
 
+    unmasks = needs_no_masks(job)
     pending: list[tuple[Form, GraphModule, list[Any], Any]] = []
     traced = compile_apart(forward, backend=record)
     recorder = twin(job.model, subclass(job.model, traced_forward))

@@ -141,9 +141,10 @@ class _Run:
             seconds = time.monotonic() - began
             choices = self._choices(planner, tuner)
             reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
+            plans = partial(_measured_plans, planner, tuner.target.capability)
             accepted = acceptance.fastest(
-                partial(_measured_plans, planner, choices, tuner.target.capability),
-                partial(_measured_plans, planner, reserves, tuner.target.capability),
+                partial(plans, choices),
+                lambda mode: plans(reserves, mode) + planner.unmasked_plans(mode),
                 planner.pytorch_plan,
                 ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
                 options,
@@ -262,7 +263,7 @@ class _Run:
 
 
 def _measured_plans(
-    planner: Planner, choices: dict[str, dict[Region, Candidate]], capability: int, mode: str
+    planner: Planner, capability: int, choices: dict[str, dict[Region, Candidate]], mode: str
 ) -> list[Plan]:
     plans = (
         planner.plan(

@@ -26,7 +26,7 @@ from kernelwright.optimizer.plan import COMPILE, EAGER, Evidence, Guards, Operat
 from kernelwright.optimizer.rewrite import leftovers, needs_inductor, rewritten
 from kernelwright.optimizer.updates import joint_updates
 from kernelwright.runtime.dispatch import count_hooks
-from kernelwright.runtime.edits import CHANNELS_LAST
+from kernelwright.runtime.edits import ATTENTION, CHANNELS_LAST
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import autocast_dtype, is_weight
 from kernelwright.search.candidates import Candidate
@@ -45,6 +45,10 @@ def _inductor_options(mode: str, form: Form) -> dict[str, Any]:
     is_random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
     is_known = graphs and len(graphs) == len(form.stages)
     return mode_options(mode) | ({} if is_known and not is_random else {"fallback_random": True})
+
+
+def _attention(form: Form) -> tuple[str, ...]:
+    return tuple(edit for edit in form.edits if edit.startswith(ATTENTION))
 
 
 def _tf32_flag(region: Region) -> str:
@@ -98,6 +102,7 @@ class _Draft:
     mode: str  # of Inductor, for what is left to it
     choices: Mapping[str, Candidate]  # by region key
     evidence: Evidence
+    unmasks: bool = True  # also in the graphs that are left whole to Inductor
     functions: list[str] = field(default_factory=list)
     operators: dict[Operator, Region] = field(default_factory=dict)
 
@@ -158,7 +163,14 @@ class Planner:
     def pytorch_plan(self, mode: str) -> Plan:
         if mode == EAGER:
             return Plan(mode, self.guards)
-        return self._assembled(mode, _Draft(mode, {}, "measured"), self.layouts - 1)
+        return self._assembled(mode, _Draft(mode, {}, "measured", False), self.layouts - 1)
+
+    def unmasked_plans(self, mode: str) -> list[Plan]:
+        """PyTorch's plan without its needless attention masks, if it has any."""
+        if not any(_attention(graph.forms[-1]) for graph in self.capture.graphs.values()):
+            return []
+        name = f"{mode} without needless masks"
+        return [self._assembled(name, _Draft(mode, {}, "measured"), self.layouts - 1)]
 
     def plan(
         self,
@@ -242,7 +254,8 @@ class Planner:
                 return function.name
             stages[key] = function.name
         if not any(stages.values()):
-            return f"Staged({{}}, {options}, {self.job.narrowing})"
+            edits = self.job.narrowing + _attention(form) * draft.unmasks
+            return f"Staged({{}}, {options}, {edits})"
         table = ", ".join(f"{key!r}: {function}" for key, function in stages.items())
         return f"Staged({{{table}}}, {options}, {form.edits}, compiles={not is_interpreted})"
 

@@ -1,4 +1,4 @@
-"""Whole-graph choices, as edits of Dynamo's graph: one layout throughout, and a narrower type.
+"""Whole-graph choices, as edits of Dynamo's graph: one layout, a narrower type, fewer masks.
 
 An edited graph returns the dtypes and layouts that the original does. This file needs only torch
 and its neighbours: every export includes it.
@@ -14,7 +14,11 @@ import torch
 
 from kernelwright.runtime.tracing import traced_value
 
-CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"  # any other edit names a dtype
+CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"
+NARROW_TYPES = frozenset({"bfloat16", "float16"})  # each is an edit too
+# This edit goes on with a form for each attention, as in "attention: causal grouped, masked".
+ATTENTION, CAUSAL, UNMASKED, GROUPED = "attention:", "causal", "unmasked", "grouped"
+_ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _DRAWS = r"(alpha_)?dropout_?|rand\w*_like|bernoulli_?|normal_?|uniform_|rrelu_?"
 _LAYOUTS = {
     torch.conv2d: (4, torch.channels_last),
@@ -33,6 +37,15 @@ def convolutions(graph: torch.fx.Graph) -> list[torch.fx.Node]:
         if node.op == "call_function" and node.target in _LAYOUTS and len(node.args) > 1
         if traced_value(node).dim() == _LAYOUTS[node.target][0]
     ]
+
+
+def attentions(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    fused = torch._C._nn.scaled_dot_product_attention
+    return graph.find_nodes(op="call_function", target=fused)  # type: ignore[no-any-return]
+
+
+def attention_arguments(args: Sequence[Any], keywords: Any) -> dict[str, Any]:
+    return dict(zip(_ATTENTION_PARAMETERS, args, strict=False)) | dict(keywords)
 
 
 def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
@@ -57,7 +70,7 @@ def draws_in_memory_order(node: torch.fx.Node) -> bool:
 def narrowing(edits: Sequence[str], device_type: str) -> Any:
     """The context in which an edited graph must be traced: a narrower type, or the present one."""
     dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
-    for name in set(edits) - {CHANNELS_LAST, FILTERS_LAST}:
+    for name in NARROW_TYPES.intersection(edits):
         dtype, enabled = getattr(torch, name), True
     return torch.autocast(device_type, dtype, enabled, cache_enabled=False)
 
@@ -69,12 +82,15 @@ def edited(module: torch.fx.GraphModule, edits: Sequence[str]) -> torch.fx.Graph
         if hasattr(old, "_dynamo_source"):
             new._dynamo_source = old._dynamo_source
     values = torch.fx.node.map_arg(graph.output_node().args[0], traced_value)
+    for forms in (edit.removeprefix(ATTENTION) for edit in edits if edit.startswith(ATTENTION)):
+        for node, form in zip(attentions(graph), forms.split(","), strict=True):
+            _drop_mask(node, form.split())
     if FILTERS_LAST in edits:
         _lay_out(graph, 1)
     if CHANNELS_LAST in edits:
         _lay_out(graph, 0)
         _restore(graph, values, _in_layout_of)
-    if set(edits) - {CHANNELS_LAST, FILTERS_LAST}:
+    if NARROW_TYPES.intersection(edits):
         _restore(graph, values, lambda node, like: graph.call_method("to", (node, like.dtype)))
     result = torch.fx.GraphModule(module, graph)
     result.meta.update(module.meta)
@@ -82,6 +98,18 @@ def edited(module: torch.fx.GraphModule, edits: Sequence[str]) -> torch.fx.Graph
         if hasattr(module, name):
             setattr(result, name, getattr(module, name))
     return result
+
+
+def _drop_mask(attention: torch.fx.Node, form: Sequence[str]) -> None:
+    given = attention_arguments(attention.args, attention.kwargs)
+    if CAUSAL in form or UNMASKED in form:
+        given |= {"attn_mask": None, "is_causal": CAUSAL in form}
+    for name in ("key", "value") if GROUPED in form else ():
+        unrepeated = given[name].args[0].args[0]  # before an expand and a reshape
+        with attention.graph.inserting_before(attention):
+            given[name] = attention.graph.call_method("squeeze", (unrepeated, 2))
+        given["enable_gqa"] = True
+    attention.args, attention.kwargs = (), given
 
 
 def _lay_out(graph: torch.fx.Graph, factor: int) -> None:
