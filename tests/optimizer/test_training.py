@@ -76,14 +76,15 @@ def test_a_model_in_training_mode_gets_both_plans():
     pair.falls_back("not planned", x)
 
 
-def test_under_autocast_and_with_sizes_that_vary():
-    model = Encoder()
-    with torch.autocast("cpu", torch.bfloat16):
-        pair = Pair.of(model, *tokens(3, 5), backward=True, shapes={"sequence": range(4, 9)})
+def test_under_autocast_and_with_sizes_that_vary(device):
+    model, shapes = Encoder().to(device), {"sequence": range(4, 9)}
+    example, *batches = ([each.to(device) for each in tokens(3, n)] for n in (5, 4, 7))
+    with torch.autocast(device.type, torch.bfloat16):
+        pair = Pair.of(model, *example, backward=True, shapes=shapes, budget=0)
     assert len(generated(pair.fast)) > 4
-    for batch in (tokens(3, 4), tokens(3, 7)):
+    for batch in batches:
         for module in (pair.fast, pair.eager):
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16):
                 result = module(*batch)
             loss_of(result).backward()
     found = [[p.grad for p in module.parameters()] for module in (pair.fast, pair.eager)]
@@ -125,28 +126,29 @@ def test_outputs_beside_a_loss_have_their_gradients_verified():
     assert "apart from the loss" in job.verify(wrong).failure
 
 
-def _train_on_one_rank(rank, folder):
+def _train_on_one_rank(rank, folder, device):
     torch.distributed.init_process_group(
         "gloo", f"file://{folder}/meeting", rank=rank, world_size=2
     )
     torch.manual_seed(0)
-    eager = Mlp()
+    eager = Mlp().to(device)
     fast = kw.load(folder, copy.deepcopy(eager))
     torch.manual_seed(rank)
-    batches = [(rows(),) for _ in range(3)]
+    batches = [(rows().to(device),) for _ in range(5)]  # a card replays from the third on
 
     def parallel(module):  # with buckets so small that Dynamo would cut the graph
         return nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-4)
 
     torch.testing.assert_close(train(fast, batches, parallel), train(eager, batches, parallel))
-    assert kw.report(fast)["calls"] == {"planned": 3, "fallbacks": {}}
+    assert kw.report(fast)["calls"] == {"planned": 5, "fallbacks": {}}
     torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_of_distributed_data_parallel(tmp_path, monkeypatch):
+def test_two_ranks_of_distributed_data_parallel(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    kw.export(Pair.of(Mlp(), rows(), backward=True).fast, tmp_path)
-    torch.multiprocessing.spawn(_train_on_one_rank, (tmp_path,), nprocs=2)
+    pair = Pair.of(Mlp().to(device), rows().to(device), backward=True, budget=0)
+    kw.export(pair.fast, tmp_path)
+    torch.multiprocessing.spawn(_train_on_one_rank, (tmp_path, device), nprocs=2)
 
 
 def test_a_wrong_backward_kernel_is_never_returned(monkeypatch):
