@@ -128,6 +128,7 @@ def test_an_unfinished_figure_has_no_file_and_stops_no_other(monkeypatch, tmp_pa
     monkeypatch.setitem(BENCHMARKS, "models", Benchmark(lambda _: {"value": 1}, str, list))
     monkeypatch.setattr(command, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(command, "PAGE", tmp_path / "page.md")
+    monkeypatch.setattr(command, "page_text", str)  # it would show the recorded results
     with pytest.raises(command.typer.Exit):
         command.main(["level3", "models"], device="cpu")
     [written] = (tmp_path / "results").iterdir()
