@@ -11,7 +11,7 @@ from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kernelwright.optimizer import descent
-from kernelwright.optimizer.peers import inductors_toolchain
+from kernelwright.optimizer.peers import inductors_toolchain, unrecorded
 
 CARD = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 
@@ -97,7 +97,7 @@ def test_max_autotune_is_done_tuning_before_it_records_a_training_step():
             return torch.autograd.grad(module(x).sin().sum(), norm.weight)[0].clone()
 
     with inductors_toolchain(), torch._inductor.config.patch(force_disable_caches=True):
-        descent.call_until_tuned(step)
+        descent.call_until_tuned(lambda: unrecorded(step))
         tuned = len(steps)
         for _ in range(3):
             torch.testing.assert_close(step(), step(norm), rtol=1e-3, atol=1e-3)

@@ -34,7 +34,7 @@ from kernelwright.optimizer.descent import call_until_tuned
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
 from kernelwright.optimizer.job import Job, Options
-from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings
+from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings, unrecorded
 from kernelwright.optimizer.plan import (
     AUTOTUNED,
     COMPILE,
@@ -152,6 +152,7 @@ class Acceptance:
 
     def started(self, plan: Plan) -> Built:
         """Raises Rejected unless the example takes the planned path."""
+        progress(f"compiling the plan: {plan.name}")
         try:
             built = self.build(plan)
             if plan.guards.capability:
@@ -202,9 +203,10 @@ class Acceptance:
         for mode in modes:
             progress(f"compiling the model with {mode}")
             call = peer(self.job, mode, self.arguments)
-            count = WARM_UP_CALLS if mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE) else 1
+            replays = mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE)
+            tuning = partial(unrecorded, call) if replays else call
             try:
-                self._first_calls(peer_settings(frozen), call, [call] * (count - 1))
+                self._first_calls(peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays)
                 peers[mode] = call
             except Rejected as reason:
                 self._reject(mode, reason)

@@ -1,8 +1,8 @@
 """Runs Inductor's coordinate descent for all of a model's kernels side by side.
 
-By itself it tunes one kernel at a time and compiles each step on one core, which takes a deep
-network a quarter of an hour. Here a kernel that needs a new binary waits for the next call, and
-Inductor's workers compile in between. Its tuner remembers its timings, so it takes the same path.
+By itself it tunes one kernel at a time, and compiles a dozen forms of each on one core. Here a
+kernel that needs a new binary waits for the next call, and Inductor's workers compile in between.
+Its tuner remembers its timings, so it takes the same path.
 """
 
 import os
@@ -11,8 +11,6 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
-
-import torch
 
 from kernelwright.measure.lock import this_call
 
@@ -96,11 +94,10 @@ class _Descents:
 
 
 def call_until_tuned(call: Callable[[], object]) -> None:
-    """Once, if Inductor has nothing to tune. ``call`` must record no CUDA graph of its own."""
+    """Once, if Inductor has nothing to tune. ``call`` must record no CUDA graph."""
     descents = _Descents()
     with descents.postponing():
         call()
         while descents.wanted:
             descents.compile_wanted()
-            with torch._inductor.config.patch({"triton.force_cudagraphs_warmup": True}):
-                call()
+            call()

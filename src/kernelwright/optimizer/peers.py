@@ -39,6 +39,12 @@ def peer(job: Job, mode: str, arguments: Arguments) -> Call:
     return narrowed if job.precision else call
 
 
+def unrecorded(call: Call) -> object:
+    """A CUDA graph would keep the kernels that Inductor has not finished tuning."""
+    with torch._inductor.config.patch({"triton.force_cudagraphs_warmup": True}):
+        return call()
+
+
 @contextlib.contextmanager
 def peer_settings(frozen: bool) -> Iterator[None]:
     """For a peer's first calls. Inductor can fold weights as well."""
