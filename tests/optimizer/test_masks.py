@@ -57,8 +57,8 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(x, keys, values, **self.shortcut)
 
 
-def edits_of(model, *inputs, **options):
-    [graph] = capture(Job(model, (inputs, {}), **options)).graphs.values()
+def edits_of(model, *inputs):
+    [graph] = capture(Job(model, (inputs, {}))).graphs.values()
     return graph.forms[-1].edits
 
 

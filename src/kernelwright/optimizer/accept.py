@@ -41,6 +41,7 @@ from kernelwright.optimizer.plan import (
     EAGER,
     MAX_AUTOTUNE,
     REDUCE_OVERHEAD,
+    REPLAYING_PEERS,
     Plan,
 )
 from kernelwright.runtime.build import preload
@@ -203,7 +204,7 @@ class Acceptance:
         for mode in modes:
             progress(f"compiling the model with {mode}")
             call = peer(self.job, mode, self.arguments)
-            replays = mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE)
+            replays = mode in REPLAYING_PEERS
             tuning = partial(unrecorded, call) if replays else call
             try:
                 self._first_calls(peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays)

@@ -23,7 +23,8 @@ from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.shapes import parse_shapes
-from kernelwright.optimizer.steps import NARROW, PRECISIONS, Backward, at_precision
+from kernelwright.optimizer.steps import PRECISIONS, Backward, at_precision
+from kernelwright.runtime.edits import NARROW
 from kernelwright.runtime.tracing import autocast_dtype, main_device
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

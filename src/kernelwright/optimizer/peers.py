@@ -10,7 +10,7 @@ import torch
 from kernelwright.base.settings import allow_tf32_in_templates
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.job import Arguments, Job, duplicate
-from kernelwright.optimizer.plan import EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
+from kernelwright.optimizer.plan import EAGER, REPLAYING_PEERS
 from kernelwright.optimizer.planner import mode_options
 from kernelwright.optimizer.steps import at_precision
 from kernelwright.runtime.tracing import compile_apart
@@ -18,7 +18,7 @@ from kernelwright.runtime.tracing import compile_apart
 
 def peer(job: Job, mode: str, arguments: Arguments) -> Call:
     """At the precision that was asked for, and for exactly these sizes."""
-    compiled, replays = None, mode in (REDUCE_OVERHEAD, MAX_AUTOTUNE)
+    compiled, replays = None, mode in REPLAYING_PEERS
     if mode != EAGER:
         compiled = compile_apart(type(job.model).forward, options=mode_options(mode))
     # A result that the model keeps as its state would be void after the next replay. Verification

@@ -9,7 +9,8 @@ from kernelwright.runtime.program import Program
 Evidence = Literal["measured", "compiled", "interpreted"]
 EAGER, COMPILE, AUTOTUNED = "eager", "torch.compile", "max-autotune-no-cudagraphs"
 REDUCE_OVERHEAD, MAX_AUTOTUNE = "reduce-overhead", "max-autotune"  # those two with CUDA graphs
-PEERS = (EAGER, COMPILE, AUTOTUNED, REDUCE_OVERHEAD, MAX_AUTOTUNE)
+REPLAYING_PEERS = (REDUCE_OVERHEAD, MAX_AUTOTUNE)
+PEERS = (EAGER, COMPILE, AUTOTUNED, *REPLAYING_PEERS)
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class Planner:
     def pytorch_plan(self, mode: str) -> Plan:
         if mode == EAGER:
             return Plan(mode, self.guards)
-        return self._assembled(mode, _Draft(mode, {}, "measured", False), self.layouts - 1)
+        return self._assembled(mode, _Draft(mode, {}, "measured", unmasks=False), self.layouts - 1)
 
     def unmasked_plans(self, mode: str) -> list[Plan]:
         """PyTorch's plan without its needless attention masks, if it has any."""

@@ -8,8 +8,8 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.judge.values import tensors_within
+from kernelwright.runtime.edits import NARROW
 
-NARROW = {"bf16": "bfloat16", "fp16": "float16"}
 PRECISIONS = ("tf32", *NARROW)
 Gradients = dict[str, torch.Tensor | None]
 

@@ -15,7 +15,7 @@ import torch
 from kernelwright.runtime.tracing import traced_value
 
 CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"
-NARROW_TYPES = frozenset({"bfloat16", "float16"})  # each is an edit too
+NARROW = {"bf16": "bfloat16", "fp16": "float16"}  # by precision; each dtype names an edit too
 # This edit goes on with a form for each attention, as in "attention: causal grouped, masked".
 ATTENTION, CAUSAL, UNMASKED, GROUPED = "attention:", "causal", "unmasked", "grouped"
 _ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -70,7 +70,7 @@ def draws_in_memory_order(node: torch.fx.Node) -> bool:
 def narrowing(edits: Sequence[str], device_type: str) -> Any:
     """The context in which an edited graph must be traced: a narrower type, or the present one."""
     dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
-    for name in NARROW_TYPES.intersection(edits):
+    for name in set(edits) & set(NARROW.values()):
         dtype, enabled = getattr(torch, name), True
     return torch.autocast(device_type, dtype, enabled, cache_enabled=False)
 
@@ -90,7 +90,7 @@ def edited(module: torch.fx.GraphModule, edits: Sequence[str]) -> torch.fx.Graph
     if CHANNELS_LAST in edits:
         _lay_out(graph, 0)
         _restore(graph, values, _in_layout_of)
-    if NARROW_TYPES.intersection(edits):
+    if set(edits) & set(NARROW.values()):
         _restore(graph, values, lambda node, like: graph.call_method("to", (node, like.dtype)))
     result = torch.fx.GraphModule(module, graph)
     result.meta.update(module.meta)
