@@ -48,6 +48,8 @@ def into_a_copy(y):
         (lambda y: (y, y.view(2, -1)), False),
         (lambda y: y.chunk(2, 1)[0], False),
         (lambda y: nn.functional.dropout(y, 0.5, True, True), False),
+        (lambda y: y * torch.ops.aten.bernoulli_.float(torch.empty_like(y)), False),
+        (lambda y: y * torch.empty_like(y).exponential_(), False),
         (lambda y: nn.functional.dropout(y, 0.5), True),
         (lambda y: nn.functional.dropout(y.relu_().flatten(1), 0.5, False), True),
     ],

@@ -6,16 +6,12 @@ import torch
 from torch.fx import Node
 
 from kernelwright.runtime.edits import named_arguments
-from kernelwright.runtime.tracing import traced_value
+from kernelwright.runtime.tracing import name_of, traced_value
 
 _UPDATES = {operator.setitem} | {
     getattr(operator, f"i{name}")
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 }
-
-
-def name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def memories_of(nodes: list[Node]) -> list[int]:

@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Graph
 
-from kernelwright.optimizer.aliases import memories_of, name_of, updated_by
+from kernelwright.optimizer.aliases import memories_of, updated_by
 from kernelwright.runtime.edits import draws_in_memory_order
 from kernelwright.runtime.sizes import memory_order
-from kernelwright.runtime.tracing import traced_value
+from kernelwright.runtime.tracing import name_of, traced_value
 
 # Each gives a view in some layouts, and a copy in others.
 _MAY_COPY = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")

@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 
-from kernelwright.runtime.tracing import traced_value
+from kernelwright.runtime.tracing import name_of, traced_value
 
 CHANNELS_LAST, FILTERS_LAST = "channels_last", "filters_last"
 NARROW = {"bf16": "bfloat16", "fp16": "float16"}  # by precision; each dtype names an edit too
 # This edit goes on with a form for each attention, as in "attention: causal grouped, masked".
 ATTENTION, CAUSAL, UNMASKED, GROUPED = "attention:", "causal", "unmasked", "grouped"
 _ATTENTION_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_DRAWS = r"(alpha_)?dropout_?|rand\w*_like|bernoulli_?|normal_?|uniform_|rrelu_?"
+_DRAWS = (
+    r"((alpha_|native_)?dropout|bernoulli|(log_)?normal|rrelu|poisson)_?|rand\w*_like"
+    r"|(uniform|exponential|geometric|cauchy|random)_"
+)
 _LAYOUTS = {
     torch.conv2d: (4, torch.channels_last),
     torch.conv_transpose2d: (4, torch.channels_last),
@@ -59,8 +62,7 @@ def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
 
 def draws_in_memory_order(node: torch.fx.Node) -> bool:
     """Whether it would give each element another random number in another layout."""
-    name = str(getattr(node.target, "__name__", node.target))
-    if node.op == "placeholder" or not re.fullmatch(_DRAWS, name) or not node.all_input_nodes:
+    if not (node.all_input_nodes and re.fullmatch(_DRAWS, name_of(node))):
         return False
     given = named_arguments(node)
     is_image = getattr(traced_value(node.all_input_nodes[0]), "ndim", 0) > 2

@@ -60,6 +60,11 @@ def traced_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def name_of(node: torch.fx.Node) -> str:
+    """Of the function or method that it calls, without an overload's suffix."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
 def is_weight(placeholder: torch.fx.Node) -> bool:
     """Whether Dynamo found this input among a module's parameters or buffers."""
     source = repr(getattr(placeholder, "_dynamo_source", None))
