@@ -1,15 +1,9 @@
 """Decides between plans on the whole model: timed beside PyTorch, verified, and timed afresh."""
 
-import contextlib
 import statistics
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-
-import torch
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
@@ -30,11 +24,11 @@ from kernelwright.optimizer.criteria import (
     require_gain,
     require_lead_over_eager,
 )
-from kernelwright.optimizer.descent import call_until_tuned
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
+from kernelwright.optimizer.first_calls import first_calls, preload_kernels, waits_refused
 from kernelwright.optimizer.job import Job, Options
-from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings, unrecorded
+from kernelwright.optimizer.peers import peer, peer_settings, unrecorded
 from kernelwright.optimizer.plan import (
     AUTOTUNED,
     COMPILE,
@@ -44,9 +38,7 @@ from kernelwright.optimizer.plan import (
     REPLAYING_PEERS,
     Plan,
 )
-from kernelwright.runtime.build import preload
 from kernelwright.runtime.tracing import tracing_settings
-from kernelwright.search.workshop import usable_cores
 
 REPLAYED = ", from CUDA graphs"
 WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
@@ -73,19 +65,6 @@ class _Entry:
     def key(self) -> str:
         is_pytorch = self.built and not self.plan.operators
         return f"{self.plan.name} as a plan" if is_pytorch else self.plan.name
-
-
-@contextlib.contextmanager
-def _waits_refused() -> Iterator[None]:
-    """PyTorch then raises before a wait for the card, which would spoil a recording's stream."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 def _direct(plan: Plan) -> Plan:
@@ -117,39 +96,8 @@ class Acceptance:
         self.rejections[name] = str(reason)
         progress(f"dropped {name}: {reason}")
 
-    def _first_calls(
-        self, settings: Any, tuning: Call | None = None, then: Sequence[Call] = ()
-    ) -> None:
-        """``tuning`` is repeated for as long as Inductor tunes its kernels."""
-
-        def make(*calls: Call) -> None:
-            with self.job.lock.held_except_while_compiling():
-                for call in calls:
-                    call()
-
-        toolchain = inductors_toolchain() if self.job.on_card else contextlib.nullcontext()
-        try:
-            with toolchain, settings:
-                if tuning:
-                    call_until_tuned(partial(make, tuning))
-                if then:
-                    make(*then)
-        except Exception as error:
-            raise Rejected(f"raised {describe(error)}") from error
-
     def _record(self, plan: Plan, built: Built) -> None:
-        self._first_calls(tracing_settings(), then=[self._call(plan, built)] * WARM_UP_CALLS)
-
-    def _preload(self, plan: Plan, built: Built) -> None:
-        """Compiled here, kernels do not hold up the device."""
-
-        def load(kernel: Any) -> None:
-            with torch.cuda.device(self.job.device):
-                preload(built.namespace[kernel.name], kernel)
-
-        kernels = {k for operator in plan.operators for k in operator.program.kernels}
-        with ThreadPoolExecutor(usable_cores()) as threads:
-            list(threads.map(load, kernels))
+        first_calls(self.job, tracing_settings(), then=[self._call(plan, built)] * WARM_UP_CALLS)
 
     def started(self, plan: Plan) -> Built:
         """Raises Rejected unless the example takes the planned path."""
@@ -157,7 +105,7 @@ class Acceptance:
         try:
             built = self.build(plan)
             if plan.guards.capability:
-                self._preload(plan, built)
+                preload_kernels(plan, built, self.job.device)
         except Exception as error:
             raise Rejected(f"cannot be built: {describe(error)}") from error
         step = self.job.step(built.module, built.module, self.arguments)
@@ -167,7 +115,7 @@ class Acceptance:
                 replayer.forget()  # its first call is a direct one
             return step()
 
-        self._first_calls(tracing_settings(), direct_step)
+        first_calls(self.job, tracing_settings(), direct_step)
         self._require_planned_path(built)
         return built
 
@@ -207,7 +155,9 @@ class Acceptance:
             replays = mode in REPLAYING_PEERS
             tuning = partial(unrecorded, call) if replays else call
             try:
-                self._first_calls(peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays)
+                first_calls(
+                    self.job, peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays
+                )
                 peers[mode] = call
             except Rejected as reason:
                 self._reject(mode, reason)
@@ -224,7 +174,7 @@ class Acceptance:
         if plan.guards.replayed:
             plan = replace(plan, name=plan.name + REPLAYED)
             for replayer in built.dispatchers[0].replays:
-                replayer.while_recording = _waits_refused
+                replayer.while_recording = waits_refused
             try:
                 self._record(plan, built)
                 entries.append(_Entry(plan, built, entries[0].key))
