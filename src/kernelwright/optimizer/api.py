@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from kernelwright.base.errors import BadInput
+from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built, build_drop_in, twin
 from kernelwright.optimizer.export import (
     build_export,
@@ -18,7 +19,7 @@ from kernelwright.optimizer.export import (
     export_text,
     write_export,
 )
-from kernelwright.optimizer.job import Job, Options, Parked, as_arguments, check_model, duplicate
+from kernelwright.optimizer.job import Job, Options, Parked, as_arguments, check_model
 from kernelwright.optimizer.origin import origin_of
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline

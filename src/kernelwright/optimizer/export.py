@@ -16,8 +16,8 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import import_source, write_atomically
 from kernelwright.base.version import VERSION
 from kernelwright.compiler.graph.printer import Names
+from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.job import duplicate
 from kernelwright.optimizer.origin import Origin, names_bound
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import heading, render

@@ -1,8 +1,6 @@
 """What is to be optimized, and how."""
 
-import copy
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +10,7 @@ import torch
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_map_only
 
-from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.errors import BadInput
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target, resolve_device
 from kernelwright.base.tensors import dtype_name
@@ -65,22 +63,6 @@ def as_arguments(example_inputs: Any) -> Arguments:
         return tuple(example_inputs), {}
     kinds = "a tensor, a tuple or list of arguments, or a dict of keyword arguments"
     raise BadInput(f"the example inputs must be {kinds}, not {type(example_inputs).__name__}")
-
-
-def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.Module:
-    # deepcopy refuses tensors that autograd computed, such as the weight under weight_norm.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(t): t.detach() for t in attributes if isinstance(t, torch.Tensor) and not t.is_leaf}
-    if share_tensors:
-        memo |= {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
-    try:
-        twin = copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise BadInput(f"the model cannot be copied for trial runs: {describe(error)}") from error
-    for module in twin.modules():  # or cuDNN would gather the copies on each of the peers' calls
-        if isinstance(module, torch.nn.RNNBase) and not share_tensors:
-            module.flatten_parameters()
-    return twin
 
 
 def check_model(model: object) -> None:

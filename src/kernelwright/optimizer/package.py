@@ -19,9 +19,9 @@ import torch
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home, import_file, write_atomically
 from kernelwright.base.version import VERSION
+from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.export import check_destination, records, write_files
-from kernelwright.optimizer.job import duplicate
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import render
 from kernelwright.optimizer.saved import Saved

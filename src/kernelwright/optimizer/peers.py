@@ -9,7 +9,8 @@ import torch
 
 from kernelwright.base.settings import allow_tf32_in_templates
 from kernelwright.measure.timer import Call
-from kernelwright.optimizer.job import Arguments, Job, duplicate
+from kernelwright.optimizer.copies import duplicate
+from kernelwright.optimizer.job import Arguments, Job
 from kernelwright.optimizer.plan import EAGER, REPLAYING_PEERS
 from kernelwright.optimizer.planner import mode_options
 from kernelwright.optimizer.steps import at_precision
