@@ -10,12 +10,20 @@ import pytest
 import torch
 
 import kernelwright as kw
+from kernelwright.judge.verify import UNJUDGED, Verdict
 from kernelwright.optimizer import accept, field, peers, pipeline
 from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.pipeline import PER_REGION
-from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
-from kernelwright.optimizer.planner import Planner
+from kernelwright.optimizer.plan import (
+    AUTOTUNED,
+    COMPILE,
+    EAGER,
+    MAX_AUTOTUNE,
+    REDUCE_OVERHEAD,
+    UNTEMPLATED,
+)
+from kernelwright.optimizer.planner import Planner, mode_options
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
@@ -74,6 +82,66 @@ def test_a_decisive_lead_spares_compiling_pytorchs_plan(optimized, monkeypatch, 
     )
     assert report["plan"] == (EAGER if final_ms == 3 else PER_REGION)
     assert bool(asked) == (final_ms != 1)
+
+
+BARE = f"{PER_REGION}, without templates"
+
+
+@pytest.mark.parametrize(
+    ("ours_ms", "wrong", "verified"),
+    [
+        (1, [], [PER_REGION]),
+        (1, [PER_REGION], [PER_REGION, BARE]),
+        (5, [AUTOTUNED], [AUTOTUNED, UNTEMPLATED]),
+        (3, [AUTOTUNED], [AUTOTUNED, PER_REGION]),  # it had only lost to the wrong one
+        (5, [AUTOTUNED, UNTEMPLATED], [AUTOTUNED, UNTEMPLATED, PER_REGION]),
+    ],
+)
+def test_a_wrong_plan_of_the_tuned_mode_is_made_again_without_templates(
+    optimized, monkeypatch, ours_ms, wrong, verified
+):
+    """The card is made up, and so are the faults."""
+    asked, verify = [], accept.Acceptance.verified
+
+    def with_faults(self, plan, built):
+        asked.append(plan.name)
+        if plan.name in wrong:
+            raise accept.Rejected("planted")
+        return verify(self, plan, built)
+
+    monkeypatch.setattr(Job, "on_card", True)
+    monkeypatch.setattr(field, "LAUNCHES_MATTER_BELOW_MS", 0)
+    monkeypatch.setattr(accept.Acceptance, "verified", with_faults)
+    ms = {EAGER: 9, COMPILE: 8, AUTOTUNED: 2, f"{UNTEMPLATED} as a plan": 4}
+    ms |= {PER_REGION: ours_ms, BARE: ours_ms + 0.1}
+    report = kw.report(optimized(ms, ours_ms))
+    assert (asked, report["plan"]) == (verified, verified[-1])
+    assert report["plan"] not in report["rejected"]
+
+
+def test_a_model_that_cannot_be_judged_is_not_planned_twice(optimized, monkeypatch):
+    monkeypatch.setattr(Job, "on_card", True)
+    monkeypatch.setattr(field, "LAUNCHES_MATTER_BELOW_MS", 0)
+    monkeypatch.setattr(Job, "verify", lambda *_: Verdict(f"{UNJUDGED}: planted", {}))
+    report = kw.report(optimized({EAGER: 9, COMPILE: 8, AUTOTUNED: 2, PER_REGION: 1}, 9))
+    assert (report["plan"], {*report["rejected"]}) == (EAGER, {PER_REGION, AUTOTUNED, COMPILE})
+
+
+def test_timings_of_templates_survive_another_process_that_read_them_earlier(tmp_path, monkeypatch):
+    cache = torch._inductor.codecache.PersistentCache()
+    monkeypatch.setattr(cache, "get_local_cache_path", lambda: tmp_path / "timings")
+    with peers.inductors_toolchain():
+        cache.update_local_cache({"mm": {"theirs": 1}, "bmm": {"theirs": 2}})
+        cache.update_local_cache({"mm": {"ours": 3}})
+    assert cache.get_local_cache() == {"mm": {"theirs": 1, "ours": 3}, "bmm": {"theirs": 2}}
+
+
+@pytest.mark.gpu
+def test_without_templates_a_tuned_plan_rounds_to_tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    a, b = (torch.rand(96, 96, device="cuda") for _ in range(2))
+    product = torch.compile(torch.mm, options=mode_options(UNTEMPLATED))(a, b)
+    assert abs((product / (a.double() @ b.double())).mean() - 1) < 1e-4  # truncation takes 7e-4
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ RESCALED = Probe("inputs 8 times larger with one NaN, perturbed weights", 8.0, T
 AS_GIVEN = Probe("inputs and weights as given", None, False)
 PROBES = (SIGNED, RESCALED, AS_GIVEN)
 MOST_LENT_ERROR = 0.02  # as a share of an output's own scale
+UNJUDGED = "cannot be judged"  # begins a failure that the model causes, whatever the candidate
 GRADIENTS = "gradients"  # the key under which a subject with a backward pass returns them
 
 # Runs on these weights and inputs. It may update both, and the updates are compared too.
@@ -188,7 +189,7 @@ def verify(
         blind &= probe.plants_nan or _is_blind(comparisons)
         errors[probe.name] = tightest(comparisons.values()).errors
     if not errors:
-        return Verdict(f"cannot be judged: the float64 reference raised {skipped}", errors)
+        return Verdict(f"{UNJUDGED}: the float64 reference raised {skipped}", errors)
     if blind:
-        return Verdict("cannot be judged: PyTorch's own error is as large as the output", errors)
+        return Verdict(f"{UNJUDGED}: PyTorch's own error is as large as the output", errors)
     return Verdict(None, errors)

@@ -7,7 +7,7 @@ from functools import partial
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
-from kernelwright.judge.verify import Verdict
+from kernelwright.judge.verify import UNJUDGED, Verdict
 from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls
 from kernelwright.optimizer.criteria import (
     DECISIVE_GAIN,
@@ -18,7 +18,6 @@ from kernelwright.optimizer.criteria import (
     Rejected,
     Samples,
     best_peer,
-    fastest_of,
     final_rounds,
     memory_excess,
     require_gain,
@@ -36,6 +35,7 @@ from kernelwright.optimizer.plan import (
     MAX_AUTOTUNE,
     REDUCE_OVERHEAD,
     REPLAYING_PEERS,
+    UNTEMPLATED,
     Plan,
 )
 from kernelwright.runtime.tracing import tracing_settings
@@ -77,6 +77,7 @@ class Acceptance:
     def __init__(self, job: Job, build: Callable[[Plan], Built]) -> None:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
+        self._unfit: dict[str, str] = {}  # those rejections that no other timing could undo
         self.misses_sizes = False  # the plan that was verified last
         with job.lock.held(brief=True):
             self.arguments = job.arguments()
@@ -217,21 +218,37 @@ class Acceptance:
     ) -> Accepted:
         """The functions take Inductor's mode."""
         found = self._field(size, options)
-        peers, mode, replays = found.peers, found.mode, found.replays
-        ours = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
-        if self.job.on_card and (accepted := self._decisive(ours, peers)):
-            return accepted
-        ours = [each for each in ours if self.rejections.keys().isdisjoint({each.key, each.direct})]
-        more = [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
-        ours += [entry for entry in more if entry.plan.operators]
-        # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
-        if replays or options.precision or options.frozen or self.job.sizes:
-            rivals = self._entries(pytorch_plan(mode), replays)
-            rivals += self._entries(pytorch_plan(EAGER), False)
-        else:
-            rivals = [_Entry(_direct(pytorch_plan(name))) for name in peers]
-        rivals += [entry for entry in more if not entry.plan.operators]
-        return self._decided(ours, rivals, peers, options.force)
+        peers, replays = found.peers, found.replays
+        ours, rivals = list[_Entry](), list[_Entry]()
+        for mode in (found.mode, UNTEMPLATED):
+            may_retry = mode == AUTOTUNED
+            first = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
+            if self.job.on_card and (accepted := self._decisive(first, peers)):
+                return accepted
+            ours += first
+            if may_retry and self._has_met_a_fault:
+                continue
+            more = [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
+            ours += [entry for entry in more if entry.plan.operators]
+            rivals += [entry for entry in more if not entry.plan.operators]
+            # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
+            as_plans = replays or options.precision or options.frozen or self.job.sizes
+            if as_plans or mode == UNTEMPLATED:
+                rivals += self._entries(pytorch_plan(mode), replays)
+            if all(entry.plan.name != EAGER for entry in rivals):
+                rivals += (
+                    self._entries(pytorch_plan(EAGER), False)
+                    if as_plans
+                    else [_Entry(_direct(pytorch_plan(name))) for name in peers]
+                )
+            if accepted := self._decided(ours, rivals, peers, options.force, may_retry):
+                return accepted
+        raise AssertionError("the original code is always accepted")
+
+    @property
+    def _has_met_a_fault(self) -> bool:
+        """In a plan, rather than in the model."""
+        return any(not reason.startswith(UNJUDGED) for reason in self._unfit.values())
 
     def _calls(self, entries: Sequence[_Entry]) -> dict[str, Call]:
         return {each.key: self._call(each.plan, each.built) for each in entries if each.built}
@@ -251,19 +268,34 @@ class Acceptance:
         return accepted if holds else None
 
     def _decided(
-        self, ours: list[_Entry], rivals: list[_Entry], peers: dict[str, Call], force: bool
-    ) -> Accepted:
-        """With ``force``, a plan that is right is accepted whatever its time and memory."""
+        self,
+        ours: list[_Entry],
+        rivals: list[_Entry],
+        peers: dict[str, Call],
+        force: bool,
+        may_retry: bool,
+    ) -> Accepted | None:
+        """With ``force``, a plan that is right is accepted whatever its time and memory.
+
+        With ``may_retry``, it gives up at the first plan that is wrong.
+        """
         calls = peers | self._calls([*ours, *rivals])
         samples, peaks = self._measure(calls, RANKING_ROUNDS)
-        keys = [entry.key for entry in rivals]
-        fastest = fastest_of(keys, samples)
-        to_beat = {key: calls[key] for key in keys if key == fastest or key in peers}
-        for entry in (*_ranked(ours, samples), *_ranked(rivals, samples)):
-            must_win = entry.plan.operators and not force
-            if accepted := self._tried(entry, peers, to_beat if must_win else {}, samples, peaks):
-                return accepted
-        raise AssertionError("the original code is always accepted")
+        ours, rivals = _ranked(ours, samples), _ranked(rivals, samples)
+        # Once a rival has failed, our plans only have to beat those that are left.
+        for at, rival in enumerate(rivals):
+            left = [each.key for each in rivals[at:] if each is rival or each.key in peers]
+            for entry in () if rival.plan.name in self._unfit else (*ours, rival):
+                if entry.plan.name in self._unfit:
+                    continue
+                must_win = entry.plan.operators and not force
+                to_beat = {key: calls[key] for key in left if must_win}
+                if accepted := self._tried(entry, peers, to_beat, samples, peaks):
+                    self.rejections.pop(entry.plan.name, None)
+                    return accepted
+                if may_retry and self._has_met_a_fault:
+                    return None
+        return None
 
     def _tried(
         self,
@@ -282,8 +314,12 @@ class Acceptance:
                     peaks[entry.direct or entry.key], peaks, best_peer(samples)
                 ):
                     raise Rejected(reason)
-            built = entry.built or self.started(plan)
-            verdict = self.verified(plan, built)
+            try:
+                built = entry.built or self.started(plan)
+                verdict = self.verified(plan, built)
+            except Rejected as reason:
+                self._unfit[plan.name] = str(reason)
+                raise
             if plan.guards.replayed:  # the host may set its pace
                 built.dispatchers[0].trace_afresh()
                 self._record(plan, built)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -54,6 +55,20 @@ def peer_settings(frozen: bool) -> Iterator[None]:
         yield
 
 
+def _timings_merged() -> contextlib.AbstractContextManager[object]:
+    """Inductor keeps all templates' timings in one file, which it reads before it waits for the
+    device. Writing that back would undo the work that other processes have done since."""
+    from torch._inductor.codecache import PersistentCache
+
+    write = PersistentCache.update_local_cache
+
+    def merge(cache: Any, timings: dict[str, Any]) -> None:
+        stored = cache.get_local_cache()
+        write(cache, stored | {name: stored.get(name, {}) | each for name, each in timings.items()})
+
+    return mock.patch.object(PersistentCache, "update_local_cache", merge)
+
+
 @contextlib.contextmanager
 def inductors_toolchain() -> Iterator[None]:
     """Inductor has a ptxas and a cache folder of its own, which it sets in the environment.
@@ -69,7 +84,8 @@ def inductors_toolchain() -> Iterator[None]:
     get_ptxas_version.cache_clear()  # it is part of each kernel's key
     undo_tf32 = allow_tf32_in_templates()
     try:
-        yield
+        with _timings_merged():
+            yield
     finally:
         undo_tf32()
         for name in unset:

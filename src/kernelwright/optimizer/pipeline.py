@@ -31,7 +31,7 @@ from kernelwright.optimizer.field import ModelSize
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer
-from kernelwright.optimizer.plan import EAGER, Plan
+from kernelwright.optimizer.plan import EAGER, UNTEMPLATED, Plan
 from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.steps import NoGradient
 from kernelwright.runtime.program import Program
@@ -265,9 +265,10 @@ class _Run:
 def _measured_plans(
     planner: Planner, capability: int, choices: dict[str, dict[Region, Candidate]], mode: str
 ) -> list[Plan]:
+    suffix = ", without templates" * (mode == UNTEMPLATED)
     plans = (
         planner.plan(
-            name + ", channels last" * layout, chosen, "measured", capability, layout, mode
+            name + ", channels last" * layout + suffix, chosen, "measured", capability, layout, mode
         )
         for name, chosen in choices.items()
         for layout in range(planner.layouts)

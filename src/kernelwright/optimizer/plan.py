@@ -9,6 +9,8 @@ from kernelwright.runtime.program import Program
 Evidence = Literal["measured", "compiled", "interpreted"]
 EAGER, COMPILE, AUTOTUNED = "eager", "torch.compile", "max-autotune-no-cudagraphs"
 REDUCE_OVERHEAD, MAX_AUTOTUNE = "reduce-overhead", "max-autotune"  # those two with CUDA graphs
+# For plans only. Inductor's own products truncate to TF32, which can fail verification.
+UNTEMPLATED = "max-autotune without templates"
 REPLAYING_PEERS = (REDUCE_OVERHEAD, MAX_AUTOTUNE)
 PEERS = (EAGER, COMPILE, AUTOTUNED, *REPLAYING_PEERS)
 

@@ -22,7 +22,16 @@ from kernelwright.compiler.patterns import find_patterns
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.plan import COMPILE, EAGER, Evidence, Guards, Operator, Plan
+from kernelwright.optimizer.plan import (
+    AUTOTUNED,
+    COMPILE,
+    EAGER,
+    UNTEMPLATED,
+    Evidence,
+    Guards,
+    Operator,
+    Plan,
+)
 from kernelwright.optimizer.rewrite import leftovers, needs_inductor, rewritten
 from kernelwright.optimizer.updates import joint_updates
 from kernelwright.runtime.dispatch import count_hooks
@@ -35,6 +44,9 @@ WAITING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_s
 
 
 def mode_options(mode: str) -> dict[str, Any]:
+    if mode == UNTEMPLATED:
+        backends = ("max_autotune_gemm_backends", "max_autotune_conv_backends")
+        return mode_options(AUTOTUNED) | dict.fromkeys(backends, "ATEN")
     return dict(torch._inductor.list_mode_options("default" if mode == COMPILE else mode))
 
 
