@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -38,7 +39,11 @@ def test_a_hang_or_a_crash_costs_one_request(worker, function, error, message):
 
 
 def test_waiting_for_the_device_is_no_hang(worker):
-    assert worker.call("wait_for_device", 0.5, seconds=1) == "done"
+    with ThreadPoolExecutor(1) as thread:
+        reply, seen = thread.submit(worker.call, "wait_for_device", 0.5, seconds=1), set()
+        while not wait([reply], 0.01).done:
+            seen.add(worker.is_waiting)
+    assert (reply.result(), True in seen, worker.is_waiting) == ("done", True, False)
 
 
 def test_another_thread_can_stop_a_request(worker):

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -167,6 +168,33 @@ def test_a_trial_that_outlasts_the_budget_still_counts(card, region):
     card.seconds = 2.0
     _, winner = searched(region, budget=1.0)
     assert card.timed == card.verified == [winner]
+
+
+@pytest.mark.parametrize("is_waiting", [True, False])
+def test_time_in_which_another_job_has_the_device_is_made_up_for(
+    card, region, monkeypatch, is_waiting
+):
+    """The clock is made up. The first trial takes one and a half budgets."""
+    now, turn, turns = [0.0], campaign.Campaign._turn, []
+    clock = SimpleNamespace(monotonic=lambda: now[0])
+    release = threading.Event()
+    card.before_step = lambda step, name: step == "compile" or release.wait(30)
+
+    def slow_turn(self, deadline):
+        turns.append(now[0])
+        now[0] += 90 * (len(turns) == 1)
+        release.set()
+        turn(self, deadline)
+
+    for module in (campaign, tuning):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(campaign.Campaign, "_turn", slow_turn)
+    with Workshop(3) as workshop:
+        workshop.librarians(CARD, 1)[0].worker.is_waiting = is_waiting
+        tuner = Tuner(CARD, TF32, workshop)
+        tuner.search({region: 1}, 60)
+    assert (len(turns) > 1) == is_waiting
+    assert tuner.store.search(region.key)[0] == (0 if is_waiting else 90)
 
 
 def test_kernels_get_a_turn_when_only_the_library_was_timed_within_the_budget(card, region):

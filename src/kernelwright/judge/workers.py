@@ -108,6 +108,7 @@ class Worker:
         self.module, self.environment = module, environment or {}
         self._process: _Process | None = None
         self._starting = threading.Lock()
+        self.is_waiting = False  # for the device, within a request
 
     def start(self) -> _Process:
         with self._starting:
@@ -135,6 +136,8 @@ class Worker:
             if type(error) is not WorkerError:
                 self.stop()
             raise
+        finally:
+            self.is_waiting = False
 
     def _await_reply(self, process: _Process, timeout: float) -> Any:
         left, limit, running = timeout, float(START_SECONDS), False
@@ -147,6 +150,7 @@ class Worker:
             left -= (time.monotonic() - began) * running
             match message:
                 case {"waiting": waiting}:
+                    self.is_waiting = waiting
                     running, limit = not waiting, threading.TIMEOUT_MAX if waiting else left
                 case {"result": result}:
                     return result

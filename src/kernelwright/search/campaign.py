@@ -19,6 +19,8 @@ from kernelwright.search.workshop import Lane
 MOST_QUEUED_TRIALS = 4
 HEAVY_SHARE = 0.9  # of a model's estimated time, which its heavy regions make up
 OTHER_LAYOUT_WORTH = 0.25  # of a baseline, without which no kernel can win
+MOST_WAITING = 2.0  # in budgets; time for which another job holds the device is made up for
+LOOK_SECONDS = 0.05  # between two looks at whether it does
 
 Step = Callable[[Region, Candidate, Worker], Trial | None]
 
@@ -39,6 +41,7 @@ class Campaign:
         compiled = {prospect for prospect, library in self._libraries if library.name != ESTIMATE}
         self._librarians = self.shop.librarians(lab.device, len(compiled))
         self._tasks: dict[Future[Trial | None], tuple[Prospect, Candidate]] = {}
+        self.waited = 0.0  # seconds that do not count
 
     def _mark_heavy(self) -> None:
         left = HEAVY_SHARE * sum(prospect.weight for prospect in self.prospects)
@@ -58,15 +61,24 @@ class Campaign:
         return pairs if self.alone else sorted(pairs, key=rank)
 
     def run(self, deadline: float) -> None:
+        most_waited = MOST_WAITING * (deadline - time.monotonic())
         try:
             self._begin(deadline)
-            while self._open and time.monotonic() < deadline:
-                self._turn(deadline)
+            while self._open and (began := time.monotonic()) < deadline + self.waited:
+                is_shut_out = self._is_shut_out()
+                self._turn(min(deadline + self.waited, began + LOOK_SECONDS))
+                if is_shut_out:
+                    self.waited = min(self.waited + time.monotonic() - began, most_waited)
         finally:
             for task, (prospect, _) in self._tasks.items():
                 if not prospect.is_closed:
                     task.cancel()
             self.shop.dismiss_librarians()
+
+    def _is_shut_out(self) -> bool:
+        """If all of ours that have work for the device wait for it, its holder is not ours."""
+        busy = [lane for lane in (self.shop.runner, *self._librarians) if lane.pending]
+        return bool(busy) and all(lane.worker.is_waiting for lane in busy)
 
     def _begin(self, deadline: float) -> None:
         if not self.lab.device_time:  # an estimate has to wait for the ceilings

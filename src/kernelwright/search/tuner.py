@@ -54,7 +54,7 @@ class Tuner(Lab):
             try:
                 campaign.run(began + left)
             finally:
-                self._charge(campaign, time.monotonic() - began, past)
+                self._charge(campaign, time.monotonic() - began - campaign.waited, past)
         except KeyboardInterrupt:
             self.interrupted = True
             progress("interrupted: going on with the best so far (Ctrl-C again to quit)")
