@@ -59,6 +59,9 @@ def main(
     only: Annotated[
         list[str] | None, typer.Option(help="Work only on rows named like this, such as '*LSTM*'.")
     ] = None,
+    rest_from: Annotated[
+        Path | None, typer.Option(help="An earlier result, for the rows that --only leaves out.")
+    ] = None,
     state: Annotated[
         Path | None, typer.Option(help="A file that carries rows and trials between machines.")
     ] = None,
@@ -75,7 +78,7 @@ def main(
                 unfinished.append(f"{name}: not reached")
                 continue
             chosen, patterns = str(resolve_device(device)), tuple(only or ())
-            request = Request(chosen, kernelbench, budget, jobs, left, count, patterns)
+            request = Request(chosen, kernelbench, budget, jobs, left, count, patterns, rest_from)
             try:
                 result = measured(name, request, commit)
             except BadInput:

@@ -22,6 +22,7 @@ class Request:
     timeout: float | None = None
     count: int | None = None
     only: tuple[str, ...] = ()  # patterns for the names of the rows to work on
+    rest_from: Path | None = None  # a result, for the rows that ``only`` leaves out
 
     def includes(self, problem: str) -> bool:
         return not self.only or any(fnmatchcase(problem, pattern) for pattern in self.only)

@@ -1,5 +1,6 @@
 """What the speed figures share: problems go through ``Bench``, and their rows into one mean."""
 
+import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +11,10 @@ import torch
 
 from benchmarks.markdown import provenance
 from benchmarks.request import Request, Result, require_every_row
-from kernelwright.base.errors import BadInput
+from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.files import home
 from kernelwright.base.progress import progress
+from kernelwright.base.target import Target
 from kernelwright.optimizer.bench import (
     CORES_PER_JOB,
     Bench,
@@ -25,6 +27,7 @@ from kernelwright.optimizer.bench import (
 from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.plan import AUTOTUNED, EAGER, PEERS
+from kernelwright.search.tuner import software
 
 SLOWEST_ALLOWED = 0.97
 NAMED_PEERS = [peer for peer in PEERS if peer != AUTOTUNED]  # that one is only tried at times
@@ -74,6 +77,7 @@ class Figure:
         """
         device, began = torch.device(request.device), time.monotonic()
         problems, quiet_jobs = self.problems(request), default_jobs(device, self.cores_per_job)
+        earlier = _earlier_rows(request, problems)
         chosen = [path for path in problems if request.includes(path.stem)]
         jobs, options = request.jobs or quiet_jobs, replace(self.options, budget=request.budget)
         bench = Bench(home() / "bench" / self.folder, device, options, True, min(jobs, quiet_jobs))
@@ -88,7 +92,8 @@ class Figure:
             rows = bench.run(chosen, None if request.timeout is None else request.timeout - spent)
         progress(summary_text(summarize(rows)))
         failed = {row["problem"]: row for row in rows if row["status"] == "failed"}
-        return [failed.get(row["problem"], row) for row in bench.run(problems, timeout=0)]
+        rows = [failed.get(row["problem"], row) for row in bench.run(problems, timeout=0)]
+        return [earlier.get(r["problem"], r) if r["status"] == "pending" else r for r in rows]
 
     def result(self, rows: Sequence[Row]) -> Result:
         require_every_row(rows)
@@ -122,6 +127,24 @@ class Figure:
         }
 
 
+def _earlier_rows(request: Request, problems: Sequence[Path]) -> dict[str, Row]:
+    """By problem, those that are not to be measured. Each names the commit that it is from."""
+    if (path := request.rest_from) is None:
+        return {}
+    here = Target.of(torch.device(request.device)).name, software(), request.budget
+    names = {problem.stem for problem in problems if not request.includes(problem.stem)}
+    try:
+        result = json.loads(path.read_bytes())
+        there = result["device"], result["software"], result["budget_seconds"]
+        marks = {"status": "done", "commit": result["commit"]}
+        rows = {row["problem"]: marks | row for row in result["rows"] if row["problem"] in names}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise BadInput(f"{path} holds no result: {describe(error)}") from error
+    if there != here:
+        raise BadInput(f"{path} has another device, software or budget: {there}, not {here}")
+    return rows
+
+
 def _needs_more_than_eager(row: Row) -> bool:
     return (row["peak_bytes"][OURS] or 0) > (row["peak_bytes"][EAGER] or 0)
 
@@ -143,11 +166,14 @@ def figure_cells(result: Result) -> dict[str, object]:
 
 
 def conditions(result: Result) -> str:
+    earlier: dict[str, list[str]] = {}
+    for row in (row for row in result["rows"] if "commit" in row):
+        earlier.setdefault(row["commit"][:10], []).append(number_of(row))
     return (
         f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
         f"{result['budget_seconds']:g} s of search each, "
         f"{result['jobs']} searches at once on {result['cores']} cores."
-    )
+    ) + "".join(f" From commit {at}: rows {', '.join(rows)}." for at, rows in earlier.items())
 
 
 def problem_cells(row: Row) -> dict[str, object]:

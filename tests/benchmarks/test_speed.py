@@ -17,10 +17,12 @@ from benchmarks.resume import carried_in
 from kernelwright import BadInput, KernelwrightError
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.store import Store, Trial
+from kernelwright.base.target import Target
 from kernelwright.judge.problem import Problem
 from kernelwright.judge.values import tensors_within
 from kernelwright.optimizer.bench import Bench
 from kernelwright.optimizer.plan import PEERS
+from kernelwright.search.tuner import software
 
 LEVEL3 = whole.FIGURES["level3"]
 SPEEDUPS = {"1_MLP": 1.0, "35_LSTM": 16.0, "48_Mamba2": 4.0}
@@ -107,6 +109,24 @@ def test_a_fresh_machine_goes_on_from_the_state(work, asking, tmp_path):
         assert LEVEL3.result(LEVEL3.rows(asking))["value"] == pytest.approx(4)
     assert sorted(name for _, name in work) == sorted(SPEEDUPS)  # none was done twice
     assert Store("card").trials("first") == Store("card").trials("second") == {"a schedule": trial}
+
+
+def test_rows_that_are_left_out_come_from_an_earlier_result_and_name_it(work, asking, tmp_path):
+    about = {"device": Target.of(torch.device("cpu")).name, "software": software()}
+    about |= {"name": "level3", "description": "", "budget_seconds": 7, "jobs": 1, "cores": 1}
+    earlier = LEVEL3.result([row(name, 0.5) for name in SPEEDUPS]) | about | {"commit": "old"}
+    (path := tmp_path / "earlier.json").write_text(json.dumps(earlier))
+    asking = replace(asking, only=("*LSTM",), rest_from=path)
+    with pytest.raises(KernelwrightError, match="1 of 3 not reached"):  # never the stale row
+        LEVEL3.result(LEVEL3.rows(replace(asking, timeout=0)))
+    result = LEVEL3.result(LEVEL3.rows(asking)) | about | {"commit": "new"}
+    assert [row["speedup"] for row in result["rows"]] == [0.5, 16, 0.5]
+    assert speed.conditions(result).endswith("From commit old: rows 1, 48.")
+    with pytest.raises(BadInput, match="another device, software or budget"):
+        LEVEL3.rows(replace(asking, budget=8))
+    path.write_text("[]")
+    with pytest.raises(BadInput, match="holds no result"):
+        LEVEL3.rows(asking)
 
 
 def test_a_file_that_is_no_state_is_left_alone(tmp_path):
