@@ -250,6 +250,9 @@ class Acceptance:
         """In a plan, rather than in the model."""
         return any(not reason.startswith(UNJUDGED) for reason in self._unfit.values())
 
+    def _fit(self, entries: Sequence[_Entry]) -> list[_Entry]:
+        return [entry for entry in entries if entry.plan.name not in self._unfit]
+
     def _calls(self, entries: Sequence[_Entry]) -> dict[str, Call]:
         return {each.key: self._call(each.plan, each.built) for each in entries if each.built}
 
@@ -279,15 +282,14 @@ class Acceptance:
 
         With ``may_retry``, it gives up at the first plan that is wrong.
         """
+        ours, rivals = self._fit(ours), self._fit(rivals)
         calls = peers | self._calls([*ours, *rivals])
         samples, peaks = self._measure(calls, RANKING_ROUNDS)
         ours, rivals = _ranked(ours, samples), _ranked(rivals, samples)
         # Once a rival has failed, our plans only have to beat those that are left.
         for at, rival in enumerate(rivals):
             left = [each.key for each in rivals[at:] if each is rival or each.key in peers]
-            for entry in () if rival.plan.name in self._unfit else (*ours, rival):
-                if entry.plan.name in self._unfit:
-                    continue
+            for entry in (*self._fit(ours), rival):
                 must_win = entry.plan.operators and not force
                 to_beat = {key: calls[key] for key in left if must_win}
                 if accepted := self._tried(entry, peers, to_beat, samples, peaks):
