@@ -77,7 +77,7 @@ class Acceptance:
     def __init__(self, job: Job, build: Callable[[Plan], Built]) -> None:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
-        self._unfit: dict[str, str] = {}  # those rejections that no other timing could undo
+        self._unfit: set[str] = set()  # names of the rejected plans that no timing could save
         self.misses_sizes = False  # the plan that was verified last
         with job.lock.held(brief=True):
             self.arguments = job.arguments()
@@ -248,7 +248,7 @@ class Acceptance:
     @property
     def _has_met_a_fault(self) -> bool:
         """In a plan, rather than in the model."""
-        return any(not reason.startswith(UNJUDGED) for reason in self._unfit.values())
+        return any(not self.rejections[name].startswith(UNJUDGED) for name in self._unfit)
 
     def _fit(self, entries: Sequence[_Entry]) -> list[_Entry]:
         return [entry for entry in entries if entry.plan.name not in self._unfit]
@@ -319,8 +319,8 @@ class Acceptance:
             try:
                 built = entry.built or self.started(plan)
                 verdict = self.verified(plan, built)
-            except Rejected as reason:
-                self._unfit[plan.name] = str(reason)
+            except Rejected:
+                self._unfit.add(plan.name)
                 raise
             if plan.guards.replayed:  # the host may set its pace
                 built.dispatchers[0].trace_afresh()
