@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from torch._inductor import codecache
 
 import kernelwright as kw
 from kernelwright.judge.verify import UNJUDGED, Verdict
@@ -128,12 +130,41 @@ def test_a_model_that_cannot_be_judged_is_not_planned_twice(optimized, monkeypat
 
 
 def test_timings_of_templates_survive_another_process_that_read_them_earlier(tmp_path, monkeypatch):
-    cache = torch._inductor.codecache.PersistentCache()
-    monkeypatch.setattr(cache, "get_local_cache_path", lambda: tmp_path / "timings")
+    monkeypatch.setattr(codecache.CacheBase, "get_local_cache_path", lambda _: tmp_path / "timings")
+    padding, templates = codecache.LocalCache(), codecache.PersistentCache()
+    padding.set_value("unpadded ms", value=0.5)
+    padding.set_value("pads", value=False)
+    ours, theirs = (mock.Mock(hash_key=lambda key=key: key) for key in ("ours", "theirs"))
+
+    def time_after_the_other_process(_):
+        templates.lookup([theirs], "mm", "sizes", lambda _: {theirs: 1.0})
+        return {ours: 2.0}
+
     with peers.inductors_toolchain():
-        cache.update_local_cache({"mm": {"theirs": 1}, "bmm": {"theirs": 2}})
-        cache.update_local_cache({"mm": {"ours": 3}})
-    assert cache.get_local_cache() == {"mm": {"theirs": 1, "ours": 3}, "bmm": {"theirs": 2}}
+        templates.lookup([ours], "mm", "sizes", time_after_the_other_process)
+    assert templates.lookup([ours, theirs], "mm", "sizes", None) == {ours: 2.0, theirs: 1.0}
+    assert (padding.lookup("unpadded ms"), padding.lookup("pads")) == (0.5, False)
+
+
+@pytest.mark.gpu
+def test_a_training_step_is_planned_again_without_templates(monkeypatch):
+    """The fault is planted, and the tuned mode is taken whatever its time."""
+    measured, verify = accept.Acceptance._field, accept.Acceptance.verified
+
+    def with_faults(self, plan, built):
+        if plan.graphs and "without templates" not in plan.name:
+            raise accept.Rejected("planted")
+        return verify(self, plan, built)
+
+    monkeypatch.setattr(
+        accept.Acceptance, "_field", lambda *a: dataclasses.replace(measured(*a), mode=AUTOTUNED)
+    )
+    monkeypatch.setattr(accept.Acceptance, "verified", with_faults)
+    model = ConvBn().cuda().train()
+    report = kw.report(kw.optimize(model, images().cuda(), budget=0, force=True, backward=True))
+    assert "without templates" in report["plan"], report["rejected"]
+    assert report["verified"]
+    assert MAX_AUTOTUNE in report["times_ms"], report["rejected"]
 
 
 @pytest.mark.gpu

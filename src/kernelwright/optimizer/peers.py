@@ -55,6 +55,13 @@ def peer_settings(frozen: bool) -> Iterator[None]:
         yield
 
 
+def _merged(old: Any, new: Any) -> Any:
+    """The file holds tables within tables, and beside them plain values, as for padding."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
 def _timings_merged() -> contextlib.AbstractContextManager[object]:
     """Inductor keeps all templates' timings in one file, which it reads before it waits for the
     device. Writing that back would undo the work that other processes have done since."""
@@ -63,8 +70,7 @@ def _timings_merged() -> contextlib.AbstractContextManager[object]:
     write = PersistentCache.update_local_cache
 
     def merge(cache: Any, timings: dict[str, Any]) -> None:
-        stored = cache.get_local_cache()
-        write(cache, stored | {name: stored.get(name, {}) | each for name, each in timings.items()})
+        write(cache, _merged(cache.get_local_cache(), timings))
 
     return mock.patch.object(PersistentCache, "update_local_cache", merge)
 
