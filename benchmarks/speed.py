@@ -150,7 +150,9 @@ def _needs_more_than_eager(row: Row) -> bool:
 
 
 def headline(result: Result) -> str:
-    return f"{result['value']:.3f}x (target {result['target']}x)"
+    lacking = len(result.get("missing_peers", ()))
+    caution = f"; a peer is missing in {lacking} of {len(result['rows'])} rows" if lacking else ""
+    return f"{result['value']:.3f}x (target {result['target']}x){caution}"
 
 
 def figure_cells(result: Result) -> dict[str, object]:

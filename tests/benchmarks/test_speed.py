@@ -72,13 +72,14 @@ def test_level3_has_a_mean_without_the_recurrent_problems(work, asking):
     assert {(b.options.every_peer, b.options.budget, b.tf32) for b, _ in work} == {(True, 7, True)}
 
 
-def test_a_peer_that_did_not_run_is_on_the_page():
+def test_a_peer_that_did_not_run_is_on_the_page_and_in_the_headline():
     result = LEVEL3.result([row("1_MLP", 2.0, PEERS[:-1]), row("2_b", 2.0)])
     result |= {"name": "level3", "description": "", "device": "", "software": {}, "commit": ""}
     lines = whole.section([result | {"budget_seconds": 1, "jobs": 1, "cores": 1}])
     assert [line for line in lines if "no time" in line] == [
         f"  1_MLP has no time for {PEERS[-1]}."
     ]
+    assert speed.headline(result).endswith("a peer is missing in 1 of 2 rows")
 
 
 @pytest.mark.parametrize(("jobs", "passes"), [(None, [2]), (1, [1]), (3, [3, 2])])
