@@ -26,6 +26,7 @@ from kernelwright.optimizer.plan import (
     UNTEMPLATED,
 )
 from kernelwright.optimizer.planner import Planner, mode_options
+from kernelwright.runtime import epilogues
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search import candidates
 from kernelwright.search.candidates import library_candidates
@@ -119,6 +120,27 @@ def test_a_wrong_plan_of_the_tuned_mode_is_made_again_without_templates(
     report = kw.report(optimized(ms, ours_ms))
     assert (asked, report["plan"]) == (verified, verified[-1])
     assert report["plan"] not in report["rejected"]
+
+
+class LinearRelu(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1)[:, :16].contiguous()).relu()
+
+
+@pytest.mark.parametrize(
+    ("fused_ms", "plan"), [(1, "torch.compile with fused ReLUs"), (3, AUTOTUNED)]
+)
+def test_the_librarys_epilogue_is_a_rival_of_the_tuned_mode(optimized, monkeypatch, fused_ms, plan):
+    """The card is made up."""
+    monkeypatch.setattr(Job, "on_card", True)
+    monkeypatch.setattr(field, "LAUNCHES_MATTER_BELOW_MS", 0)
+    monkeypatch.setattr(epilogues, "epilogue_keeps_nan", lambda _: True)
+    ms = {EAGER: 9, COMPILE: 8, AUTOTUNED: 2, PER_REGION: 9}
+    ms["torch.compile with fused ReLUs as a plan"] = fused_ms
+    model = LinearRelu(16, 16).eval()
+    fast = optimized(ms, 2, model)
+    assert kw.report(fast)["plan"] == plan
+    Pair(fast, model).planned(images())
 
 
 def test_a_model_that_cannot_be_judged_is_not_planned_twice(optimized, monkeypatch):

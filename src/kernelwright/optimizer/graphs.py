@@ -15,6 +15,7 @@ from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.layouts import survives_another_layout
 from kernelwright.optimizer.masks import attention_edits, needs_no_masks
 from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
+from kernelwright.runtime.epilogues import layers_to_fuse
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import boxed, stage_key, through_stages
 from kernelwright.runtime.tracing import (
@@ -49,6 +50,7 @@ class CapturedGraph:
     forms: list[Form] = field(default_factory=list)  # the likeliest to be fast comes last
     calls: int = 0
     operations: int = 0
+    fuses_relus: bool = False  # when it is left whole to Inductor's default mode
 
 
 @dataclass
@@ -110,7 +112,8 @@ def capture(job: Job, frozen: bool = False) -> Capture:
                 else:  # export cannot run while Dynamo does
                     autocast = narrowing(form.edits, job.device.type)
                     pending.append((form, edited(module, form.edits), list(inputs), autocast))
-            found.graphs[key] = CapturedGraph(key, order, forms, 0, len(module.graph.nodes))
+            operations, fuses = len(module.graph.nodes), bool(layers_to_fuse(module.graph))
+            found.graphs[key] = CapturedGraph(key, order, forms, 0, operations, fuses)
 
         def run(*given: Any) -> Any:
             found.graphs[key].calls += 1

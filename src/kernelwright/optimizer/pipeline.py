@@ -144,7 +144,7 @@ class _Run:
             plans = partial(_measured_plans, planner, tuner.target.capability)
             accepted = acceptance.fastest(
                 partial(plans, choices),
-                lambda mode: plans(reserves, mode) + planner.unmasked_plans(mode),
+                lambda mode: plans(reserves, mode) + planner.pytorch_variants(mode),
                 planner.pytorch_plan,
                 ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
                 options,

@@ -177,12 +177,18 @@ class Planner:
             return Plan(mode, self.guards)
         return self._assembled(mode, _Draft(mode, {}, "measured", unmasks=False), self.layouts - 1)
 
-    def unmasked_plans(self, mode: str) -> list[Plan]:
-        """PyTorch's plan without its needless attention masks, if it has any."""
-        if not any(_attention(graph.forms[-1]) for graph in self.capture.graphs.values()):
-            return []
-        name = f"{mode} without needless masks"
-        return [self._assembled(name, _Draft(mode, {}, "measured"), self.layouts - 1)]
+    def pytorch_variants(self, mode: str) -> list[Plan]:
+        """Plans without our kernels that may still beat PyTorch's own in this mode."""
+        graphs, modes = self.capture.graphs.values(), {}
+        if any(_attention(graph.forms[-1]) for graph in graphs):
+            modes[f"{mode} without needless masks"] = mode
+        # The tuned mode was chosen over a default mode that lacked cuBLASLt's epilogue.
+        if mode == AUTOTUNED and any(graph.fuses_relus for graph in graphs):
+            modes[f"{COMPILE} with fused ReLUs"] = COMPILE
+        return [
+            self._assembled(name, _Draft(its_mode, {}, "measured"), self.layouts - 1)
+            for name, its_mode in modes.items()
+        ]
 
     def plan(
         self,

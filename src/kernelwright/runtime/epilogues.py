@@ -35,15 +35,23 @@ def epilogue_keeps_nan(device: torch.device) -> bool:
     return is_recent and torch.cuda.get_device_capability(device) == (9, 0)
 
 
+def layers_to_fuse(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """In one of Dynamo's graphs, the linear layers that only a ReLU reads."""
+    return [
+        linear
+        for linear in graph.find_nodes(op="call_function", target=torch._C._nn.linear)
+        if len(linear.users) == 1 and next(iter(linear.users)).target in _RELUS
+        if _suits_the_epilogue(linear)
+    ]
+
+
 def fuse_relus(module: torch.fx.GraphModule) -> None:
-    """In one of Dynamo's graphs, in place."""
-    graph = module.graph
-    for linear in graph.find_nodes(op="call_function", target=torch._C._nn.linear):
-        relu, *others = linear.users or [linear]
-        if relu.target in _RELUS and not others and _suits_the_epilogue(linear):
-            linear.target = torch.ops.kernelwright.linear_relu.default
-            relu.replace_all_uses_with(linear)
-            graph.erase_node(relu)
+    """In place."""
+    for linear in layers_to_fuse(module.graph):
+        [relu] = linear.users
+        linear.target = torch.ops.kernelwright.linear_relu.default
+        relu.replace_all_uses_with(linear)
+        module.graph.erase_node(relu)
     module.recompile()
 
 
