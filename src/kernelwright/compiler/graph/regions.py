@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -17,6 +17,7 @@ from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_ancho
 from kernelwright.compiler.graph.builder import Builder, arguments, operation, tensor_of
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.destinations import Destination, destination_of
+from kernelwright.compiler.graph.einsum import expand_einsums
 from kernelwright.compiler.graph.growth import Admission, Growth, absorb
 from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.ir import Computation, Result
@@ -108,7 +109,7 @@ class Site:
 def find_regions(
     aten: AtenGraph,
     settings: Settings,
-    claimed: Iterable[Node] = (),
+    claimed: Collection[Node] = (),
     admit: Admission = lambda anchor, node: None,
     *,
     reorder: bool = False,
@@ -121,8 +122,8 @@ def find_regions(
     ``concatenate``, a result that only a concatenation uses is laid out as its slice of that.
     With ``split_norms``, a norm before a convolution is rewritten as its statistics and a prologue.
     """
+    tails, skipped = {}, expand_einsums(aten.graph, claimed)
     growth = Growth(aten.graph, claimed, admit)
-    tails, skipped = {}, []
     for start in [node for node in aten.graph.nodes if is_anchor(node)]:
         if start in growth.taken:
             continue
