@@ -156,9 +156,10 @@ def headline(result: Result) -> str:
 
 
 def figure_cells(result: Result) -> dict[str, object]:
+    digits = 3 if 0 < result["target"] - result["value"] < 0.01 else 2  # a miss must show
     return {
         "Benchmark": f"`{result['name']}`",
-        "Over the best peer": f"**{result['value']:.2f}x**",
+        "Over the best peer": f"**{result['value']:.{digits}f}x**",
         "Target": f"{result['target']}x",
         "Over eager": f"{result['over_eager']:.2f}x",
         "Correct": f"{result['correct']} of {len(result['rows'])}",
