@@ -29,6 +29,7 @@ Precision = Annotated[
     Literal["tf32", "bf16", "fp16"] | None,
     typer.Option(help="Allow products narrower than the model's own types."),
 ]
+Algebra = Annotated[bool, typer.Option(help="Try rewrites that are equal in exact arithmetic.")]
 Frozen = Annotated[
     bool, typer.Option("--frozen", help="Pack and fold the weights once, not on each call.")
 ]
@@ -78,6 +79,7 @@ def optimize(
     tf32: Tf32 = None,
     precision: Precision = None,
     frozen: Frozen = False,
+    algebra: Algebra = True,
     shapes: Shapes = None,
     backward: Backward = False,
     batch: Annotated[
@@ -106,7 +108,7 @@ def optimize(
         from kernelwright.optimizer.sources import resolve_source
         from kernelwright.search.workshop import Workshop
 
-        options = Options(budget, force, target, precision, frozen, shapes, backward)
+        options = Options(budget, force, target, precision, frozen, shapes, backward, algebra)
         chosen = resolve_device(device or (target and "cpu"))
         source = resolve_source(problem, chosen, Example(batch, length, dtype, random_weights))
         as_package = form == "kernels"
@@ -137,6 +139,7 @@ def bench(
     tf32: Tf32 = None,
     precision: Precision = None,
     frozen: Frozen = False,
+    algebra: Algebra = True,
     shapes: Shapes = None,
     backward: Backward = False,
     as_json: AsJson = False,
@@ -149,7 +152,7 @@ def bench(
 
         if timeout is not None and not 0 <= timeout < 1e9:
             raise BadInput(f"timeout must be a number of seconds from 0 up, not {timeout}")
-        options = Options(budget, force, target, precision, frozen, shapes, backward)
+        options = Options(budget, force, target, precision, frozen, shapes, backward, algebra)
         paths = problems_in(folder)
         chosen = resolve_device(device or (target and "cpu"))
         out = out or home() / "bench" / digest(str(folder.resolve()))

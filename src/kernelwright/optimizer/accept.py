@@ -51,6 +51,8 @@ class Accepted:
     verdict: Verdict
     samples: Samples = field(default_factory=dict)  # by peer and for OURS
     peak_bytes: Peaks = field(default_factory=dict)
+    # Speedups in the ranking, of the best plans with only algebra and with only kernels.
+    parts: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _Entry:
 
     @property
     def key(self) -> str:
-        is_pytorch = self.built and not self.plan.operators
+        is_pytorch = self.built and not self.plan.is_ours
         return f"{self.plan.name} as a plan" if is_pytorch else self.plan.name
 
 
@@ -78,6 +80,7 @@ class Acceptance:
         self.job, self.build = job, build
         self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
         self._unfit: set[str] = set()  # names of the rejected plans that no timing could save
+        self._ours: list[_Entry] = []
         self.misses_sizes = False  # the plan that was verified last
         with job.lock.held(brief=True):
             self.arguments = job.arguments()
@@ -219,18 +222,18 @@ class Acceptance:
         """The functions take Inductor's mode."""
         found = self._field(size, options)
         peers, replays = found.peers, found.replays
-        ours, rivals = list[_Entry](), list[_Entry]()
+        ours, rivals = self._ours, list[_Entry]()
         for mode in (found.mode, UNTEMPLATED):
             may_retry = mode == AUTOTUNED
             first = [entry for plan in plans(mode) for entry in self._entries(plan, replays)]
+            ours += first
             if self.job.on_card and (accepted := self._decisive(first, peers)):
                 return accepted
-            ours += first
             if may_retry and self._has_met_a_fault:
                 continue
             more = [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
-            ours += [entry for entry in more if entry.plan.operators]
-            rivals += [entry for entry in more if not entry.plan.operators]
+            ours += [entry for entry in more if entry.plan.is_ours]
+            rivals += [entry for entry in more if not entry.plan.is_ours]
             # Peers that overwrite outputs, or fix flags, weights or sizes, cannot be returned.
             as_plans = replays or options.precision or options.frozen or self.job.sizes
             if as_plans or mode == UNTEMPLATED:
@@ -290,7 +293,7 @@ class Acceptance:
         for at, rival in enumerate(rivals):
             left = [each.key for each in rivals[at:] if each is rival or each.key in peers]
             for entry in (*self._fit(ours), rival):
-                must_win = entry.plan.operators and not force
+                must_win = entry.plan.is_ours and not force
                 to_beat = {key: calls[key] for key in left if must_win}
                 if accepted := self._tried(entry, peers, to_beat, samples, peaks):
                     self.rejections.pop(entry.plan.name, None)
@@ -342,7 +345,22 @@ class Acceptance:
         built.dispatchers[0].replayed = plan.guards.replayed
         shown = [*peers, OURS]
         figures = {name: final[name] for name in shown}, {name: used[name] for name in shown}
-        return Accepted(plan, built, verdict, *figures)
+        return Accepted(plan, built, verdict, *figures, self._parts(samples))
+
+    def _parts(self, ranking: Samples) -> dict[str, float | None]:
+        peer = ranking[best_peer(ranking)]
+
+        def best(has_rewrites: bool) -> float | None:
+            keys = [
+                entry.key
+                for entry in self._fit(self._ours)
+                if bool(entry.plan.rewrites) == has_rewrites != bool(entry.plan.operators)
+            ]
+            return max(
+                (speedup(peer, ranking[k]).median for k in keys if k in ranking), default=None
+            )
+
+        return {"algebra_alone": best(True), "kernels_alone": best(False)}
 
 
 def _ranked(entries: list[_Entry], samples: Samples) -> list[_Entry]:

@@ -51,6 +51,7 @@ def optimize(
     frozen: bool = False,
     shapes: Any = None,
     backward: bool | None = None,
+    algebra: bool = True,
     force: bool = False,
     target: str | None = None,
 ) -> Module:
@@ -67,6 +68,7 @@ def optimize(
             a list or range under ``"batch"`` and ``"sequence"``.
         backward: Plan for calls that need gradients, in place of those that do not. By default
             both are planned if the model is in training mode and gradients are enabled.
+        algebra: Try rewrites that are equal in exact arithmetic, but may differ at infinity.
         force: Use generated kernels even where they lose. Without a GPU they are interpreted.
         target: A card that is not in this machine, such as ``"sm_90"``, to write kernels for too.
     """
@@ -80,6 +82,7 @@ def optimize(
         frozen,
         shapes_text(shapes),
         backward=bool(backward),
+        algebra=algebra,
         also_backward=backward is None and trains,
     )
     with torch.inference_mode(False), Workshop() as workshop:

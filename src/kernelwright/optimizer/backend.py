@@ -17,7 +17,7 @@ from kernelwright.optimizer.job import Options
 from kernelwright.runtime.staged import through_stages
 from kernelwright.runtime.tracing import fingerprint, is_weight, needs_gradient, traced_value
 
-KEYWORDS = ("budget", "precision", "frozen", "force")
+KEYWORDS = ("budget", "precision", "frozen", "algebra", "force")
 # Optimizing changes Dynamo's settings for a while, and times things on a quiet device.
 _ONE_AT_A_TIME = threading.RLock()
 

@@ -41,6 +41,7 @@ class Form:
 
     edits: tuple[str, ...]
     stages: dict[str, AtenGraph | None] = field(default_factory=dict)
+    rewrites: tuple[str, ...] = ()  # what algebra has done to it
 
 
 @dataclass

@@ -37,6 +37,7 @@ class Options:
     frozen: bool = False
     shapes: str | None = None  # as the flag spells them
     backward: bool = False
+    algebra: bool = True
     every_peer: bool = False  # also those with CUDA graphs, where launches cannot matter
     also_backward: bool = False  # beside calls without gradients, if the model has any
 

@@ -31,8 +31,8 @@ from kernelwright.optimizer.field import ModelSize
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer
-from kernelwright.optimizer.plan import EAGER, UNTEMPLATED, Plan
-from kernelwright.optimizer.planner import Planner
+from kernelwright.optimizer.plan import ALGEBRA, EAGER, Plan
+from kernelwright.optimizer.planner import Planner, mode_suffix
 from kernelwright.optimizer.steps import NoGradient
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import tensors_in
@@ -114,14 +114,14 @@ class _Run:
         job, options = self.job, self.options
         amounts, eager_bytes = self._first_runs(path)
         found = capture(job, options.frozen)
-        planner = Planner(job, found, job.settings, options.frozen, self.taken)
-        regions = len(planner.uses)
+        planner = Planner(job, found, job.settings, options.frozen, self.taken, options.algebra)
+        regions = len(planner.written_uses)
         progress(f"captured {len(found.graphs)} graph(s) with {regions} distinct region(s)")
         # The libraries follow the user's flags, so only our kernels can use a TF32 that is off.
         force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
         most_bytes = max(eager_bytes or math.inf, NEGLIGIBLE_BYTES)
         tuner = Tuner(job.device, job.settings, self.workshop, force, most_bytes)
-        tuner.device_time = planner.uses.total() > FEW_REGIONS
+        tuner.device_time = planner.written_uses.total() > FEW_REGIONS
         extra: list[Plan] = []
         target_report = None
         if options.target:
@@ -133,17 +133,19 @@ class _Run:
         acceptance = Acceptance(job, lambda plan: build([plan, *extra]))
 
         accepted: Accepted | None = None
-        if options.force and job.device.type == "cpu" and (plan := self._interpreted(planner)):
-            accepted = acceptance.unmeasured(plan)
+        if options.force and job.device.type == "cpu":
+            accepted = next(
+                filter(None, map(acceptance.unmeasured, self._interpreted(planner))), None
+            )
         began, seconds = time.monotonic(), 0.0
         if accepted is None:
-            tuner.search(planner.uses, options.budget)
+            _search(planner, tuner, options.budget)
             seconds = time.monotonic() - began
             choices = self._choices(planner, tuner)
             reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
             plans = partial(_measured_plans, planner, tuner.target.capability)
             accepted = acceptance.fastest(
-                partial(plans, choices),
+                lambda mode: plans(choices, mode) + ([] if force else planner.algebra_plans(mode)),
                 lambda mode: plans(reserves, mode) + planner.pytorch_variants(mode),
                 planner.pytorch_plan,
                 ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
@@ -194,7 +196,7 @@ class _Run:
 
     def _choices(self, planner: Planner, tuner: Tuner) -> dict[str, dict[Region, Candidate]]:
         """By the name of a plan."""
-        guess = tuner.force or len(planner.uses) == 1
+        guess = tuner.force or len(planner.written_uses) == 1
         winners = {
             region: winner
             for region, winner in tuner.winners(planner.uses, lambda _: guess).items()
@@ -214,7 +216,7 @@ class _Run:
             }
         # Between library regions, Inductor's own choice of layouts may beat converting at each.
         choices = {GENERATED: {r: each for r, each in winners.items() if not is_library(each.name)}}
-        if planner.uses.total() > FEW_REGIONS or self.job.sizes or self.job.backward:
+        if planner.written_uses.total() > FEW_REGIONS or self.job.sizes or self.job.backward:
             if not tuner.force:
                 clear = {r: each for r, each in choices[GENERATED].items() if lead(r) > CLEAR_LEAD}
                 choices[CLEAR] = clear
@@ -222,14 +224,18 @@ class _Run:
             choices[PER_REGION] = winners
         return {n: c for n, c in choices.items() if n == GENERATED or c != choices[GENERATED]}
 
-    def _interpreted(self, planner: Planner) -> Plan | None:
+    def _interpreted(self, planner: Planner) -> list[Plan]:
         target, choices = Target.named(self.options.target or "sm_90"), {}
         for region in planner.uses:
             if excess(region) > 1:
                 planner.omissions.append(f"{region.operations[0]}: too large for the interpreter")
             elif candidate := quick_to_interpret(region, target):
                 choices[region] = candidate
-        return planner.plan(GENERATED, choices, "interpreted")
+        plans = (
+            planner.plan(GENERATED + suffix, choices, "interpreted", algebra=algebra)
+            for algebra, suffix in _with_and_without_algebra(planner)
+        )
+        return [plan for plan in plans if plan]
 
     def _for_target(
         self, planner: Planner, target: Target, settings: Settings
@@ -262,15 +268,30 @@ class _Run:
         return [plan] if plan else [], described
 
 
+def _search(planner: Planner, tuner: Tuner, budget: float) -> None:
+    """Regions that algebra has made are small, so beside the others they would get no turn."""
+    made = {r: uses for r, uses in planner.uses.items() if r not in planner.written_uses}
+    share = min(max(len(made) / len(planner.uses), 1 / 4), 1 / 2) if made else 0
+    tuner.search(planner.written_uses, budget * (1 - share))
+    if made and not tuner.interrupted:
+        tuner.search(made, budget * share)
+
+
+def _with_and_without_algebra(planner: Planner) -> list[tuple[bool, str]]:
+    """With what each adds to a plan's name."""
+    return [(True, f" and {ALGEBRA}")] * planner.has_algebra + [(False, "")]
+
+
 def _measured_plans(
     planner: Planner, capability: int, choices: dict[str, dict[Region, Candidate]], mode: str
 ) -> list[Plan]:
-    suffix = ", without templates" * (mode == UNTEMPLATED)
     plans = (
         planner.plan(
-            name + ", channels last" * layout + suffix, chosen, "measured", capability, layout, mode
+            name + suffix + ", channels last" * layout + mode_suffix(mode),
+            *(chosen, "measured", capability, layout, mode, algebra),
         )
         for name, chosen in choices.items()
         for layout in range(planner.layouts)
+        for algebra, suffix in _with_and_without_algebra(planner)
     )
     return [plan for plan in plans if plan]

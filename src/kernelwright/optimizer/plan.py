@@ -11,6 +11,7 @@ EAGER, COMPILE, AUTOTUNED = "eager", "torch.compile", "max-autotune-no-cudagraph
 REDUCE_OVERHEAD, MAX_AUTOTUNE = "reduce-overhead", "max-autotune"  # those two with CUDA graphs
 # For plans only. Inductor's own products truncate to TF32, which can fail verification.
 UNTEMPLATED = "max-autotune without templates"
+ALGEBRA = "algebra"  # alone, with the rest left to Inductor
 REPLAYING_PEERS = (REDUCE_OVERHEAD, MAX_AUTOTUNE)
 PEERS = (EAGER, COMPILE, AUTOTUNED, *REPLAYING_PEERS)
 
@@ -68,6 +69,12 @@ class Plan:
     choices: dict[str, str] = field(default_factory=dict)  # by region key, the candidate's name
     edits: tuple[str, ...] = ()  # of the whole graph
     bucket: dict[str, Any] | None = None  # of sizes, if they were asked for
+    rewrites: tuple[str, ...] = ()  # what algebra has done, a sentence for each
+
+    @property
+    def is_ours(self) -> bool:
+        """As opposed to one that PyTorch alone could have made."""
+        return bool(self.operators or self.rewrites)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
@@ -82,4 +89,5 @@ class Plan:
             fields["choices"],
             tuple(fields["edits"]),
             fields["bucket"],
+            tuple(fields.get("rewrites", ())),
         )

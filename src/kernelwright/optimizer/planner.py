@@ -1,7 +1,7 @@
 """Assembles plans from a capture and a choice of candidates."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
+from kernelwright.compiler.algebra import LEAST_SHARE, simplified
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.builder import arguments, operation
 from kernelwright.compiler.graph.capture import AtenGraph
@@ -23,6 +24,7 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import (
+    ALGEBRA,
     AUTOTUNED,
     COMPILE,
     EAGER,
@@ -48,6 +50,11 @@ def mode_options(mode: str) -> dict[str, Any]:
         backends = ("max_autotune_gemm_backends", "max_autotune_conv_backends")
         return mode_options(AUTOTUNED) | dict.fromkeys(backends, "ATEN")
     return dict(torch._inductor.list_mode_options("default" if mode == COMPILE else mode))
+
+
+def mode_suffix(mode: str) -> str:
+    """For the name of a plan."""
+    return ", without templates" * (mode == UNTEMPLATED)
 
 
 def _inductor_options(mode: str, form: Form) -> dict[str, Any]:
@@ -107,6 +114,14 @@ def _is_work_of_the_card(aten: AtenGraph) -> bool:
     return True
 
 
+def _with_algebra(form: Form, frozen: bool) -> Form:
+    """The form itself, if there is too little to gain."""
+    simpler = simplified(aten, frozen) if (aten := form.stages.get(WHOLE)) else None
+    if simpler is None or simpler.saved_share < LEAST_SHARE:
+        return form
+    return Form(form.edits, {WHOLE: simpler.aten}, simpler.rewrites)
+
+
 @dataclass
 class _Draft:
     """A plan in the making."""
@@ -115,6 +130,8 @@ class _Draft:
     choices: Mapping[str, Candidate]  # by region key
     evidence: Evidence
     unmasks: bool = True  # also in the graphs that are left whole to Inductor
+    algebra: bool = False
+    rewrites: list[str] = field(default_factory=list)
     functions: list[str] = field(default_factory=list)
     operators: dict[Operator, Region] = field(default_factory=dict)
 
@@ -129,6 +146,7 @@ class Planner:
         settings: Settings,
         frozen: bool = False,
         taken: Mapping[str, Program] = {},
+        algebra: bool = False,
     ) -> None:
         self.job, self.capture, self.frozen, self.taken = job, capture, frozen, taken
         self.guards = Guards(
@@ -142,19 +160,36 @@ class Planner:
         self.sites: dict[AtenGraph, list[Site]] = {}
         self.constant: dict[AtenGraph, set[Node]] = {}
         self.omissions = list(capture.omissions)
-        self.uses: Counter[Region] = Counter()  # equal regions count as the first of them
-        first: dict[str, Region] = {}
-        for graph in capture.graphs.values():
-            most: Counter[Region] = Counter()  # forms are alternatives
-            for form in graph.forms:
-                sites = [s for key in form.stages for s in self._find_sites(form, key, settings)]
-                most |= Counter(first.setdefault(site.region.key, site.region) for site in sites)
-            self.uses.update({region: count * graph.calls for region, count in most.items()})
+        self._first: dict[str, Region] = {}  # equal regions count as the first of them
+        self._written = {key: graph.forms for key, graph in capture.graphs.items()}
+        self._simplified = {
+            key: [_with_algebra(form, frozen) if algebra else form for form in forms]
+            for key, forms in self._written.items()
+        }
+        self.has_algebra = any(f.rewrites for forms in self._simplified.values() for f in forms)
+        self.written_uses = self._uses(self._written, settings)
+        self._simplified_uses = self._uses(self._simplified, settings)
+        self.uses = self.written_uses | self._simplified_uses
         self.layouts = max((len(graph.forms) for graph in capture.graphs.values()), default=1)
+
+    def uses_in(self, plan: Plan) -> Counter[Region]:
+        return self._simplified_uses if plan.rewrites else self.written_uses
+
+    def _uses(self, forms: Mapping[str, Sequence[Form]], settings: Settings) -> Counter[Region]:
+        uses: Counter[Region] = Counter()
+        for name, graph in self.capture.graphs.items():
+            most: Counter[Region] = Counter()  # forms are alternatives
+            for form in forms[name]:
+                sites = [s for key in form.stages for s in self._find_sites(form, key, settings)]
+                most |= Counter(self._first.setdefault(s.region.key, s.region) for s in sites)
+            uses.update({region: count * graph.calls for region, count in most.items()})
+        return uses
 
     def _find_sites(self, form: Form, key: str, settings: Settings) -> list[Site]:
         if not (aten := form.stages[key]):
             return []
+        if aten in self.sites:
+            return self.sites[aten]
         constant = self.constant[aten] = freeze(aten) if self.frozen and key == WHOLE else set()
         if any(map(symbols_of, aten.graph.nodes)):
             sites, skipped = find_varying_sites(aten, settings)
@@ -190,6 +225,14 @@ class Planner:
             for name, its_mode in modes.items()
         ]
 
+    def algebra_plans(self, mode: str) -> list[Plan]:
+        """The rewritten graphs without our kernels, if there are any."""
+        if not self.has_algebra:
+            return []
+        name, draft = ALGEBRA + mode_suffix(mode), _Draft(mode, {}, "measured", algebra=True)
+        plan = self._assembled(name, draft, self.layouts - 1)
+        return [plan] if plan.rewrites else []
+
     def plan(
         self,
         name: str,
@@ -198,11 +241,13 @@ class Planner:
         capability: int = 0,
         layout: int = -1,
         mode: str = COMPILE,
+        algebra: bool = False,
     ) -> Plan | None:
         """None if no choice could be applied. Inductor takes whatever is left."""
-        draft = _Draft(mode, {region.key: each for region, each in choices.items()}, evidence)
+        by_key = {region.key: each for region, each in choices.items()}
+        draft = _Draft(mode, by_key, evidence, algebra=algebra)
         plan = self._assembled(name, draft, layout % self.layouts)
-        if not plan.operators:
+        if not plan.operators or (algebra and not plan.rewrites):
             return None
         generated = [region for each, region in draft.operators.items() if each.program.kernels]
         if generated and capability:
@@ -213,7 +258,8 @@ class Planner:
         return plan
 
     def _assembled(self, name: str, draft: _Draft, layout: int) -> Plan:
-        forms = {k: g.forms[min(layout, len(g.forms) - 1)] for k, g in self.capture.graphs.items()}
+        offered = self._simplified if draft.algebra else self._written
+        forms = {key: each[min(layout, len(each) - 1)] for key, each in offered.items()}
         graphs = {key: self._entry(self.capture.graphs[key], forms[key], draft) for key in forms}
         atens = [aten for form in forms.values() for aten in form.stages.values() if aten]
         updates = any(operation(node) == "copy_" for aten in atens for node in aten.graph.nodes)
@@ -236,6 +282,7 @@ class Planner:
             tuple(draft.functions),
             {region.key: draft.choices[region.key].name for region in draft.operators.values()},
             (*used & {CHANNELS_LAST}, *self.job.narrowing),
+            rewrites=tuple(dict.fromkeys(draft.rewrites)),
         )
 
     def _entry(self, graph: CapturedGraph, form: Form, draft: _Draft) -> str:
@@ -249,7 +296,7 @@ class Planner:
             sites = [site for site in self.sites[aten] if site.region.key in draft.choices]
             constant = self.constant[aten]
             # Beside the interpreter speed means nothing, so the rest need not be compiled.
-            if not (sites or (key == WHOLE and (is_interpreted or constant))):
+            if not (sites or form.rewrites or (key == WHOLE and (is_interpreted or constant))):
                 continue
             apart = constant | joint_updates(aten, sites).nodes
             rest = [node for node in leftovers(aten, sites) if node not in apart]
@@ -265,6 +312,7 @@ class Planner:
                 self.omissions.append(f"a graph cannot be written down: {reason}")
                 continue
             draft.functions.append(function.source)
+            draft.rewrites += form.rewrites
             draft.operators |= {each: site.region for site, each in operators.items()}
             if function.folded:
                 return f"Frozen({function.name}_fold, {function.name}, {function.folded})"

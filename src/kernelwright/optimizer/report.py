@@ -42,7 +42,7 @@ class Report(dict[str, Any]):
             rows.append((f"floor ({floor['bound']})", f"{floor['ms']:.4g}", "", ""))
         if rows:
             lines += [*table([("", "ms", "95% interval", "peak MiB"), *rows]), ""]
-        lines += _region_lines(self["regions"])
+        lines += _algebra_lines(self) + _region_lines(self["regions"])
         if target := self["target"]:
             lines.append(f"For {target['name']}, compiled and interpreted but never run on a card:")
             lines += _region_lines(target["regions"]) or ["nothing"]
@@ -70,6 +70,15 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
         for name, *cells in rows
     ]
+
+
+def _algebra_lines(report: Report) -> list[str]:
+    lines = [f"Algebra: {rewrite}" for rewrite in report.get("rewrites", ())]
+    if lines:
+        lines.append("Where a value is infinite or overflows, the result may differ from eager's.")
+    parts = (report.get("speedup_parts") or {}).items()
+    gains = [f"{name.replace('_', ' ')} {gain:.2f}x" for name, gain in parts if gain]
+    return lines + [f"Over the best peer: {', '.join(gains)}"] * bool(gains)
 
 
 def _region_lines(regions: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -136,14 +145,14 @@ def describe_outcome(
     gain = speedup(samples[peer], samples[OURS]) if peer else None
     if gain is None:
         summary = "generated kernels in Triton's interpreter, with no claim on speed"
-    elif plan.operators or (plan.graphs and gain.low > LEAST_GAIN):
+    elif plan.is_ours or (plan.graphs and gain.low > LEAST_GAIN):
         summary = f"{gain.median:.2f}x the speed of {peer}, with {plan.name}"
     else:
         runs = "the original code" if plan.name == EAGER else plan.name
         summary = f"no gain, so it runs {runs} ({_why_no_gain(job, planner, tuner, rejections)})"
     regions = [
         describe_region(region, uses, plan.choices.get(region.key)) | _searched(region, tuner)
-        for region, uses in planner.uses.items()
+        for region, uses in planner.uses_in(plan).items()
     ]
     return Report(
         format=FORMAT,
@@ -168,6 +177,9 @@ def describe_outcome(
         verified=accepted.verdict.failure is None,
         verification_failure=accepted.verdict.failure,
         errors=accepted.verdict.errors,
+        rewrites=list(plan.rewrites),
+        may_differ_at_infinity=bool(plan.rewrites),
+        speedup_parts=accepted.parts if plan.rewrites and samples else None,
         regions=regions,
         left_to_pytorch=list(dict.fromkeys(planner.omissions)),
         rejected=dict(rejections),

@@ -104,7 +104,9 @@ class Saved:
 
         def unmeasured(report: Mapping[str, Any]) -> Report:
             summary = f"{report['plan']}, planned on {report['device']} and not timed here"
-            blank = dict.fromkeys(("speedup", "speedup_interval", "best_peer", "floor"))
+            blank = dict.fromkeys(
+                ("speedup", "speedup_interval", "speedup_parts", "best_peer", "floor")
+            )
             evidence = "compiled" if report["evidence"] == "measured" else report["evidence"]
             here = {"device": Target.of(job.device).name, "software": software()}
             figures: dict[str, Any] = {

@@ -39,8 +39,9 @@ class Tuner(Lab):
         Ctrl-C ends the search, and keeps what was measured.
         """
         began = time.monotonic()
-        self._uses.clear()
         self._winners.clear()
+        for region in regions:
+            self._uses[region.key] = 0
         for region, uses in regions.items():
             self._uses[region.key] += uses
         distinct = {region.key: region for region in regions}

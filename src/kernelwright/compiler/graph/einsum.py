@@ -4,10 +4,9 @@ PyTorch copies each factor into one batch of matrices. Here the batch keeps its 
 a kernel reads the factors where they lie.
 """
 
-import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +14,7 @@ from torch.fx import Graph, Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.compiler.graph.builder import FLOATS, arguments, tensor_of
-from kernelwright.compiler.graph.capture import add_node
+from kernelwright.compiler.graph.nodes import NewNodes
 
 aten = torch.ops.aten
 # Inductor unrolls a shorter sum into the kernel beside it, while a tile would be mostly padding.
@@ -57,10 +56,11 @@ def _expand(node: Node) -> None:
     ]
     sizes = {label: size for shape in shapes for label, size in shape.items()}
     wanted = [label for label in wanted if label in sizes]
-    writer = _Writer(functools.partial(add_node, node.graph), sizes)
+    new = NewNodes(node.graph)
+    writer = _Writer(new, sizes)
     with node.graph.inserting_before(node), torch.autocast(result.device.type, enabled=False):
         factors = [
-            _Factor(writer.reshaped(source, [*shape.values()]), [*shape])
+            _Factor(new.reshaped(source, [*shape.values()]), [*shape])
             for source, shape in zip(given.tensors, shapes, strict=True)
         ]
         # In PyTorch's order, which decides the cost and the rounding.
@@ -70,7 +70,7 @@ def _expand(node: Node) -> None:
             later = {*wanted, *(label for factor in factors for label in factor.labels)}
             factors.insert(len(factors) if given.path else 0, writer.product(left, right, later))
         last = writer.arranged(factors[0], [[label] for label in wanted])
-        last = writer.laid_out(writer.reshaped(last, result.shape), result)
+        last = new.laid_out(last, result)
     node.target, node.args, node.kwargs = aten.alias.default, (last,), {}  # sites may refer to it
 
 
@@ -95,21 +95,14 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
 
 @dataclass(frozen=True)
 class _Writer:
-    new: Callable[..., Node]
+    new: NewNodes
     sizes: Mapping[str, int]
-
-    def reshaped(self, node: Node, shape: Sequence[int]) -> Node:
-        is_same = tensor_of(node).shape == tuple(shape)
-        return node if is_same else self.new(aten.reshape.default, node, list(shape))
-
-    def permuted(self, node: Node, order: list[int]) -> Node:
-        return node if order == sorted(order) else self.new(aten.permute.default, node, order)
 
     def arranged(self, factor: _Factor, groups: Sequence[Labels]) -> Node:
         """With a dimension for each group, of the labels that it has."""
         own = [[label for label in group if label in factor.labels] for group in groups]
         order = [factor.labels.index(label) for group in own for label in group]
-        return self.reshaped(self.permuted(factor.node, order), list(map(self.count, own)))
+        return self.new.reshaped(self.new.permuted(factor.node, order), [*map(self.count, own)])
 
     def count(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -137,13 +130,4 @@ class _Writer:
         first = self.arranged(left, [*batches, rows, depth])
         second = self.arranged(right, [*batches, depth, columns])
         matrices, labels = self.new(aten.matmul.default, first, second), [*batch, *rows, *columns]
-        return _Factor(self.reshaped(matrices, [self.sizes[label] for label in labels]), labels)
-
-    def laid_out(self, node: Node, like: torch.Tensor) -> Node:
-        """Later views, and the model's caller, rely on the layout that PyTorch gives."""
-        order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
-        if tensor_of(node).permute(order).is_contiguous():
-            return node
-        layout = torch.contiguous_format
-        dense = self.new(aten.clone.default, self.permuted(node, order), memory_format=layout)
-        return self.permuted(dense, [order.index(dim) for dim in range(like.dim())])
+        return _Factor(self.new.reshaped(matrices, [self.sizes[x] for x in labels]), labels)

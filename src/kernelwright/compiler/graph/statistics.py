@@ -1,20 +1,18 @@
-"""Splits a norm before a convolution into its statistics, and maps that can be a prologue."""
+"""Splits a norm into its statistics and maps, which can then be a convolution's prologue."""
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.compiler.graph.builder import Arguments, arguments, operation, tensor_of
-from kernelwright.compiler.graph.capture import add_node
 from kernelwright.compiler.graph.inlining import can_inline
+from kernelwright.compiler.graph.nodes import NewNodes
 
 aten = torch.ops.aten
-NewNode = Callable[..., Node]
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -26,18 +24,9 @@ def split_norm_before(convolution: Node, taken: Collection[Node]) -> None:
     norm = result.all_input_nodes[0] if result.target is operator.getitem else result
     if len(result.users) != 1 or norm in taken or not _is_splittable(norm, result):
         return
-    given, graph, tensor = arguments(norm), norm.graph, tensor_of(result)
-    new = functools.partial(add_node, graph)
+    graph, tensor, new = norm.graph, tensor_of(result), NewNodes(norm.graph)
     with graph.inserting_before(norm):
-        updates: dict[int, Node] = {}
-        if operation(norm) == "group_norm":
-            normed = _group_norm(new, given)
-        else:
-            normed, updates = _batch_norm(new, given)
-        per_channel = [-1, *[1] * (tensor.dim() - 2)]
-        for function, source in ((aten.mul.Tensor, given.weight), (aten.add.Tensor, given.bias)):
-            if source:
-                normed = new(function, normed, new(aten.reshape.default, source, per_channel))
+        normed, updates = written_out(new, norm, arguments(norm).input)
         layout = torch.contiguous_format if tensor.is_contiguous() else _FORMATS[tensor.dim()]
         normed = new(aten._to_copy.default, normed, dtype=tensor.dtype, memory_format=layout)
     for old in [norm] if result is norm else list(norm.users):
@@ -61,36 +50,60 @@ def _is_splittable(norm: Node, result: Node) -> bool:
     return bool(known and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=layout)))
 
 
-def _normalised(new: NewNode, x: Node, dims: list[int], eps: float) -> tuple[Node, Node, Node]:
-    """In float32, with the mean and the variance."""
+def per_channel(new: NewNodes, vector: Node, rank: int) -> Node:
+    return new(aten.reshape.default, vector, [-1, *[1] * (rank - 2)])
+
+
+def written_out(new: NewNodes, norm: Node, values: Node) -> tuple[Node, dict[int, Node]]:
+    """``values`` normalised in float32, by the statistics of a group, instance or batch norm.
+
+    Then the new running statistics, by their places among the norm's results.
+    """
+    given, name = arguments(norm), operation(norm)
+    shape, updates = tensor_of(given.input).shape, {}
+    if name == "group_norm":
+        normed = _group_norm(new, given, values)
+    else:
+        dims = [0] * ("batch" in name) + [*range(2, len(shape))]
+        normed, mean, variance = _normalised(new, given.input, values, dims, given.eps)
+        if name.endswith("_functional"):
+            count = math.prod(shape[dim] for dim in dims)
+            updates[3] = _updated(new, given, given.running_mean, mean, 1.0)
+            updates[4] = _updated(new, given, given.running_var, variance, count / (count - 1))
+    for function, source in ((aten.mul.Tensor, given.weight), (aten.add.Tensor, given.bias)):
+        if source:
+            normed = new(function, normed, per_channel(new, source, len(shape)))
+    return normed, updates
+
+
+def _normalised(
+    new: NewNodes, x: Node, values: Node, dims: list[int], eps: float
+) -> tuple[Node, Node, Node]:
+    """With the mean and the variance of ``x``."""
     wide = new(aten._to_copy.default, x, dtype=torch.float32)
     moments = new(aten.var_mean.correction, wide, dims, correction=0, keepdim=True)
     variance, mean = (new(operator.getitem, moments, index) for index in (0, 1))
     scale = new(aten.rsqrt.default, new(aten.add.Tensor, variance, eps))
-    return new(aten.mul.Tensor, new(aten.sub.Tensor, x, mean), scale), mean, variance
+    return new(aten.mul.Tensor, new(aten.sub.Tensor, values, mean), scale), mean, variance
 
 
-def _group_norm(new: NewNode, given: Arguments) -> Node:
-    batch, channels, *space = shape = tensor_of(given.input).shape
-    grouped = [batch, given.num_groups, channels // given.num_groups, *space]
-    x = new(aten.reshape.default, given.input, grouped)
-    normed, _, _ = _normalised(new, x, list(range(2, len(grouped))), given.eps)
-    return new(aten.reshape.default, normed, list(shape))
+def _group_norm(new: NewNodes, given: Arguments, values: Node) -> Node:
+    def grouped(node: Node) -> Node:
+        batch, channels, *space = tensor_of(node).shape
+        shape = [batch, given.num_groups, channels // given.num_groups, *space]
+        return new(aten.reshape.default, node, shape)
+
+    x = grouped(given.input)
+    dims = list(range(2, tensor_of(x).dim()))
+    normed, *_ = _normalised(
+        new, x, x if values is given.input else grouped(values), dims, given.eps
+    )
+    return new(aten.reshape.default, normed, list(tensor_of(values).shape))
 
 
-def _batch_norm(new: NewNode, given: Arguments) -> tuple[Node, dict[int, Node]]:
-    """With the new running statistics, by their places among the operation's results."""
-    shape = tensor_of(given.input).shape
-    dims = [0, *range(2, len(shape))]
-    normed, mean, variance = _normalised(new, given.input, dims, given.eps)
-    count = math.prod(shape[dim] for dim in dims)
-
-    def updated(old: Node, moment: Node, weight: float) -> Node:
-        kept = new(aten._to_copy.default, old, dtype=torch.float32)
-        kept = new(aten.mul.Tensor, kept, 1 - given.momentum)
-        moment = new(aten.reshape.default, moment, [-1])
-        total = new(aten.add.Tensor, kept, moment, alpha=given.momentum * weight)
-        return new(aten._to_copy.default, total, dtype=tensor_of(old).dtype)
-
-    means = updated(given.running_mean, mean, 1.0)
-    return normed, {3: means, 4: updated(given.running_var, variance, count / (count - 1))}
+def _updated(new: NewNodes, given: Arguments, old: Node, moment: Node, weight: float) -> Node:
+    kept = new(aten._to_copy.default, old, dtype=torch.float32)
+    kept = new(aten.mul.Tensor, kept, 1 - given.momentum)
+    moment = new(aten.reshape.default, moment, [-1])
+    total = new(aten.add.Tensor, kept, moment, alpha=given.momentum * weight)
+    return new(aten._to_copy.default, total, dtype=tensor_of(old).dtype)
