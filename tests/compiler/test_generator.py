@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,6 +33,8 @@ def test_random_regions_with_random_schedules(seed, device):
     region, inputs = region_of(model, model.inputs, settings)
     for _ in range(20):
         schedule = random_schedule(rng, region.computation.anchor)
+        if region.computation.is_strict and not schedule.direct:
+            schedule = replace(schedule, triple=seed % 4 < 2)
         try:
             program = generate(region, schedule)
         except IllegalSchedule:

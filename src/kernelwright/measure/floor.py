@@ -40,9 +40,11 @@ class FlopCount(TorchDispatchMode):
             is_convolution = "conv" in func.__name__
             tf32 = self.settings.conv_tf32 if is_convolution else self.settings.matmul_tf32
             dtype = dtype_name(args[0].dtype)
-            arithmetic = "tf32" if tf32 and dtype == "float32" else dtype
+            # A card does strict float32 fastest as three products in TF32.
+            passes = 3 if dtype == "float32" and not tf32 and args[0].is_cuda else 1
+            arithmetic = "tf32" if (tf32 or passes > 1) and dtype == "float32" else dtype
             given = _with_a_key_per_head(args) if "scaled_dot_product" in func.__name__ else args
-            self.flops[arithmetic] += formula(*given, **(kwargs or {}), out_val=result)
+            self.flops[arithmetic] += passes * formula(*given, **(kwargs or {}), out_val=result)
         return result
 
 

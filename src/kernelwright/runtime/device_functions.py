@@ -50,6 +50,25 @@ def round_tf32(x):
 
 
 @triton.jit
+def high_part(x):
+    # The nearest TF32 value. The largest are truncated, so that they stay finite.
+    half = tl.where(tl.abs(x) < 3.4e38, 0x1000, 0)
+    high = ((x.to(tl.int32, bitcast=True) + half) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, high, float("nan"))
+
+
+@triton.jit
+def triple_dot(a_high, a_low, b_high, b_low):
+    # A float32 product, less the two low parts' share of under 2**-22. Tensor cores truncate as
+    # they accumulate, so the caller adds up these short sums itself.
+    small = tl.dot(a_low, b_high, input_precision="tf32")
+    small = tl.dot(a_high, b_low, small, input_precision="tf32")
+    # Of an infinite factor, only the high parts' product has the right sign.
+    small = tl.where(tl.abs(small) < float("inf"), small, 0.0)
+    return tl.dot(a_high, b_high, small, input_precision="tf32")
+
+
+@triton.jit
 def finite_or_zero(x):
     return tl.where(tl.abs(x) == float("inf"), 0.0, x)
 

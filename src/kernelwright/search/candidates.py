@@ -126,7 +126,7 @@ class Proposer:
         handicapped = []
         for ms, s in self._ranked(starting_points(self.region.computation)):
             reads = s.pack_input, s.pack_weight, s.unpacked, s.direct
-            family = (s.merge, s.swap, s.resident, s.recompute, reads)
+            family = (s.merge, s.swap, s.resident, s.recompute, s.triple, reads)
             members[family] = members.get(family, 0) + 1
             handicapped.append((ms * 1.15 ** members[family], s))
         for _, schedule in sorted(handicapped, key=lambda pair: pair[0]):

@@ -81,6 +81,7 @@ class CostModel:
         total = price.idle_launch * (
             any(c.has_gaps for c in cells.values()) and not schedule.direct
         )
+        padding *= 1 + (schedule.triple and not isinstance(anchor, Convolution))
         if rows:
             total += price.pack + self._memory(inputs[anchor.rows].nbytes * (1 + padding))
         if columns:
@@ -158,10 +159,14 @@ class CostModel:
             shared = (schedule.pipeline * rows + columns) * math.ceil(depth / 16) * 16
         else:
             shared = schedule.pipeline * (rows + columns) * step_size(schedule, math.ceil(depth))
+        if schedule.triple:  # the two parts of a factor, in each stage if it is packed
+            packed = rows * schedule.pack_input + columns * schedule.pack_weight
+            right = 0 if packed else 2 * (rows if schedule.swap else columns)
+            shared += (schedule.pipeline * packed + right) * step_size(schedule, math.ceil(depth))
         if (shared := shared * self.size) > self.target.shared_bytes:
             raise IllegalSchedule(f"needs about {shared} bytes of shared memory")
         threads = 32 * schedule.warps
-        registers = threads * min(1.4 * rows * columns / threads + 32, 255)
+        registers = threads * min((1.4 + schedule.triple) * rows * columns / threads + 32, 255)
         return max(
             min(self.target.shared_bytes // shared, REGISTERS_PER_MULTIPROCESSOR // registers), 1
         )
@@ -190,8 +195,10 @@ class CostModel:
         warp_side = right * min(1, left / (16 * schedule.warps))
         per_product = price.product + price.narrow_product * 64 / warp_side
         product = rows * columns * padded * size * (per_product + price.short_product * (left < 64))
-        # An unpacked factor is rounded, or goes through its prologue, in registers.
-        tf32 = self.computation.tf32
+        if self.computation.is_strict:
+            product *= 3 if schedule.triple else price.without_tensor_cores
+        # An unpacked factor is rounded or split, or goes through its prologue, in registers.
+        tf32 = self.computation.tf32 or schedule.triple
         is_changed = not packed[0] and bool(tf32 or prologue), not packed[1] and tf32
         left_changed, right_changed = is_changed[:: -1 if schedule.swap else 1]
         changed = (

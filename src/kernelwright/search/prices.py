@@ -43,6 +43,7 @@ class Prices:
     product: float = 4.9e-4  # per multiply-add and byte of the element type
     narrow_product: float = 7.0e-4  # more of the same, for each time that a warp's side fits in 64
     short_product: float = 1.4e-3  # and more, if the left factor is too short for a warp group
+    without_tensor_cores: float = 7.0  # times as much; from the card's rates, and not fitted
     left_change: float = 0.26  # per element of a factor that goes through registers
     right_change: float = 0.36
     load: float = 0.051  # per byte from L2

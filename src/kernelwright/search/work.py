@@ -16,6 +16,8 @@ def region_work(region: Region) -> dict[str, int]:
         flops, dtype = 2 * anchor.numel * anchor.depth, anchor.output.dtype
         if isinstance(anchor, Convolution) and anchor.transposed:
             flops //= math.prod(slide.stride for slide in anchor.slides.values())
+        if region.computation.is_strict:  # tensor cores are faster, even in three passes
+            flops, dtype = 3 * flops, "tf32"
     arithmetic = "tf32" if region.tf32 else dtype
     return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
 

@@ -90,8 +90,12 @@ def write_copy(
     tf32: bool,
     non_finite: Buffer | None = None,
     prologue: Callable[[str, Pixels], str] | None = None,
+    in_parts: bool = False,
 ) -> Launch:
-    """Copy into a dense buffer whose fastest dimension is the last extent."""
+    """Copy into a dense buffer whose fastest dimension is the last extent.
+
+    ``in_parts``, the buffer holds all high parts in TF32, and then what they leave.
+    """
     *outer, inner = extents
     positions = math.prod(extent.length for extent in outer)
     live = writer.scaled(positions) if extents[0].is_first_axis else positions
@@ -142,9 +146,14 @@ def write_copy(
         with writer.block(f"if tl.sum(tl.where({finite}, 0, 1)) != 0:"):
             writer.line(f"tl.store({writer.pointer(non_finite)}, 1)")
     address = f"{writer.pointer(packed)} + {position} * {inner.length} + {k}"
+    if in_parts:
+        whole, value = value, writer.let("high", f"high_part({value})")
+        low = f"{address} + {positions * inner.length}"
+        writer.line(f"tl.store({low}, {whole} - {value}{masked(stored)})")
     writer.line(f"tl.store({address}, {f'round_tf32({value})' if tf32 else value}{masked(stored)})")
     layout = ", ".join(extent.name for extent in extents)
-    summary = f"Copies {source.name} to a zero-padded [{layout}]{', rounded to TF32' * tf32}."
+    form = ", rounded to TF32" * tf32 + ", in a high and a low part" * in_parts
+    summary = f"Copies {source.name} to a zero-padded [{layout}]{form}."
     return writer.finish(summary, programs)
 
 

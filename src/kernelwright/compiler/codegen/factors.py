@@ -31,6 +31,7 @@ class Factor:
     terms: tuple[Term, ...]  # where the run for an output position starts
     stride: int  # along the innermost run of the depth
     rounded: bool
+    to_low_part: int = 0  # from a high part, if it is packed in two
 
 
 @dataclass(frozen=True)
@@ -158,18 +159,20 @@ def _matmul_factors(
     ):
         sizes = {axis: size for axis, size in enumerate(anchor.output.shape) if strides[axis]}
         steps = [strides[axis] for axis in sizes] + [strides[-1]]
+        to_low_part = 0
         if pack:
             extents = [
                 Extent(anchor.axes[a], n, strides[a], 0, n, a == 0) for a, n in sizes.items()
             ]
             length = _vectorised(anchor.depth, source)
             extents.append(Extent("k", anchor.depth, strides[-1], 0, length))
-            packed = _packed(role, source, [*sizes.values(), length])
-            writer = new(f"pack_{role}")
-            packs[role] = write_copy(writer, source, packed, extents, computation.tf32)
+            packed = _packed(role, source, [*[2] * schedule.triple, *sizes.values(), length])
+            given = (new(f"pack_{role}"), source, packed, extents, computation.tf32)
+            packs[role] = write_copy(*given, in_parts=schedule.triple)
             source, steps = packed, list(packed.spec.strides)
+            to_low_part = steps.pop(0) if schedule.triple else 0
         terms = [Term(a, 1, n, step) for (a, n), step in zip(sizes.items(), steps, strict=False)]
-        factors.append(Factor(source, tuple(terms), steps[-1], rounded=pack))
+        factors.append(Factor(source, tuple(terms), steps[-1], pack, to_low_part))
     return Factors(
         factors[0], factors[1], anchor.depth, {}, None, packs.get("weight"), packs.get("input")
     )

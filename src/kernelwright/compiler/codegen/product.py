@@ -104,6 +104,7 @@ class ProductKernel:
         self.masked_axes = packing.masked if packing else ()
         # Lanes past the end load nothing. Many reads of one address take several times as long.
         self.live: dict[Side, str] = {}
+        self.low_parts: dict[str, str] = {}  # by the variable of a high part that was loaded
         self.first_taps: dict[int, str] = {}
         self.corners: dict[int, str] = {}  # per axis of the image, where each row's run begins
 
@@ -322,7 +323,13 @@ class ProductKernel:
             tap = digit_of(first if one_tap else k + along, self.factors.run, None)
             pixels = self._pixels(k + along, tap, across, mask)
             mask = pixels.present
-        load = f"tl.load({starts}{across} + {steps}{along}{masked(mask, '0.0')})"
+        address = f"{starts}{across} + {steps}{along}"
+        load = f"tl.load({address}{masked(mask, '0.0')})"
+        if factor.to_low_part:
+            high = writer.let(f"{side.value}s_high", load)
+            low = f"tl.load({address} + {factor.to_low_part}{masked(mask, '0.0')})"
+            self.low_parts[high] = writer.let(f"{side.value}s_low", low)
+            return high
         if pixels and self.prologue:
             anchor, loaded = self.computation.anchor, writer.let("loaded", load)
             assert isinstance(anchor, Convolution)
@@ -331,6 +338,12 @@ class ProductKernel:
 
     def _rounded(self, factor: Factor, load: str) -> str:
         return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
+
+    def _two_parts(self, side: Side, loaded: str) -> str:
+        if loaded in self.low_parts:
+            return f"{loaded}, {self.low_parts[loaded]}"
+        high = self.writer.let(f"{side.value}s_high", f"high_part({loaded})")
+        return f"{high}, {loaded} - {high}"
 
     def _load_resident(self, columns: str) -> list[tuple[int, int, str]]:
         """All of the program's weights, as (first step, steps, variable)."""
@@ -361,6 +374,10 @@ class ProductKernel:
                 rows = operands[Side.ROW]
                 finite = f'tl.abs({rows}.to(tl.float32)) < float("inf")'
                 operands[Side.ROW] = self.writer.let("finite", f"tl.where({finite}, {rows}, 0.0)")
+            if self.schedule.triple:
+                parts = (self._two_parts(side, operands[side]) for side in self.sides)
+                self.writer.line(f"{acc} += triple_dot({', '.join(parts)})")
+                return
             left, right = (operands[side] for side in self.sides)
             precision = "tf32" if self.computation.tf32 else "ieee"
             stated = f', input_precision="{precision}"' * (

@@ -178,6 +178,11 @@ class Computation:
         return ancestry(result.value for result in self.results)
 
     @property
+    def is_strict(self) -> bool:
+        """Whether it multiplies in float32, which tensor cores cannot do in one pass."""
+        return self.anchor.output.dtype == "float32" and not self.tf32
+
+    @property
     def operands(self) -> list[Operand]:
         """Those of the tail and of the prologue."""
         prologue = getattr(self.anchor, "prologue", None)

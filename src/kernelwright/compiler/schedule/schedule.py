@@ -28,6 +28,7 @@ class Schedule:
     unpacked: bool = False  # a convolution reads its image in place, with masks for the padding
     direct: bool = False  # a depthwise convolution is computed tap by tap, without tensor cores
     parts: int = 1  # programs that share a tile's depth; the tail then runs in a pass of its own
+    triple: bool = False  # strict float32 as three TF32 products, of each factor's two parts
     overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
     def steps(self) -> list[str]:
@@ -81,6 +82,8 @@ def validate(schedule: Schedule, computation: Computation) -> None:
         raise IllegalSchedule(f"parts must be from 1 to {MOST_PARTS}")
     if schedule.parts > 1 and (schedule.direct or schedule.merge or schedule.resident > 1):
         raise IllegalSchedule("parts excludes direct, merge and resident")
+    if schedule.triple and (schedule.direct or not computation.is_strict):
+        raise IllegalSchedule("triple is a step of a product in strict float32")
     if not isinstance(anchor, Convolution):
         if schedule.merge or schedule.unpacked or schedule.direct:
             raise IllegalSchedule("merge, unpacked and direct are steps of a convolution")

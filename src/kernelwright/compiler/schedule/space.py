@@ -28,21 +28,25 @@ def _merges(computation: Computation) -> list[tuple[int, ...]]:
     return [(), *options, (*idle[1:], 2 * steps[-1])]
 
 
-def _uses_tensor_cores(computation: Computation) -> bool:
-    return computation.tf32 or computation.anchor.output.dtype != "float32"
+def _step_depth(computation: Computation) -> int:
+    """128 bytes, the widest swizzle of shared memory."""
+    return 128 // computation.anchor.output.torch_dtype.itemsize
 
 
-def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int]]:
-    """Tile sizes with their warps."""
-    if not _uses_tensor_cores(computation):
+def _most_accumulators(triple: bool) -> int:
+    return MOST_ACCUMULATORS // 2 if triple else MOST_ACCUMULATORS
+
+
+def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int, bool]]:
+    """Tile sizes with their warps, and whether they take three passes."""
+    triple = computation.is_strict
+    if triple:  # without tensor cores
         for positions, channels in itertools.product((32, 64, 128), (16, 32, 64, 128)):
-            yield (positions, channels, 16), 8 if positions * channels > 4096 else 4
-        return
-    depth = 32 if computation.tf32 else 64  # 128 bytes, the widest swizzle of shared memory
+            yield (positions, channels, 16), 8 if positions * channels > 4096 else 4, False
     for positions, channels in itertools.product((64, 128, 256), (16, 32, 64, 128, 256)):
         for warps in (4, 8):
-            if 16 <= positions * channels // (32 * warps) <= MOST_ACCUMULATORS:
-                yield (positions, channels, depth), warps
+            if 16 <= positions * channels // (32 * warps) <= _most_accumulators(triple):
+                yield (positions, channels, _step_depth(computation)), warps, triple
 
 
 def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Schedule]:
@@ -62,7 +66,7 @@ def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Sc
 def _short_points(computation: Computation) -> Iterator[Schedule]:
     """For a product too small to fill a card with large tiles: its time is that of one program."""
     anchor = computation.anchor
-    least = 32 if computation.tf32 else 64
+    least = _step_depth(computation)
     sides = (16, 32, 64, 128)
     shapes = itertools.product(sides, sides, (1, 2, 4, 8, 16), ((least, 4), (2 * least, 4)))
     for positions, channels, parts, (depth, stages) in shapes:
@@ -71,7 +75,7 @@ def _short_points(computation: Computation) -> Iterator[Schedule]:
             continue
         warps = 8 if positions * channels > 8192 else 4
         tile, swap = (positions, channels, depth), positions < 64 <= channels
-        schedule = Schedule(tile, warps, stages, swap, parts=parts)
+        schedule = Schedule(tile, warps, stages, swap, parts=parts, triple=computation.is_strict)
         yield from _ways_to_read(computation, schedule)
 
 
@@ -104,12 +108,11 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
         (False, True) if reduces else (False,),
         packs,
     )
-    for merge, (tile, warps), swap, resident, recompute, pack in choices:
+    for merge, (tile, warps, triple), swap, resident, recompute, pack in choices:
         stages = 2 if resident > 1 else 3
         schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
-        yield from _ways_to_read(computation, schedule)
-    if _uses_tensor_cores(computation):
-        yield from _short_points(computation)
+        yield from _ways_to_read(computation, replace(schedule, triple=triple))
+    yield from _short_points(computation)
 
 
 def later_passes(schedule: Schedule) -> Iterator[Schedule]:
@@ -155,7 +158,7 @@ def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedul
             MOST_DIRECT_ACCUMULATORS,
         )
     else:
-        changes, most = _product_changes(computation, schedule), MOST_ACCUMULATORS
+        changes, most = _product_changes(computation, schedule), _most_accumulators(schedule.triple)
     for change in changes:
         changed = replace(schedule, **change)  # type: ignore[arg-type]
         accumulators = math.prod(changed.tile[:2]) // (32 * max(changed.warps, 1))

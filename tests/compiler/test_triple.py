@@ -1,0 +1,69 @@
+"""Strict float32 as three products in TF32."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.base.target import Target
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.runtime.build import compile_kernel
+from kernelwright.search.candidates import Proposer
+from tests.support import TF32, region_of, run
+
+PACKS = ["", "pack_input", "pack_weight swap", "pack_input pack_weight resident(2)"]
+
+
+@pytest.fixture(autouse=True)
+def tensor_cores_truncate():
+    """The interpreter would multiply in float32, so that a missing part could not show."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot = InterpreterBuilder.create_dot
+
+    def truncating(builder, a, b, *rest):
+        a, b = (
+            TensorHandle((x.data.view("int32") & -0x2000).view("float32"), x.dtype) for x in (a, b)
+        )
+        return dot(builder, a, b, *rest)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", truncating):
+        yield
+
+
+def product(x, weight, steps):
+    region, inputs = region_of(F.linear, (x, weight))
+    return run(generate(region, Schedule.parse(f"tile(64,32,32) {steps}")), inputs)[0]
+
+
+@pytest.mark.parametrize("steps", PACKS)
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+def test_its_error_is_that_of_float32(steps, draw, device):
+    x, weight = draw(70, 500, device=device), draw(40, 500, device=device)
+    exact = F.linear(x.double(), weight.double())
+    error = (product(x, weight, f"triple {steps}") - exact).norm() / exact.norm()
+    assert error < 5e-7  # one pass in TF32 has 3e-4
+
+
+@pytest.mark.parametrize("steps", PACKS)
+def test_infinity_keeps_its_sign_and_the_largest_value_stays_finite(steps, device):
+    x, weight = torch.randn(4, 40, device=device), torch.rand(40, 40, device=device) - 0.5
+    x[:, 3] = torch.tensor([math.inf, -math.inf, math.nan, torch.finfo(torch.float32).min])
+    weight[0, 3] = 0
+    exact = F.linear(x.double(), weight.double()).float()
+    got = product(x, weight, f"triple {steps}")
+    torch.testing.assert_close(got, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+def test_it_is_the_first_choice_for_a_large_strict_product_and_illegal_elsewhere():
+    inputs = torch.empty(1024, 2048), torch.empty(2048, 2048)
+    strict, rounded = region_of(F.linear, inputs)[0], region_of(F.linear, inputs, TF32)[0]
+    first = Proposer(strict, Target.named("sm_90")).propose({}, None)
+    assert "triple" in first.name
+    assert "wgmma" in compile_kernel(first.program.kernels[-1], 90).asm["ptx"]
+    with pytest.raises(IllegalSchedule, match="strict float32"):
+        generate(rounded, Schedule.parse(first.name))
