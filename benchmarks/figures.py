@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import cold, judge_pool, judge_self, level2, pretrained, speed, whole
+from benchmarks import cold, judge_pool, judge_self, level2, pretrained, search, speed, whole
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "first-result": Benchmark(cold.first_result, cold.headline, cold.section),
     "depth": Benchmark(partial(cold.depth, "cuda"), cold.headline, cold.section),
     "depth-cpu": Benchmark(partial(cold.depth, "cpu"), cold.headline, cold.section),
+    "search": Benchmark(search.measure, search.headline, search.section),
 } | {
     name: Benchmark(figure.measure, speed.headline, family.section)
     for family in (whole, level2)

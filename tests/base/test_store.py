@@ -1,10 +1,11 @@
 import sqlite3
+from contextlib import closing
 
 import pytest
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home, write_atomically
-from kernelwright.base.store import Store, Trial
+from kernelwright.base.store import Example, Store, Trial
 
 
 def test_trials_outlive_the_store_and_stay_with_their_machine():
@@ -35,3 +36,13 @@ def test_no_file_is_replaced_unless_all_can_be_written(tmp_path):
     with pytest.raises(UnicodeError):
         write_atomically({tmp_path / "first": "new", tmp_path / "second": "\ud800"})
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"first": "old"}
+
+
+def test_a_store_of_format_1_keeps_its_trials_and_gains_examples():
+    store, trial = Store("here"), Trial("swap", "timed", 1.5)
+    store.add_trial("region", trial)
+    with closing(sqlite3.connect(store.path)) as connection:
+        connection.executescript("DROP TABLE examples; PRAGMA user_version = 1;")
+    Store("here").add_example("region", trial, {"depth": 3.0})
+    assert store.trials("region") == {"swap": trial}
+    assert store.examples(5) == [Example("region here", "swap", {"depth": 3.0}, 1.5)]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.generate import generate
-from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.schedule import Schedule, Step
 from tests.compiler.random_regions import random_schedule
 from tests.support import region_of
 
@@ -30,6 +30,7 @@ def test_a_schedule_survives_its_text(region):
         ("unroll(2)", "unknown step"),
         ("warps(-1)", "unknown step"),
         ("swap(1)", "number of arguments"),
+        ("-warps(4)", "number of arguments"),
         ("tile(64,48,32)", "power of two"),
         ("tile(64,64)", "three sides"),
         ("merge(2)", "one factor per"),
@@ -42,3 +43,12 @@ def test_a_schedule_survives_its_text(region):
 def test_an_illegal_schedule_is_refused_with_the_reason(region, text, reason):
     with pytest.raises(IllegalSchedule, match=reason):
         generate(region, Schedule.parse(text))
+
+
+def test_steps_lead_from_any_schedule_to_any_other_through_their_text(region):
+    rng = random.Random(1)
+    for _ in range(200):
+        first, second = (random_schedule(rng, region.computation.anchor) for _ in range(2))
+        steps = first.steps_to(second)
+        assert [Step.parse(str(step)) for step in steps] == steps
+        assert Schedule.parse(" ".join(map(str, [first, *rng.sample(steps, len(steps))]))) == second

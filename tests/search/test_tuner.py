@@ -20,7 +20,7 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerError, WorkerTimeout
 from kernelwright.measure.timer import NOT_CAPTURED
-from kernelwright.search import campaign, prospects
+from kernelwright.search import campaign, lab
 from kernelwright.search import tuner as tuning
 from kernelwright.search.baseline import PASS_MS
 from kernelwright.search.candidates import (
@@ -321,7 +321,7 @@ def proposals(region, monkeypatch):
             schedules.append(str(replace(first, **changes)))
         return ranked_for
 
-    for module in (prospects, tuning):
+    for module in (lab, tuning):
         monkeypatch.setattr(module, "Proposer", FewProposals)
     monkeypatch.setattr(tuning, "candidate_named", named)
     return limit

@@ -1,5 +1,6 @@
 """The one store: every measurement, in SQLite. Each write is a transaction of its own."""
 
+import json
 import sqlite3
 from contextlib import closing
 from dataclasses import astuple, dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks the examples
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS trials (
@@ -18,6 +19,9 @@ CREATE TABLE IF NOT EXISTS searches (
     region TEXT, machine TEXT, seconds REAL, finished INTEGER, PRIMARY KEY (region, machine));
 CREATE TABLE IF NOT EXISTS ceilings (
     machine TEXT, name TEXT, value REAL, PRIMARY KEY (machine, name));
+CREATE TABLE IF NOT EXISTS examples (
+    region TEXT, machine TEXT, candidate TEXT, ms REAL, features TEXT,
+    PRIMARY KEY (region, machine, candidate));
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -34,6 +38,16 @@ class Trial:
     detail: str = ""
 
 
+@dataclass(frozen=True)
+class Example:
+    """A trial as a cost model learns from it, without the region or the machine at hand."""
+
+    group: str  # only times within one can be compared
+    candidate: str
+    features: dict[str, float]
+    ms: float | None = None  # None if it could not run
+
+
 class Store:
     """What is known about one ``machine``: a key for the device and the software on it."""
 
@@ -43,7 +57,7 @@ class Store:
         [(found,)] = self._run("PRAGMA user_version")
         if found > FORMAT:
             raise BadInput(f"the store {self.path} is from a newer Kernelwright (format {found})")
-        if found == 0:
+        if found < FORMAT:
             self._run(_SCHEMA)
 
     def _run(self, statement: str, *values: object) -> list[Any]:
@@ -65,6 +79,16 @@ class Store:
     def add_trial(self, region: str, trial: Trial) -> None:
         statement = "REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?, ?)"
         self._run(statement, region, self.machine, *astuple(trial))
+
+    def add_example(self, region: str, trial: Trial, features: dict[str, float]) -> None:
+        values = region, self.machine, trial.candidate, trial.ms, json.dumps(features)
+        self._run("REPLACE INTO examples VALUES (?, ?, ?, ?, ?)", *values)
+
+    def examples(self, most: int) -> list[Example]:
+        """The latest, of all machines."""
+        columns = "region || ' ' || machine, candidate, features, ms"
+        rows = self._run(f"SELECT {columns} FROM examples ORDER BY rowid DESC LIMIT ?", most)
+        return [Example(group, name, json.loads(text), ms) for group, name, text, ms in rows]
 
     def search(self, region: str) -> tuple[float, bool]:
         """The seconds spent on a region in all runs, and whether nothing is left to try."""

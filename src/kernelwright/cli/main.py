@@ -8,7 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
-from kernelwright.cli import formats, tasks
+from kernelwright.cli import dataset, formats, tasks
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device, Tf32
@@ -163,6 +163,7 @@ def bench(
 for command in (check, formats.check_run, formats.check_solution, formats.solve):
     app.command()(command)
 app.add_typer(tasks.app, name="tasks")
+app.add_typer(dataset.app, name="dataset")
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ class CostModel:
         self.size = computation.anchor.output.torch_dtype.itemsize
         self._plans: dict[Schedule, tuple[dict[int, Cells], list[Pass]] | IllegalSchedule] = {}
 
-    def _planned(self, schedule: Schedule) -> tuple[dict[int, Cells], list[Pass]]:
+    def planned(self, schedule: Schedule) -> tuple[dict[int, Cells], list[Pass]]:
         shape = shape_of_passes(schedule)
         if shape not in self._plans:
             given = self.computation.behind_a_copy if schedule.parts > 1 else self.computation
@@ -47,7 +47,7 @@ class CostModel:
     def ms(self, schedule: Schedule) -> float:
         """Raises IllegalSchedule if the schedule does not fit the region or the card."""
         validate(schedule, self.computation)
-        cells, passes = self._planned(schedule)
+        cells, passes = self.planned(schedule)
         picoseconds = self._packing(schedule, cells)
         for step in passes:
             if not step.has_anchor:

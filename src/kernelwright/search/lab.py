@@ -1,5 +1,6 @@
 """The steps of a trial. Workers carry them out, and each result goes into the store at once."""
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.errors import tells_of_no_memory
+from kernelwright.base.errors import IllegalSchedule, tells_of_no_memory
 from kernelwright.base.files import digest, package_digest
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
@@ -18,6 +19,8 @@ from kernelwright.base.store import Outcome, Store, Trial
 from kernelwright.base.target import Target
 from kernelwright.base.version import VERSION
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.pattern import Pattern
+from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import (
     Worker,
     WorkerCrashed,
@@ -28,9 +31,19 @@ from kernelwright.judge.workers import (
 from kernelwright.measure.floor import Floor, floor
 from kernelwright.measure.timer import NOT_CAPTURED
 from kernelwright.search.baseline import anchor_alone, ms_around
-from kernelwright.search.candidates import ESTIMATE, Candidate, is_library, library_candidates
+from kernelwright.search.candidates import (
+    ESTIMATE,
+    Candidate,
+    Proposer,
+    is_library,
+    library_candidates,
+)
+from kernelwright.search.cost import CostModel
+from kernelwright.search.guided import GuidedProposer
+from kernelwright.search.models import MOST_EXAMPLES, Model, fitted
+from kernelwright.search.models.features import features_of
 from kernelwright.search.trials import describe_region
-from kernelwright.search.workshop import Workshop
+from kernelwright.search.workshop import Errand, Workshop
 
 # Seconds after which a step counts as hung.
 COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 300.0, 300.0
@@ -83,6 +96,7 @@ class Lab:
     force: bool = False  # only generated kernels may win
     most_bytes: float = math.inf  # that a winner may allocate
     device_time: bool = False  # on a card, trials are replayed from a CUDA graph
+    model: str | None = None  # that guides the search, in place of a walk by the analytic one
     out_of_memory: dict[str, str] = field(default_factory=dict)  # the message, by candidate
 
     def __post_init__(self) -> None:
@@ -105,6 +119,15 @@ class Lab:
 
     def libraries(self, region: Region) -> list[Candidate]:
         return library_candidates(region, estimated=self._replays)
+
+    @functools.cached_property
+    def _fitted(self) -> Model:
+        return fitted(self.model or "analytic", self.store.examples(MOST_EXAMPLES))
+
+    def proposer(self, region: Region) -> Proposer | GuidedProposer:
+        if self.model is None or isinstance(region, Pattern):
+            return Proposer(region, self.target)
+        return GuidedProposer(region, self.target, self._fitted, self._replays)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -138,10 +161,20 @@ class Lab:
             return 1.0
         return sum(ran.values()) / max(len(ran), 1)
 
+    def tried(self, region: Region, candidate: Candidate) -> Errand[Trial]:
+        """Compiled and then timed, outside of a campaign."""
+        shop = self.workshop
+        compiler = min(shop.compilers, key=lambda lane: len(lane.pending))
+        yield (flawed := compiler.submit(functools.partial(self.compile, region, candidate)))
+        if trial := flawed.result():
+            return trial
+        yield (timed := shop.runner.submit(functools.partial(self.time, region, candidate)))
+        return timed.result()
+
     def compile(self, region: Region, candidate: Candidate, worker: Worker) -> Trial | None:
         """The trial that ends here, if the candidate is not fit to run."""
         if trial := compile_trial(candidate, self.target, worker):
-            self.store.add_trial(region.key, trial)
+            self._store(region, trial)
         return trial
 
     def time(self, region: Region, candidate: Candidate, worker: Worker) -> Trial:
@@ -187,4 +220,13 @@ class Lab:
             self.out_of_memory[trial.candidate] = trial.detail
         else:
             self.out_of_memory.pop(trial.candidate, None)
-            self.store.add_trial(region.key, trial)
+            self._store(region, trial)
+
+    def _store(self, region: Region, trial: Trial) -> None:
+        self.store.add_trial(region.key, trial)
+        is_schedule = not (is_library(trial.candidate) or isinstance(region, Pattern))
+        if is_schedule and self.on_card and trial.outcome in ("timed", "pruned"):
+            with contextlib.suppress(IllegalSchedule):  # the estimate may not see how it fits
+                costs = CostModel(region.computation, self.target)
+                features = features_of(costs, Schedule.parse(trial.candidate), self._replays)
+                self.store.add_example(region.key, trial, features)

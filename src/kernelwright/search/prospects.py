@@ -8,6 +8,7 @@ from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import Floor
 from kernelwright.search.candidates import Candidate, Proposer, is_library
+from kernelwright.search.guided import GuidedProposer
 from kernelwright.search.lab import Lab
 from kernelwright.search.work import region_size
 
@@ -47,7 +48,7 @@ class Prospect:
         self.leader: str | None = None  # among the generated kernels
         self.contenders = 0  # generated kernels that could win
         self.has_proposals = lab.on_card
-        self._proposer: Proposer | None = None
+        self._proposer: Proposer | GuidedProposer | None = None
         for trial in lab.store.trials(region.key).values():
             self.add(trial)
         self.attempts = sum(not is_library(name) for name in self.trials)
@@ -78,7 +79,7 @@ class Prospect:
 
     def propose(self) -> Candidate | None:
         # Ranking the starting points takes up to half a second, so it waits until it is needed.
-        self._proposer = self._proposer or Proposer(self.region, self.lab.target)
+        self._proposer = self._proposer or self.lab.proposer(self.region)
         candidate = self._proposer.propose(self.trials, self.leader)
         self.has_proposals = candidate is not None
         return candidate

@@ -3,11 +3,10 @@
 import functools
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from dataclasses import dataclass, field
-from typing import Any
 
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
@@ -16,14 +15,12 @@ from kernelwright.search.campaign import Campaign
 from kernelwright.search.candidates import Candidate, Proposer, candidate_named, is_library
 from kernelwright.search.lab import VERIFY_TIMEOUT, Lab, announce, compile_trial, software
 from kernelwright.search.prospects import baseline_name
+from kernelwright.search.workshop import Errand
 
 __all__ = ["VERIFY_TIMEOUT", "Tuner", "compile_trial", "software"]
 
 MOST_VERIFICATIONS = 3  # per region
 VERIFICATION_SECONDS = 60.0  # for all regions that can do without a new kernel
-
-# It yields each task that it has to wait for.
-Settlement = Generator[Future[Any], None, Candidate | None]
 
 
 @dataclass
@@ -104,26 +101,10 @@ class Tuner(Lab):
             key: self._uses.get(key, 1) * (self.gain_ms(r) or 0) for key, r in distinct.items()
         }
         deadline = time.monotonic() + VERIFICATION_SECONDS
-        self._settle_all(
-            (key, self._settle(distinct[key], key in guessed, deadline))
-            for key in sorted(distinct, key=lambda key: -gains[key])
-        )
+        order = sorted(distinct, key=lambda key: -gains[key])
+        errands = (self._settle(distinct[key], key in guessed, deadline) for key in order)
+        self._winners.update(zip(order, self.workshop.interleaved(errands), strict=True))
         return {region: winner for region in given if (winner := self._winners[region.key])}
-
-    def _settle_all(self, settlements: Iterable[tuple[str, Settlement]]) -> None:
-        """Enough are under way to keep the compilers and the runner busy."""
-        waiting, most = deque(settlements), len(self.workshop.compilers) + 1
-        running: dict[Future[Any], tuple[str, Settlement]] = {}
-        while waiting or running:
-            if waiting and len(running) < most:
-                ready = [waiting.popleft()]
-            else:
-                ready = [running.pop(task) for task in wait(running, None, FIRST_COMPLETED).done]
-            for key, settlement in ready:
-                try:
-                    running[next(settlement)] = key, settlement
-                except StopIteration as end:
-                    self._winners[key] = end.value
 
     def _contenders(self, region: Region) -> list[Trial]:
         return self.ranked(region, library=False if self.force else None)
@@ -133,7 +114,7 @@ class Tuner(Lab):
         was_tried = baseline_name(self, region) in self.store.trials(region.key)
         return was_tried and bool(self.ranked(region, library=True))
 
-    def _settle(self, region: Region, guess: bool, deadline: float) -> Settlement:
+    def _settle(self, region: Region, guess: bool, deadline: float) -> Errand[Candidate | None]:
         if self.force or guess:
             deadline = math.inf
         elif not self._has_baseline(region):
@@ -155,19 +136,16 @@ class Tuner(Lab):
                 return candidate
         return None
 
-    def _time_favourite(self, region: Region) -> Generator[Future[Any], None, None]:
-        proposer, shop = None, self.workshop
+    def _time_favourite(self, region: Region) -> Errand[None]:
+        proposer = None
         for _ in range(MOST_VERIFICATIONS):
             if self.ranked(region, library=False):
                 return
             proposer = proposer or Proposer(region, self.target)
             if (candidate := proposer.propose(self.store.trials(region.key), None)) is None:
                 return
-            compiler = min(shop.compilers, key=lambda lane: len(lane.pending))
-            yield (flawed := compiler.submit(functools.partial(self.compile, region, candidate)))
-            if not flawed.result():
-                yield (timed := shop.runner.submit(functools.partial(self.time, region, candidate)))
-                announce(candidate, timed.result())
+            if (trial := (yield from self.tried(region, candidate))).outcome != "pruned":
+                announce(candidate, trial)
 
 
 def _trusted(trial: Trial) -> bool:

@@ -111,25 +111,35 @@ def shrunk(region: Region, settings: Settings) -> Region:
     return smaller
 
 
+class AbsentCard:
+    """Checks one region's schedules. Raises Unsupported if the interpreter cannot take it."""
+
+    def __init__(self, region: Region, target: Target, settings: Settings, shop: Workshop) -> None:
+        self.target, self.worker = target, shop.runner.worker
+        self.small = shrunk(region, settings)
+        self._described = describe_region(self.small, torch.device("cpu"), settings)
+
+    def flaw(self, candidate: Candidate) -> str | None:
+        """None if it compiles for the card, and is right in the interpreter."""
+        try:
+            given = {"program": asdict(candidate_named(self.small, candidate.name).program)}
+            if trial := compile_trial(candidate, self.target, self.worker):
+                return trial.detail
+            given["region"] = self._described
+            return self.worker.call("verify_program", VERIFY_TIMEOUT, **given)
+        except (IllegalSchedule, WorkerError) as error:
+            return str(error)
+
+
 def checked_kernels(region: Region, target: Target, settings: Settings, shop: Workshop) -> Checked:
-    """The best-looking kernels that compile for the card and are right in the interpreter."""
-    proposer, small = Proposer(region, target), shrunk(region, settings)
-    described = describe_region(small, torch.device("cpu"), settings)
-    flaw = "no schedule fits"
+    """The best-looking kernels that have no flaw."""
+    proposer, card = Proposer(region, target), AbsentCard(region, target, settings, shop)
+    flaw: str | None = "no schedule fits"
     for _ in range(MOST_ATTEMPTS):
         if not (candidate := proposer.propose({}, None)):
             break
-        try:
-            given = {"program": asdict(candidate_named(small, candidate.name).program)}
-            if trial := compile_trial(candidate, target, shop.runner.worker):
-                flaw = trial.detail
-                continue
-            worker = shop.runner.worker
-            flaw = worker.call("verify_program", VERIFY_TIMEOUT, region=described, **given)
-        except (IllegalSchedule, WorkerError) as error:
-            flaw = str(error)
-        if not flaw:
-            return Checked(candidate, small.inputs)
+        if not (flaw := card.flaw(candidate)):
+            return Checked(candidate, card.small.inputs)
     raise Unsupported(flaw)
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ CONTEXTS_SHARE = 0.125  # of the card's free memory, which further librarians ma
 TRIALS = "kernelwright.search.trials"
 INDUCTOR = "torch._inductor.compile_fx"
 Result = TypeVar("Result")
+Errand = Generator[Future[Any], None, Result]  # it yields each task that it has to wait for
 
 
 def usable_cores() -> int:
@@ -78,6 +80,22 @@ class Workshop:
         for index, lane in enumerate(self._librarians):
             if index or lane.pending:
                 lane.abandon()
+
+    def interleaved(self, errands: Iterable[Errand[Result]]) -> list[Result]:
+        """Their results. Enough are under way to keep the compilers and the runner busy."""
+        waiting, results = deque(enumerate(errands)), dict[int, Result]()
+        running: dict[Future[Any], tuple[int, Errand[Result]]] = {}
+        while waiting or running:
+            if waiting and len(running) <= len(self.compilers):
+                ready = [waiting.popleft()]
+            else:
+                ready = [running.pop(task) for task in wait(running, None, FIRST_COMPLETED).done]
+            for at, errand in ready:
+                try:
+                    running[next(errand)] = at, errand
+                except StopIteration as end:
+                    results[at] = end.value
+        return [results[at] for at in sorted(results)]
 
     def start(self, device: str) -> None:
         """Ahead of need, so that a search does not spend its budget on their imports."""

@@ -1,5 +1,6 @@
 """A schedule: the choices that turn a region into kernels, as a list of small named steps."""
 
+import functools
 import re
 from dataclasses import dataclass, fields, replace
 
@@ -31,35 +32,62 @@ class Schedule:
     triple: bool = False  # strict float32 as three TF32 products, of each factor's two parts
     overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
-    def steps(self) -> list[str]:
-        steps = []
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is True:
-                steps.append(field.name)
-            elif value != field.default or field.name in ("tile", "warps", "pipeline"):
-                numbers = value if isinstance(value, tuple) else (value,)
-                steps.append(f"{field.name}({','.join(map(str, numbers))})")
-        return steps
+    def steps(self) -> list["Step"]:
+        """Those that make it from the default one. The first three are always spelt out."""
+        own = [Step(name, getattr(self, name)) for name in _DEFAULTS]
+        return [*own[:3], *(step for step in own[3:] if step.value != _DEFAULTS[step.name])]
+
+    def steps_to(self, other: "Schedule") -> list["Step"]:
+        changed = (name for name in _DEFAULTS if getattr(self, name) != getattr(other, name))
+        return [Step(name, getattr(other, name)) for name in changed]
+
+    def after(self, step: "Step") -> "Schedule":
+        return replace(self, **{step.name: step.value})  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        return " ".join(self.steps())
+        return " ".join(map(str, self.steps()))
 
     @classmethod
     def parse(cls, text: str) -> "Schedule":
-        schedule = cls()
-        defaults = {field.name: field.default for field in fields(cls)}
-        for step in text.split():
-            match = re.fullmatch(r"(\w+)(?:\((\d{1,6}(?:,\d{1,6})*)\))?", step)
-            if not match or match[1] not in defaults:
-                raise IllegalSchedule(f"unknown step {step!r}")
-            numbers = tuple(map(int, match[2].split(","))) if match[2] else ()
-            kind: type = type(defaults[match[1]])
-            if len(numbers) not in {bool: (0,), int: (1,), tuple: (1, 2, 3)}[kind]:
-                raise IllegalSchedule(f"wrong number of arguments in {step!r}")
-            value = True if kind is bool else numbers[0] if kind is int else numbers
-            schedule = replace(schedule, **{match[1]: value})  # type: ignore[arg-type]
-        return schedule
+        """Steps apply from left to right, so a later one may undo an earlier one."""
+        return functools.reduce(cls.after, map(Step.parse, text.split()), cls())
+
+
+_DEFAULTS = {field.name: field.default for field in fields(Schedule)}
+STEP_NAMES = tuple(_DEFAULTS)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sets one field of a schedule: ``swap``, ``warps(8)``, or ``-swap`` to take one back."""
+
+    name: str
+    value: bool | int | tuple[int, ...]
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        if isinstance(self.value, bool):
+            return ()
+        return self.value if isinstance(self.value, tuple) else (self.value,)
+
+    def __str__(self) -> str:
+        if self.numbers:
+            return f"{self.name}({','.join(map(str, self.numbers))})"
+        return self.name if self.value else f"-{self.name}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Step":
+        match = re.fullmatch(r"(-?)(\w+)(?:\((\d{1,6}(?:,\d{1,6})*)\))?", text, re.ASCII)
+        if not match or match[2] not in _DEFAULTS:
+            raise IllegalSchedule(f"unknown step {text!r}")
+        is_undone, name, default = bool(match[1]), match[2], _DEFAULTS[match[2]]
+        numbers = tuple(map(int, match[3].split(","))) if match[3] else ()
+        kind: type = bool if is_undone else type(default)
+        if len(numbers) not in {bool: (0,), int: (1,), tuple: (1, 2, 3)}[kind]:
+            raise IllegalSchedule(f"wrong number of arguments in {text!r}")
+        if kind is bool:
+            return cls(name, default if is_undone else True)  # type: ignore[arg-type]
+        return cls(name, numbers[0] if kind is int else numbers)
 
 
 def _is_power_of_two(number: int, low: int, high: int) -> bool:

@@ -1,0 +1,100 @@
+"""Proposes what a cost model expects most of, once this region's own trials have corrected it."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.base.store import Example, Trial
+from kernelwright.base.target import Target
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
+from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
+from kernelwright.runtime.program import Kernel
+from kernelwright.search.candidates import Candidate, is_library
+from kernelwright.search.cost import CostModel
+from kernelwright.search.models import Model
+from kernelwright.search.models.features import FAILED, Array, features_of, schedule_numbers
+
+LEADERS = 3  # whose neighbours are considered
+MOST_STARTS = 256
+# The model's error as a Gaussian process, in log2 of time. These are assumptions.
+SPREAD, NOISE = 0.25, 0.02
+REACH = 4.0  # changed numbers of a schedule, over which errors stop being alike
+OPTIMISM = 1.5  # standard deviations by which a schedule must be able to beat the fastest
+
+
+def _alike(some: Array, others: Array) -> Array:
+    distances = np.minimum(np.abs(some[:, None] - others), 1.5).sum(-1)
+    return SPREAD**2 * np.exp(-distances / REACH)
+
+
+class GuidedProposer:
+    def __init__(self, region: Region, target: Target, model: Model, replayed: bool) -> None:
+        self.region, self.model, self.replayed = region, model, replayed
+        self._costs = CostModel(region.computation, target)
+        self._overlap = target.capability >= OVERLAPS_FROM
+        self._expected: dict[Schedule, float] = {}  # by the model alone
+        self._points: dict[Schedule, list[float]] = {}
+        self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
+        self._expanded: set[Schedule] = set()
+        self._seen: set[tuple[Kernel, ...]] = set()
+        self._consider(starting_points(region.computation))
+        best = sorted(self._expected, key=self._expected.__getitem__)[:MOST_STARTS]
+        self._expected = {schedule: self._expected[schedule] for schedule in best}
+        self._consider(later for schedule in best[:16] for later in later_passes(schedule))
+
+    def _consider(self, schedules: Iterable[Schedule]) -> None:
+        examples = {}
+        for schedule in (replace(each, overlap=self._overlap) for each in schedules):
+            if schedule not in self._expected:
+                with contextlib.suppress(IllegalSchedule):
+                    features = features_of(self._costs, schedule, self.replayed)
+                    examples[schedule] = Example("", str(schedule), features)
+        corrections = self.model.corrections([*examples.values()]) if examples else ()
+        for (schedule, example), correction in zip(examples.items(), corrections, strict=True):
+            self._expected[schedule] = example.features["estimate"] + correction
+            self._points[schedule] = schedule_numbers(schedule)
+
+    def _promising(self, times: Mapping[Schedule, float | None]) -> list[Schedule]:
+        """The most promising first. One that is under way counts as running as expected."""
+        waiting = [s for s in self._expected if s not in times and s not in self._asked]
+        timed = {s: np.log2(ms) for s, ms in times.items() if ms and s in self._expected}
+        errors = {s: time - self._expected[s] for s, time in timed.items()}
+        offset = float(np.mean([*errors.values()])) if errors else 0.0
+        failed = [s for s in times if s not in timed and s in self._expected]
+        known = {s: 0.0 for s, is_real in self._asked.items() if is_real and s not in times}
+        known |= dict.fromkeys(failed, FAILED / 4) | {s: e - offset for s, e in errors.items()}
+        hopes = np.array([self._expected[s] + offset for s in waiting])
+        if known and waiting:
+            old, new = (np.array([self._points[s] for s in each]) for each in (known, waiting))
+            across = _alike(new, old)
+            weights = np.linalg.solve(_alike(old, old) + NOISE**2 * np.eye(len(old)), across.T).T
+            doubts = np.sqrt(np.maximum(SPREAD**2 - (weights * across).sum(1), 0))
+            hopes += weights @ np.array([*known.values()]) - OPTIMISM * doubts
+        fastest = min(timed.values(), default=np.inf)
+        return [waiting[at] for at in np.argsort(hopes, kind="stable") if hopes[at] < fastest]
+
+    def propose(self, trials: Mapping[str, Trial], leader: str | None) -> Candidate | None:
+        """None if nothing is left that could beat the ``leader``."""
+        times = {Schedule.parse(name): t.ms for name, t in trials.items() if not is_library(name)}
+        self._consider(times)
+        ranked = sorted((s for s in times if times[s]), key=lambda s: times[s] or 0.0)
+        # Faster ones need too much memory, so they set no bar.
+        ranked = ranked[ranked.index(Schedule.parse(leader)) :] if leader else []
+        times = {s: ms if s in ranked else None for s, ms in times.items()}
+        for schedule in (s for s in ranked[:LEADERS] if s not in self._expanded):
+            self._expanded.add(schedule)
+            self._consider(neighbours(self.region.computation, schedule))
+        for schedule in self._promising(times):
+            self._asked[schedule] = False
+            with contextlib.suppress(IllegalSchedule):
+                program = generate(self.region, schedule)
+                if program.kernels not in self._seen:  # a step may change nothing in this region
+                    self._seen.add(program.kernels)
+                    self._asked[schedule] = True
+                    return Candidate(str(schedule), program)
+        return None
