@@ -51,13 +51,14 @@ def kernelbench_problems(level: str, request: Request) -> list[Path]:
 @dataclass(frozen=True)
 class Figure:
     description: str
-    target: float
+    target: float | None
     folder: str  # of its rows, which figures may share
     problems: Callable[[Request], list[Path]]
     options: Options
     uncounted: tuple[str, ...] = ()  # numbers of the problems that are checked, but in no mean
     recurrent: tuple[str, ...] = ()  # numbers of those that a second mean leaves out
     cores_per_job: float = CORES_PER_JOB
+    tf32: bool | None = True  # None keeps PyTorch's flags, under which matrix products are strict
 
     def measure(self, request: Request) -> Result:
         device = torch.device(request.device)
@@ -80,7 +81,9 @@ class Figure:
         earlier = _earlier_rows(request, problems)
         chosen = [path for path in problems if request.includes(path.stem)]
         jobs, options = request.jobs or quiet_jobs, replace(self.options, budget=request.budget)
-        bench = Bench(home() / "bench" / self.folder, device, options, True, min(jobs, quiet_jobs))
+        bench = Bench(
+            home() / "bench" / self.folder, device, options, self.tf32, min(jobs, quiet_jobs)
+        )
         searched: list[Row] = []
         if jobs > quiet_jobs:
             search = replace(bench, out=bench.out.with_name(f"{self.folder}-search"), jobs=jobs)
@@ -103,7 +106,11 @@ class Figure:
             for row in rows
         ]
         counted = [row for row in kept if row["counted"]]
-        mean, more = statistics.geometric_mean, {}
+        mean, more = statistics.geometric_mean, dict[str, object]()
+        if not self.tf32:
+            more["larger_error"] = [
+                r["problem"] for r in counted if (r["error_over_eager"] or 0) > 1
+            ]
         if self.recurrent:
             others = [row for row in counted if number_of(row) not in self.recurrent]
             more["without_recurrent"] = mean(row["speedup"] for row in others)
@@ -152,15 +159,16 @@ def _needs_more_than_eager(row: Row) -> bool:
 def headline(result: Result) -> str:
     lacking = len(result.get("missing_peers", ()))
     caution = f"; a peer is missing in {lacking} of {len(result['rows'])} rows" if lacking else ""
-    return f"{result['value']:.3f}x (target {result['target']}x){caution}"
+    target = f" (target {result['target']}x)" if result["target"] else ""
+    return f"{result['value']:.3f}x{target}{caution}"
 
 
 def figure_cells(result: Result) -> dict[str, object]:
-    digits = 3 if 0 < result["target"] - result["value"] < 0.01 else 2  # a miss must show
+    digits = 3 if 0 < (result["target"] or 0) - result["value"] < 0.01 else 2  # a miss must show
     return {
         "Benchmark": f"`{result['name']}`",
         "Over the best peer": f"**{result['value']:.{digits}f}x**",
-        "Target": f"{result['target']}x",
+        "Target": f"{result['target']}x" if result["target"] else "-",
         "Over eager": f"{result['over_eager']:.2f}x",
         "Correct": f"{result['correct']} of {len(result['rows'])}",
         "Slowest row": f"{result['slowest']:.2f}x",
@@ -186,6 +194,7 @@ def problem_cells(row: Row) -> dict[str, object]:
         "Best peer, ms": f"{ms[row['best_peer']]:.3f} ({row['best_peer']})",
         "Ours, ms": f"{ms[OURS]:.3f}",
         "Floor, ms": f"{row['floor_ms']:.3f}" if row["floor_ms"] else "-",
+        "Ours over the floor": f"{ms[OURS] / row['floor_ms']:.1f}" if row["floor_ms"] else "-",
         "Speedup": f"{row['speedup']:.2f}x",
         "Peak memory over eager's": f"{peaks[OURS] / peaks[EAGER]:.2f}" if peaks[EAGER] else "-",
         "Runs": row["plan"],

@@ -60,7 +60,7 @@ def section(results: list[Result]) -> list[str]:
 FIGURES = {
     "level3": speed.Figure(
         "All of KernelBench level 3",
-        1.3,
+        1.5,
         "level3",
         partial(speed.kernelbench_problems, "level3"),
         Options(every_peer=True),

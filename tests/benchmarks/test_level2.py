@@ -22,6 +22,13 @@ def test_constant_outputs_are_checked_but_not_counted():
     assert (result["correct"], result["too_slow"], result["more_memory"]) == (3, ["9_b"], ["9_b"])
 
 
+def test_strict_float32_names_the_rows_that_are_less_exact_than_eager():
+    rows = [
+        row(name, 2) | {"error_over_eager": ratio} for name, ratio in (("1_a", 1), ("2_b", 1.1))
+    ]
+    assert FIGURES["level2-fp32"].result(rows)["larger_error"] == ["2_b"]
+
+
 def test_no_row_can_be_dropped():
     failed = {"problem": "2_b", "status": "failed", "summary": "out of memory"}
     with pytest.raises(KernelwrightError, match="2_b: out of memory"):

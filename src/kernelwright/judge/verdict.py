@@ -26,7 +26,7 @@ class ShapeResult:
     """The findings for one set of input shapes."""
 
     inputs: str  # such as "float32[256, 768]"
-    # Per probe: passed, rms_error, worst_error, rms_allowed, worst_allowed and scale.
+    # Per probe: passed, and a comparison's errors.
     probes: dict[str, dict[str, Any]] = field(default_factory=dict)
     too_constant: bool = False
     space: str = "ample"  # on the card: also "tight" or "short"

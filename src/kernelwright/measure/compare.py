@@ -27,11 +27,12 @@ class Comparison:
     worst_allowed: float = 0.0
     scale: float = 0.0  # the RMS of the exact values
     index: list[int] | None = None  # of the element that the failure names
+    reference_rms_error: float = 0.0
 
     @property
     def errors(self) -> dict[str, float]:
         names = ("rms_error", "worst_error", "rms_allowed", "worst_allowed", "scale")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "reference_rms_error")}
 
 
 def tightest(comparisons: Iterable[Comparison]) -> Comparison:
@@ -164,7 +165,8 @@ def _compare_floats(
     elif not rms <= rms_allowed:
         failure = f"RMS error {rms:.3g} is over {rms_allowed:.3g}; the worst is {worst_at}"
     named = worst_index if failure else None
-    return Comparison(failure, rms, worst[0], rms_allowed, worst_allowed, scale, named), worst[2]
+    figures = rms, worst[0], rms_allowed, worst_allowed, scale
+    return Comparison(failure, *figures, named, reference_rms), worst[2]
 
 
 def _compare_discrete(

@@ -5,7 +5,7 @@ import os
 import queue
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -157,10 +157,18 @@ class Bench:
             "problem": path.stem,
             "status": "done",
             **{name: report[name] for name in (*kept, "best_peer", "peak_bytes", "rejected")},
+            **{name: report[name] for name in ("rewrites", "speedup_parts")},
+            "error_over_eager": _error_over_eager(report["errors"].values()),
             "ms": {name: estimate["median"] for name, estimate in report["times_ms"].items()},
             "floor_ms": report["floor"] and report["floor"]["ms"],
             "seconds": time.monotonic() - began,
         }
+
+
+def _error_over_eager(probes: Iterable[Row]) -> float | None:
+    """The largest ratio of the RMS errors."""
+    pairs = ((probe["rms_error"], probe["reference_rms_error"]) for probe in probes)
+    return max((ours / eager for ours, eager in pairs if eager), default=None)
 
 
 @cache
