@@ -45,7 +45,9 @@ def random_candidates(region: Region, lab: Lab, rng: random.Random) -> Iterator[
         with contextlib.suppress(IllegalSchedule):
             for _ in range(rng.randint(0, LONGEST_WALK)):
                 costs.ms(schedule)
-                schedule = rng.choice([*neighbours(region.computation, schedule)] or [schedule])
+                schedule = rng.choice(
+                    [*neighbours(region.computation, schedule, lab.target)] or [schedule]
+                )
             costs.ms(schedule)  # refuses what is too large for the card, as it does for ours
             if (program := generate(region, schedule)).kernels not in seen:
                 seen.add(program.kernels)

@@ -63,9 +63,18 @@ def _warm_up(function: Any, kernel: Kernel) -> Any:
     for neighbour in list(function.__globals__.values()):
         if isinstance(neighbour, type(function)):
             neighbour.starting_line_number = 1
-    # Kernels do not specialise on their integers, so any value gives the same code.
-    given = [2 if dtype == INTEGER else getattr(torch, dtype) for dtype in kernel.dtypes]
-    return function.warmup(*given, grid=(1,), **kernel.options)
+    return function.warmup(*map(_stand_in, kernel.dtypes), grid=(1,), **kernel.options)
+
+
+def _stand_in(kind: str) -> Any:
+    """Kernels specialise neither on their integers nor on the sizes behind a descriptor."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    name, *sizes = kind.split()
+    if not (block := [*map(int, sizes)]):
+        return 2 if name == INTEGER else getattr(torch, name)
+    tensor = torch.empty(block, dtype=getattr(torch, name), device="cpu")
+    return TensorDescriptor.from_tensor(tensor, block)
 
 
 def preload(function: Any, kernel: Kernel) -> None:

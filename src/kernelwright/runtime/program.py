@@ -16,11 +16,16 @@ INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run tim
 OVERLAP, COOPERATIVE = "launch_pdl", "launch_cooperative_grid"  # Triton's flags of a launch
 
 
+def boxes_of(dtype: str, block: Iterable[int]) -> str:
+    """Among a kernel's dtypes: a descriptor for the tensor memory accelerator."""
+    return " ".join([dtype, *map(str, block)])
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
     source: str
-    dtypes: tuple[str, ...]  # of its arguments: what each points to, or INTEGER
+    dtypes: tuple[str, ...]  # of its arguments: what each points to, boxes_of that, or INTEGER
     warps: int
     stages: int
     seldom_runs: bool = False  # it mostly returns at once, so its speed does not matter

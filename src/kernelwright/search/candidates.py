@@ -135,7 +135,7 @@ class Proposer:
     def _neighbours(self, leader: str) -> Iterator[Schedule]:
         schedule = Schedule.parse(leader)
         limit = WORST_ESTIMATE * self._costs.ms(schedule)
-        ranked = self._ranked(neighbours(self.region.computation, schedule))
+        ranked = self._ranked(neighbours(self.region.computation, schedule, self.target))
         return (neighbour for ms, neighbour in ranked if ms <= limit)
 
     def _first_new(self, schedules: Iterator[Schedule]) -> Candidate | None:

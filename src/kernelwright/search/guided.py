@@ -88,7 +88,7 @@ class GuidedProposer:
         times = {s: ms if s in ranked else None for s, ms in times.items()}
         for schedule in (s for s in ranked[:LEADERS] if s not in self._expanded):
             self._expanded.add(schedule)
-            self._consider(neighbours(self.region.computation, schedule))
+            self._consider(neighbours(self.region.computation, schedule, self._costs.target))
         for schedule in self._promising(times):
             self._asked[schedule] = False
             with contextlib.suppress(IllegalSchedule):

@@ -37,6 +37,8 @@ PURPOSES = {
     "direct": "computes a depthwise convolution tap by tap",
     "parts": "sets how many programs share a tile's depth",
     "triple": "multiplies strict float32 as three TF32 products on tensor cores",
+    "tma": "has the tensor memory accelerator load whole tiles, without pointers or masks",
+    "persistent": "sets how many programs take all tiles in turn, loading ahead during a tail",
     "overlap": "lets each kernel start as the one before it ends",
 }
 STARTS = 2  # from which moves are made where nothing is timed
@@ -76,7 +78,7 @@ def untimed_moves(region: Region, target: Target) -> Iterator[Move]:
     proposer = Proposer(region, target)
     for start in filter(None, (proposer.propose({}, None) for _ in range(STARTS))):
         before = Schedule.parse(start.name)
-        for after in dict.fromkeys(neighbours(region.computation, before)):
+        for after in dict.fromkeys(neighbours(region.computation, before, target)):
             if len(steps := before.steps_to(after)) == 1:
                 with contextlib.suppress(IllegalSchedule):
                     CostModel(region.computation, target).ms(after)

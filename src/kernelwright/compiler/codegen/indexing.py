@@ -163,7 +163,7 @@ class Indexer:
         weights = {digit: digit.grain // grain for digit in digits if digit.grain >= grain}
         return self.writer.let(name, total([*self._linear(weights), -self._shift(axis)]))
 
-    def _weights(self, terms: Iterable[Term]) -> tuple[dict[Digit, int], int, list[Term]]:
+    def weights(self, terms: Iterable[Term]) -> tuple[dict[Digit, int], int, list[Term]]:
         """An offset as a weight per digit and a constant, and the terms that have no such form."""
         weights: dict[Digit, int] = {}
         constant, irregular = 0, []
@@ -183,7 +183,7 @@ class Indexer:
         return self.clamp and not term.wraps and self._covered(term.axis) > term.grain * term.count
 
     def offset(self, terms: Iterable[Term]) -> str:
-        weights, constant, irregular = self._weights(terms)
+        weights, constant, irregular = self.weights(terms)
         summands = self._linear(weights)
         for term in irregular:
             position = self.position(term.axis, term.grain)
@@ -195,7 +195,7 @@ class Indexer:
         return total([*summands, constant])
 
     def access(self, terms: Iterable[Term], spans: Sequence[Span], widest: int) -> Access:
-        weights, constant, irregular = self._weights(terms)
+        weights, constant, irregular = self.weights(terms)
         dims = [dim for dim in self.dims_of(spans) if dim.block > 1]
         strides = {dim: weights.get(dim.digits[-1], math.inf) for dim in dims}
         # In another layout than the tile's, each thread would touch a line of its own.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
-from kernelwright.compiler.codegen.writer import Buffer, Launch
+from kernelwright.compiler.codegen.writer import Buffer, Descriptor, Launch
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.runtime.program import INTEGER
 
@@ -40,6 +40,18 @@ def accept_output(buffer: Buffer, device_of: str, first_size: str | None) -> lis
     ]
 
 
+def _descriptor(given: Descriptor) -> str:
+    lists = (str(list(numbers)) for numbers in (given.shape, given.strides, given.block))
+    return f"TensorDescriptor({given.buffer.name}, {', '.join(lists)})"
+
+
+def _aligned(buffer: Buffer) -> list[str]:
+    """A view may start anywhere, and a descriptor may not."""
+    name, spec = buffer.name, buffer.spec
+    copy = f"{name}.new_empty_strided({spec.shape}, {spec.strides}).copy_({name})"
+    return [f"if {name}.data_ptr() % 16:", f"    {name} = {copy}"]
+
+
 def launch_lines(
     launches: Sequence[Launch],
     inputs: Sequence[Buffer],
@@ -51,13 +63,17 @@ def launch_lines(
     ``first_sizes`` has the first dimension of those whose size is known only at run time.
     """
     lines, existing = [], set(inputs)
+    if boxed := dict.fromkeys(each.buffer for launch in launches for each in launch.descriptors):
+        lines.append("from triton.tools.tensor_descriptor import TensorDescriptor")
+        lines += [line for buffer in boxed if buffer in existing for line in _aligned(buffer)]
     for index, launch in enumerate(launches):
         for buffer in (buffer for buffer in launch.buffers if buffer not in existing):
             lines.append(_allocation(buffer, inputs[0].name, first_sizes.get(buffer)))
             existing.add(buffer)
         kernel = launch.kernel
         given = [
-            *(buffer.name for buffer in launch.buffers),
+            *(buffer.name for buffer in launch.pointers),
+            *map(_descriptor, launch.descriptors),
             *[LENGTH] * (INTEGER in kernel.dtypes),
         ]
         lines.append(

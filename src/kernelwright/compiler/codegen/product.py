@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.boxes import LONGEST_EDGE, Box, Edge, box_of
 from kernelwright.compiler.codegen.copies import by_phase
 from kernelwright.compiler.codegen.factors import Factor, Factors
 from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
@@ -104,12 +105,28 @@ class ProductKernel:
         self.masked_axes = packing.masked if packing else ()
         # Lanes past the end load nothing. Many reads of one address take several times as long.
         self.live: dict[Side, str] = {}
+        self.boxes: dict[Side, Box] = {}
         self.low_parts: dict[str, str] = {}  # by the variable of a high part that was loaded
         self.first_taps: dict[int, str] = {}
         self.corners: dict[int, str] = {}  # per axis of the image, where each row's run begins
 
     def write(self, summary: str, exact: bool = False) -> Launch:
         """The ``exact`` form skips gaps, and only acts if the image holds NaN or infinity."""
+        writer, schedule = self.writer, self.schedule
+        if writer.lengths and (schedule.tma or schedule.persistent):
+            raise IllegalSchedule("tma and persistent need fixed sizes")
+        if schedule.persistent and not exact:
+            if schedule.persistent >= self.tile.programs:
+                raise IllegalSchedule("there are too few tiles for so many persistent programs")
+            with writer.standing_in(self.tile.programs, schedule.persistent):
+                self._write_tiles(exact)
+            programs: Count = schedule.persistent
+        else:
+            programs = self._write_tiles(exact)
+        return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
+
+    def _write_tiles(self, exact: bool) -> Count:
+        """Returns how many programs they need."""
         writer, schedule = self.writer, self.schedule
         rows = [dim for dim in self.tile.dims if dim.side == Side.ROW]
         row_tiles = math.prod(dim.tiles for dim in rows)
@@ -123,7 +140,7 @@ class ProductKernel:
         live_tiles = tile_count(writer, self.tile, rows)
         row_program, programs = self._split_program(blocks(live_tiles, repeats))
         origin = self._write_depth()
-        columns = self._starts(Side.COLUMN)
+        columns = self._starts(Side.COLUMN, exact)
 
         with ExitStack() as loop:
             weights = self._load_resident(columns) if schedule.resident > 1 and not exact else []
@@ -135,7 +152,9 @@ class ProductKernel:
                     row_program = f"tl.minimum({row_program}, {total([live_tiles, -1])})"
             row_program = writer.let("row_tile", row_program)
             self.numbers |= tile_numbers(writer, self.tile, self.axes, row_program, rows)
-            starts = {Side.ROW: self._starts(Side.ROW, origin), Side.COLUMN: columns}
+            starts = {Side.ROW: self._starts(Side.ROW, exact, origin), Side.COLUMN: columns}
+            if schedule.tma and not (exact or self.boxes):
+                raise IllegalSchedule("neither factor's tile is an aligned box")
             shape = as_tuple(self.tile.block(side) for side in self.sides)
             acc = writer.variable("acc", f"tl.zeros({shape}, tl.float32)")
             self._write_product(acc, starts, weights, exact)
@@ -154,8 +173,7 @@ class ProductKernel:
                     f"{writer.pointer(place.buffer)} += {self._part()} * {place.part_stride}"
                 )
             Tail(self.step, self.memory, indexer, order).write({self.computation.anchor: product})
-        programs = multiple(programs, schedule.parts)
-        return writer.finish(summary, programs, schedule.warps, 1 if exact else schedule.pipeline)
+        return multiple(programs, schedule.parts)
 
     def _part(self) -> str:
         return self.writer.let("part", digit_of(self.writer.program_id(), 1, self.schedule.parts))
@@ -220,9 +238,54 @@ class ProductKernel:
         self.depth = writer.let("depth", " * ".join([*varying, str(fixed * self.factors.run)]))
         return total(origin)
 
-    def _starts(self, side: Side, origin: str = "0") -> str:
-        """A pointer per row or column of the tile, to the start of its run along the depth."""
+    @property
+    def _deepest(self) -> int:
+        return self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
+
+    def _box(self, side: Side) -> Box | None:
+        anchor, factor, run = self.computation.anchor, self.factor[side], self.factors.run
+        slides, depth = {}, self._deepest
+        if (size := step_size(self.schedule, depth)) > LONGEST_EDGE:
+            return None
+        if side == Side.ROW and isinstance(anchor, Convolution):
+            if self.prologue or run % size:  # a step must stay within one tap
+                return None
+            sizes = anchor.image.shape[2:] if self.in_place else factor.buffer.spec.shape[1:]
+            strides, depth = self.factors.tap_strides, run
+            slides = {a: Edge(sizes[a - 2], strides[a], axis=a) for a in self.cells}
+        numbers = dict.fromkeys(self.tile.dims, "0") | self.numbers
+        indexer = Indexer(self.writer, self.tile, self.axes, numbers, {}, clamp=True)
+        return box_of(factor, indexer, self.lane_order[side], slides, depth)
+
+    def _load_box(self, side: Side, first: str, size: int) -> str:
+        writer, box, taps = self.writer, self.boxes[side], {}
+        if side == Side.ROW and self.cells:
+            tap, first = digit_of(first, self.factors.run, None), digit_of(first, 1, box.depth)
+            for axis, cell in reversed(self.cells.items()):
+                count: Count = (
+                    int(self.taps[axis]) if self.taps[axis].isdigit() else self.taps[axis]
+                )
+                step, lowest = times(digit_of(tap, 1, count), cell.step), cell.lowest
+                taps[axis] = total([self.first_taps[axis], step, 0 if self.in_place else -lowest])
+                tap = digit_of(tap, count, None)
+        turned = ".T" * (side != self.sides[0])
+        load = box.load(writer, first, size, taps) + turned
+        if not box.factor.to_low_part:
+            return writer.let(f"{side.value}s", self._rounded(box.factor, load))
+        high = writer.let(f"{side.value}s_high", load)
+        low = box.load(writer, first, size, taps, low=True) + turned
+        self.low_parts[high] = writer.let(f"{side.value}s_low", low)
+        return high
+
+    def _starts(self, side: Side, exact: bool, origin: str = "0") -> str:
+        """A pointer per row or column of the tile, to the start of its run along the depth.
+
+        A box needs none.
+        """
         writer, factor = self.writer, self.factor[side]
+        if self.schedule.tma and not exact and (box := self._box(side)):
+            self.boxes[side] = box
+            return ""
         lane, lanes = side_lanes(writer, side.value, self.lane_order[side])
         # A prologue reads its operands wherever a lane points.
         masks, prefix = not (side == Side.ROW and self.prologue), f"{side.value}_"
@@ -295,6 +358,8 @@ class ProductKernel:
 
     def _load(self, side: Side, starts: str, first: str, size: int) -> str:
         """``size`` steps of the depth from ``first``, oriented for the factor's place."""
+        if side in self.boxes:
+            return self._load_box(side, first, size)
         writer, factor, digits = self.writer, self.factor[side], self._image_digits()
         k = writer.let("k", total([first, writer.arange(size)]))
         aligned = not (first.isdigit() and int(first) % size)
@@ -389,8 +454,7 @@ class ProductKernel:
             rows = self._load(Side.ROW, starts[Side.ROW], str(first), size)
             multiply({Side.ROW: rows, Side.COLUMN: columns})
         if not weights:
-            deepest = self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
-            size = step_size(self.schedule, deepest)
+            size = step_size(self.schedule, self._deepest)
             with self.writer.block(f"for k0 in range({self._depth_range(size)}, {size}):"):
                 multiply({side: self._load(side, starts[side], "k0", size) for side in self.sides})
 

@@ -10,7 +10,7 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.lengths import LENGTH, Lengths
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES
-from kernelwright.runtime.program import INTEGER, OVERLAP, Kernel, device_function_names
+from kernelwright.runtime.program import INTEGER, OVERLAP, Kernel, boxes_of, device_function_names
 
 # Masked lanes run a little past a tensor's end, so 64-bit offsets start short of 2**31.
 LARGEST_32_BIT_REACH = 2**31 - 2**24
@@ -29,10 +29,25 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A buffer as the tensor memory accelerator sees it, with the ``block`` that a load takes."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Kernel
     programs: Count
-    buffers: tuple[Buffer, ...]
+    pointers: tuple[Buffer, ...]
+    descriptors: tuple[Descriptor, ...] = ()  # the arguments after those
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys([*self.pointers, *(each.buffer for each in self.descriptors)]))
 
 
 class Writer:
@@ -54,6 +69,7 @@ class Writer:
         self._depth = 1
         self._known: dict[str, str] = {}
         self._pointers: dict[Buffer, str] = {}
+        self._descriptors: dict[Descriptor, str] = {}
 
     def line(self, text: str = "") -> None:
         self._lines.append("    " * self._depth + text if text else "")
@@ -91,8 +107,27 @@ class Writer:
             self._pointers[buffer] = self.names.fresh(f"{buffer.name}_ptr")
         return self._pointers[buffer]
 
+    def descriptor(self, descriptor: Descriptor) -> str:
+        if descriptor not in self._descriptors:
+            self._descriptors[descriptor] = self.names.fresh(f"{descriptor.buffer.name}_boxes")
+        return self._descriptors[descriptor]
+
+    @property
+    def _own_number(self) -> str:
+        return "tl.program_id(0)" + ".to(tl.int64)" * self.wide
+
     def program_id(self) -> str:
-        return self.let("program", "tl.program_id(0)" + ".to(tl.int64)" * self.wide)
+        return self.let("program", self._own_number)
+
+    @contextmanager
+    def standing_in(self, programs: int, launched: int) -> Iterator[None]:
+        """Within this, each of the ``launched`` programs does the work of several in turn."""
+        name = self.names.fresh("program")
+        # Flattened with the loop inside, the next turn's loads are under way as this one ends.
+        steps = f"{self._own_number}, {programs}, {launched}, flatten=True"
+        with self.block(f"for {name} in tl.range({steps}):"):
+            self._known[self._own_number] = name
+            yield
 
     def arange(self, size: int) -> str:
         return f"tl.arange(0, {size})" + ".to(tl.int64)" * self.wide
@@ -105,6 +140,8 @@ class Writer:
         docstring = "\n    ".join(textwrap.wrap(f'"""{summary}"""', 92))
         decorator, parameters, lines = "@triton.jit", list(self._pointers.values()), self._lines
         dtypes = tuple(buffer.spec.dtype for buffer in self._pointers)
+        parameters += self._descriptors.values()
+        dtypes += tuple(boxes_of(d.buffer.spec.dtype, d.block) for d in self._descriptors)
         if self.lengths and any(re.search(rf"\b{LENGTH}\b", line) for line in lines):
             decorator += f'(do_not_specialize=["{LENGTH}"])'
             parameters, dtypes = [*parameters, LENGTH], (*dtypes, INTEGER)
@@ -116,7 +153,7 @@ class Writer:
         header = f"{decorator}\ndef {self.name}({', '.join(parameters)}):"
         source = "\n".join([header, f"    {docstring}", *lines]) + "\n"
         kernel = Kernel(self.name, source, dtypes, warps, stages, flags=(OVERLAP,) * self.overlaps)
-        return Launch(kernel, programs, (*self._pointers,))
+        return Launch(kernel, programs, (*self._pointers,), (*self._descriptors,))
 
 
 def reach_in_bytes(spec: TensorSpec) -> int:

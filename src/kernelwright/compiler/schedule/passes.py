@@ -71,6 +71,7 @@ def shape_of_passes(schedule: Schedule) -> Schedule:
         recompute=schedule.recompute,
         sweep=schedule.sweep,
         direct=schedule.direct,
+        tma=schedule.tma,
         parts=min(schedule.parts, 2),
     )
 

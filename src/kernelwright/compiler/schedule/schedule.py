@@ -8,7 +8,7 @@ from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.ir import Computation, Convolution
 
 MOST_PARTS = 16
-OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch
+OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch, and tma
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Schedule:
     direct: bool = False  # a depthwise convolution is computed tap by tap, without tensor cores
     parts: int = 1  # programs that share a tile's depth; the tail then runs in a pass of its own
     triple: bool = False  # strict float32 as three TF32 products, of each factor's two parts
+    tma: bool = False  # tiles are boxes, which the tensor memory accelerator loads
+    persistent: int = 0  # if set, so many programs take all tiles in turn
     overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
     def steps(self) -> list["Step"]:
@@ -110,6 +112,10 @@ def validate(schedule: Schedule, computation: Computation) -> None:
         raise IllegalSchedule(f"parts must be from 1 to {MOST_PARTS}")
     if schedule.parts > 1 and (schedule.direct or schedule.merge or schedule.resident > 1):
         raise IllegalSchedule("parts excludes direct, merge and resident")
+    if (schedule.tma or schedule.persistent) and schedule.direct:
+        raise IllegalSchedule("tma and persistent are steps of a product")
+    if schedule.persistent and (schedule.parts > 1 or schedule.resident > 1):
+        raise IllegalSchedule("persistent excludes parts and resident")
     if schedule.triple and (schedule.direct or not computation.is_strict):
         raise IllegalSchedule("triple is a step of a product in strict float32")
     if not isinstance(anchor, Convolution):

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
 from kernelwright.compiler.schedule.cells import cells_of
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
-from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
 
 MOST_ACCUMULATORS = 128  # per thread; more would spill
@@ -150,7 +151,7 @@ def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]
     return changes
 
 
-def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
+def neighbours(computation: Computation, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """Schedules that are one step away."""
     if schedule.direct:
         changes, most = (
@@ -159,6 +160,10 @@ def neighbours(computation: Computation, schedule: Schedule) -> Iterator[Schedul
         )
     else:
         changes, most = _product_changes(computation, schedule), _most_accumulators(schedule.triple)
+        changes += [{"tma": not schedule.tma}] * (target.capability >= OVERLAPS_FROM)
+        changes += [
+            {"persistent": each * target.multiprocessors, "resident": 1} for each in range(3)
+        ]
     for change in changes:
         changed = replace(schedule, **change)  # type: ignore[arg-type]
         accumulators = math.prod(changed.tile[:2]) // (32 * max(changed.warps, 1))

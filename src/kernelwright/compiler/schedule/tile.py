@@ -195,7 +195,12 @@ def product_tile(
         return merged or any(reduction.covers(digit.axis, digit.grain) for reduction in local)
 
     def kind(digit: Digit) -> Hashable:
-        return in_cell(digit), *(r.covers(digit.axis, digit.grain) for r in (*local, *partial))
+        edge = digit.axis if schedule.tma and cells else None  # rows of an image leave gaps
+        return (
+            edge,
+            in_cell(digit),
+            *(r.covers(digit.axis, digit.grain) for r in (*local, *partial)),
+        )
 
     digits = _digits(domain, anchor.memory_order, [*local, *partial], cells, group_size)
     dims = _group(digits, side, whole, kind)
