@@ -11,6 +11,7 @@ from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.space import starting_points
 from kernelwright.runtime.build import compile_kernel
 from kernelwright.search.candidates import Proposer
 from tests.support import TF32, region_of, run
@@ -57,6 +58,11 @@ def test_infinity_keeps_its_sign_and_the_largest_value_stays_finite(steps, devic
     exact = F.linear(x.double(), weight.double()).float()
     got = product(x, weight, f"triple {steps}")
     torch.testing.assert_close(got, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+def test_it_is_not_offered_for_a_sum_that_float32_does_better():
+    region, _ = region_of(F.linear, (torch.empty(1024, 64), torch.empty(1024, 64)))
+    assert not any(schedule.triple for schedule in starting_points(region.computation))
 
 
 def test_it_is_the_first_choice_for_a_large_strict_product_and_illegal_elsewhere():

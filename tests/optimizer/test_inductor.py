@@ -18,8 +18,8 @@ from tests.optimizer.models import Encoder, Mlp, Pair, Residual, generated, imag
 def with_inductor(monkeypatch):
     plan, operator = Planner.plan, Planner._operator
 
-    def compiled(self, name, choices, evidence="measured", *rest):
-        made = plan(self, name, choices, "measured", *rest)
+    def compiled(self, name, choices, evidence="measured", *rest, **named):
+        made = plan(self, name, choices, "measured", *rest, **named)
         return made and dataclasses.replace(made, evidence=evidence)
 
     def runnable(self, *given):

@@ -5,6 +5,7 @@ import math
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import Pattern
+from kernelwright.compiler.schedule.space import suits_triple
 from kernelwright.measure.floor import work
 
 
@@ -16,7 +17,7 @@ def region_work(region: Region) -> dict[str, int]:
         flops, dtype = 2 * anchor.numel * anchor.depth, anchor.output.dtype
         if isinstance(anchor, Convolution) and anchor.transposed:
             flops //= math.prod(slide.stride for slide in anchor.slides.values())
-        if region.computation.is_strict:  # tensor cores are faster, even in three passes
+        if suits_triple(region.computation):  # tensor cores are faster, even in three passes
             flops, dtype = 3 * flops, "tf32"
     arithmetic = "tf32" if region.tf32 else dtype
     return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])

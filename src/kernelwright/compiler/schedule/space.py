@@ -15,6 +15,8 @@ from kernelwright.compiler.schedule.tile import power_of_two
 MOST_ACCUMULATORS = 128  # per thread; more would spill
 MOST_SHORT_PROGRAMS = 600
 SHALLOW = 320  # depth up to which the weights may stay resident
+# Three passes are off by about 3e-7. A float32 sum is that far off from some 300 terms on.
+LEAST_TRIPLE_DEPTH = 512
 CHANNELS_PER_THREAD = 8  # one 16-byte load of a 16-bit image
 MOST_DIRECT_ACCUMULATORS = 64  # pixels and weights need registers beside them
 
@@ -27,6 +29,14 @@ def _merges(computation: Computation) -> list[tuple[int, ...]]:
     idle = [1] * len(steps)
     options = [(*idle[:first], *steps[first:]) for first in reversed(range(len(steps)))]
     return [(), *options, (*idle[1:], 2 * steps[-1])]
+
+
+def suits_triple(computation: Computation) -> bool:
+    return computation.is_strict and computation.anchor.depth >= LEAST_TRIPLE_DEPTH
+
+
+def _uses_tensor_cores(computation: Computation) -> bool:
+    return suits_triple(computation) or not computation.is_strict
 
 
 def _step_depth(computation: Computation) -> int:
@@ -44,6 +54,8 @@ def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int
     if triple:  # without tensor cores
         for positions, channels in itertools.product((32, 64, 128), (16, 32, 64, 128)):
             yield (positions, channels, 16), 8 if positions * channels > 4096 else 4, False
+    if not _uses_tensor_cores(computation):
+        return
     for positions, channels in itertools.product((64, 128, 256), (16, 32, 64, 128, 256)):
         for warps in (4, 8):
             if 16 <= positions * channels // (32 * warps) <= _most_accumulators(triple):
@@ -113,7 +125,8 @@ def starting_points(computation: Computation) -> Iterator[Schedule]:
         stages = 2 if resident > 1 else 3
         schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
         yield from _ways_to_read(computation, replace(schedule, triple=triple))
-    yield from _short_points(computation)
+    if _uses_tensor_cores(computation):
+        yield from _short_points(computation)
 
 
 def later_passes(schedule: Schedule) -> Iterator[Schedule]:
