@@ -347,6 +347,9 @@ def test_a_reduced_norm_is_one_region_that_never_stores_its_input(kind, reduce, 
     assert max(buffers) < site.region.computation.anchor.numel / 2
 
 
+pool_gradient = torch.ops.aten.avg_pool2d_backward
+
+
 def dilated_past_its_input(x):
     return F.max_pool1d(x[None, :, :2].tanh(), 2, 1, 1, 3)
 
@@ -366,6 +369,8 @@ def dilated_past_its_input(x):
         lambda x, y: (x > y).mul(2).sum(1),
         lambda x, _: torch.div(x, 3, rounding_mode="floor").sum(1),
         lambda x, y: ((z := x @ y).sum(1), z),
+        lambda x, y: x[(kept := x[:, 0] > 0)].T @ y[kept],  # a size that depends on the data
+        lambda x, y: pool_gradient(x[None, None], y[None, None], 1, 1, 0, False, True, None),
     ],
 )
 def test_no_rule_acts_where_its_conditions_fail(function):

@@ -144,9 +144,15 @@ class _Run:
             choices = self._choices(planner, tuner)
             reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
             plans = partial(_measured_plans, planner, tuner.target.capability)
+
+            def alone(mode: str, first: bool = False) -> list[Plan]:
+                """A large model takes long to compile, so there algebra alone is a reserve."""
+                is_due = not force and first == (planner.written_uses.total() <= FEW_REGIONS)
+                return planner.algebra_plans(mode) if is_due else []
+
             accepted = acceptance.fastest(
-                lambda mode: plans(choices, mode) + ([] if force else planner.algebra_plans(mode)),
-                lambda mode: plans(reserves, mode) + planner.pytorch_variants(mode),
+                lambda mode: plans(choices, mode) + alone(mode, first=True),
+                lambda mode: plans(reserves, mode) + alone(mode) + planner.pytorch_variants(mode),
                 planner.pytorch_plan,
                 ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
                 options,

@@ -86,7 +86,7 @@ class Costs:
         if node in self._constant or node.op != "call_function" or _is_free(node):
             return 0.0
         origins = {source: _behind_views(source) for source in sources}
-        if is_anchor(node) and _elements(node):
+        if is_anchor(node) and all(map(_elements, [node, *sources])):
             arithmetic = _multiplications(node) * _bytes(node) / _elements(node) / 2
             written = (s for s in sources if origins[s].users and origins[s].all_input_nodes)
             stores = sum(_bytes(source) for source in written if source not in self._constant)

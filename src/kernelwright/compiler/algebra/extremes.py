@@ -1,6 +1,7 @@
 """Moves maxima, minima and max pools ahead of the monotone operations before them."""
 
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,7 @@ _RISING_IF: dict[str, Callable[[Arguments], bool]] = {
 def take_extreme_first(edit: Edit, node: Node) -> Node | None:
     reduction = producer(node)
     name = operation(reduction)
-    if "max_pool" in name and "backward" not in name and not name.startswith("fractional"):
+    if re.fullmatch(r"(adaptive_)?max_pool\dd(_with_indices)?", name):
         dims = [] if _may_miss_its_input(reduction) else list(range(-pool_rank(name), 0))
     elif name in ("amax", "amin", "max", "min") and not hasattr(arguments(reduction), "other"):
         dims = named_dims(reduction)

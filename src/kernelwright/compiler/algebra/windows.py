@@ -1,6 +1,7 @@
 """Means over windows that tile some dimensions: a mean over a whole dimension is one window."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -41,7 +42,7 @@ def pool_rank(name: str) -> int:
 def windows_of(node: Node) -> Windows | None:
     """Of a sum, a mean or an average pool."""
     name = operation(node).lstrip("_")
-    if name not in ("sum", "mean") and not name.removeprefix("adaptive_").startswith("avg_pool"):
+    if name not in ("sum", "mean") and not re.fullmatch(r"(adaptive_)?avg_pool\dd", name):
         return None
     given = arguments(node)
     before, after = shape_of(given.input), shape_of(node)
