@@ -1,6 +1,6 @@
 """A latent-dynamics model: it rolls a schedule's steps forward from the unscheduled region.
 
-The idea is that of arXiv 2606.09312. Its networks and losses are unpublished, so these are ours.
+The idea is that of the published "compiler world model". The networks and losses are ours.
 """
 
 import itertools
