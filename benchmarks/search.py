@@ -16,12 +16,11 @@ from benchmarks.request import Request, Result
 from kernelwright.base.errors import BadInput, IllegalSchedule
 from kernelwright.base.settings import Settings
 from kernelwright.base.store import Trial
-from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM
 from kernelwright.compiler.schedule.space import neighbours, starting_points
 from kernelwright.optimizer.problems import regions_of
-from kernelwright.search.candidates import Candidate, Proposer
+from kernelwright.search.candidates import Candidate, Novelties, Proposer
 from kernelwright.search.cost import CostModel
 from kernelwright.search.guided import GuidedProposer
 from kernelwright.search.lab import Lab
@@ -38,7 +37,7 @@ Curve = list[float]  # the time of each measurement in turn; infinite for one th
 
 def random_candidates(region: Region, lab: Lab, rng: random.Random) -> Iterator[Candidate]:
     """Distinct and legal: a starting point and then up to three steps, which is our own space."""
-    starts, seen = [*starting_points(region.computation)], set()
+    starts, novelties = [*starting_points(region.computation)], Novelties(region)
     costs = CostModel(region.computation, lab.target)
     for _ in range(100 * RANDOM_DRAWS):
         schedule = replace(rng.choice(starts), overlap=lab.target.capability >= OVERLAPS_FROM)
@@ -49,9 +48,8 @@ def random_candidates(region: Region, lab: Lab, rng: random.Random) -> Iterator[
                     [*neighbours(region.computation, schedule, lab.target)] or [schedule]
                 )
             costs.ms(schedule)  # refuses what is too large for the card, as it does for ours
-            if (program := generate(region, schedule)).kernels not in seen:
-                seen.add(program.kernels)
-                yield Candidate(str(schedule), program)
+            if candidate := novelties.candidate(schedule):
+                yield candidate
 
 
 @dataclass(frozen=True)

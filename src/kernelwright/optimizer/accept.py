@@ -52,7 +52,8 @@ class Accepted:
     samples: Samples = field(default_factory=dict)  # by peer and for OURS
     peak_bytes: Peaks = field(default_factory=dict)
     # Speedups in the ranking, of the best plans with only algebra and with only kernels.
-    parts: dict[str, float | None] = field(default_factory=dict)
+    # A plan without rewrites has none.
+    parts: dict[str, float | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -345,7 +346,8 @@ class Acceptance:
         built.dispatchers[0].replayed = plan.guards.replayed
         shown = [*peers, OURS]
         figures = {name: final[name] for name in shown}, {name: used[name] for name in shown}
-        return Accepted(plan, built, verdict, *figures, self._parts(samples))
+        parts = self._parts(samples) if plan.rewrites else None
+        return Accepted(plan, built, verdict, *figures, parts)
 
     def _parts(self, ranking: Samples) -> dict[str, float | None]:
         peer = ranking[best_peer(ranking)]

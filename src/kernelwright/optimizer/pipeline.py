@@ -121,7 +121,7 @@ class _Run:
         force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
         most_bytes = max(eager_bytes or math.inf, NEGLIGIBLE_BYTES)
         tuner = Tuner(job.device, job.settings, self.workshop, force, most_bytes)
-        tuner.device_time = planner.written_uses.total() > FEW_REGIONS
+        tuner.device_time = is_large = planner.written_uses.total() > FEW_REGIONS
         extra: list[Plan] = []
         target_report = None
         if options.target:
@@ -145,14 +145,15 @@ class _Run:
             reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
             plans = partial(_measured_plans, planner, tuner.target.capability)
 
-            def alone(mode: str, first: bool = False) -> list[Plan]:
-                """A large model takes long to compile, so there algebra alone is a reserve."""
-                is_due = not force and first == (planner.written_uses.total() <= FEW_REGIONS)
-                return planner.algebra_plans(mode) if is_due else []
+            def alone(mode: str, is_due: bool) -> list[Plan]:
+                return planner.algebra_plans(mode) if is_due and not force else []
 
+            # A large model takes long to compile, so there algebra alone is a reserve.
             accepted = acceptance.fastest(
-                lambda mode: plans(choices, mode) + alone(mode, first=True),
-                lambda mode: plans(reserves, mode) + alone(mode) + planner.pytorch_variants(mode),
+                lambda mode: plans(choices, mode) + alone(mode, not is_large),
+                lambda mode: (
+                    plans(reserves, mode) + alone(mode, is_large) + planner.pytorch_variants(mode)
+                ),
                 planner.pytorch_plan,
                 ModelSize(sum(g.operations * g.calls for g in found.graphs.values()), regions),
                 options,
@@ -222,7 +223,7 @@ class _Run:
             }
         # Between library regions, Inductor's own choice of layouts may beat converting at each.
         choices = {GENERATED: {r: each for r, each in winners.items() if not is_library(each.name)}}
-        if planner.written_uses.total() > FEW_REGIONS or self.job.sizes or self.job.backward:
+        if tuner.device_time or self.job.sizes or self.job.backward:
             if not tuner.force:
                 clear = {r: each for r, each in choices[GENERATED].items() if lead(r) > CLEAR_LEAD}
                 choices[CLEAR] = clear

@@ -179,7 +179,7 @@ def describe_outcome(
         errors=accepted.verdict.errors,
         rewrites=list(plan.rewrites),
         may_differ_at_infinity=bool(plan.rewrites),
-        speedup_parts=accepted.parts if plan.rewrites and samples else None,
+        speedup_parts=accepted.parts,
         regions=regions,
         left_to_pytorch=list(dict.fromkeys(planner.omissions)),
         rejected=dict(rejections),

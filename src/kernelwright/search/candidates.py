@@ -89,6 +89,25 @@ def candidate_named(region: Region, name: str) -> Candidate:
     return Candidate(name, generate(region, Schedule.parse(name)))
 
 
+class Novelties:
+    """A region's candidates, each only once: a step may change nothing in this region."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self._seen: set[tuple[Kernel, ...]] = set()
+
+    def candidate(self, schedule: Schedule) -> Candidate | None:
+        """None if the schedule is illegal, or if an earlier one gave the same kernels."""
+        try:
+            program = generate(self.region, schedule)
+        except IllegalSchedule:
+            return None
+        if program.kernels in self._seen:
+            return None
+        self._seen.add(program.kernels)
+        return Candidate(str(schedule), program)
+
+
 class Proposer:
     """Starts from a spread of the cost model's favourites, then walks around the fastest so far.
 
@@ -101,7 +120,7 @@ class Proposer:
         self._started = 0
         self._turn = itertools.count()
         self._around: dict[str, Iterator[Schedule]] = {}
-        self._seen: set[tuple[Kernel, ...]] = set()
+        self._novelties = Novelties(region)
         self._overlap = target.capability >= OVERLAPS_FROM
         choices = region.choices(target) if isinstance(region, Pattern) else []
         self._choices = [each | {OVERLAP_KNOB: 1} if self._overlap else each for each in choices]
@@ -139,15 +158,8 @@ class Proposer:
         return (neighbour for ms, neighbour in ranked if ms <= limit)
 
     def _first_new(self, schedules: Iterator[Schedule]) -> Candidate | None:
-        for schedule in (replace(each, overlap=self._overlap) for each in schedules):
-            try:
-                program = generate(self.region, schedule)
-            except IllegalSchedule:
-                continue
-            if program.kernels not in self._seen:  # a step may change nothing in this region
-                self._seen.add(program.kernels)
-                return Candidate(str(schedule), program)
-        return None
+        overlapping = (replace(each, overlap=self._overlap) for each in schedules)
+        return next(filter(None, map(self._novelties.candidate, overlapping)), None)
 
     def _next_start(self) -> Candidate | None:
         self._started += 1

@@ -9,12 +9,10 @@ import numpy as np
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Example, Trial
 from kernelwright.base.target import Target
-from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
-from kernelwright.runtime.program import Kernel
-from kernelwright.search.candidates import Candidate, is_library
+from kernelwright.search.candidates import Candidate, Novelties, is_library
 from kernelwright.search.cost import CostModel
 from kernelwright.search.models import Model
 from kernelwright.search.models.features import FAILED, Array, features_of, schedule_numbers
@@ -41,7 +39,7 @@ class GuidedProposer:
         self._points: dict[Schedule, list[float]] = {}
         self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
         self._expanded: set[Schedule] = set()
-        self._seen: set[tuple[Kernel, ...]] = set()
+        self._novelties = Novelties(region)
         self._consider(starting_points(region.computation))
         best = sorted(self._expected, key=self._expected.__getitem__)[:MOST_STARTS]
         self._expected = {schedule: self._expected[schedule] for schedule in best}
@@ -90,11 +88,8 @@ class GuidedProposer:
             self._expanded.add(schedule)
             self._consider(neighbours(self.region.computation, schedule, self._costs.target))
         for schedule in self._promising(times):
-            self._asked[schedule] = False
-            with contextlib.suppress(IllegalSchedule):
-                program = generate(self.region, schedule)
-                if program.kernels not in self._seen:  # a step may change nothing in this region
-                    self._seen.add(program.kernels)
-                    self._asked[schedule] = True
-                    return Candidate(str(schedule), program)
+            candidate = self._novelties.candidate(schedule)
+            self._asked[schedule] = candidate is not None
+            if candidate:
+                return candidate
         return None

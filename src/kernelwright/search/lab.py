@@ -105,6 +105,7 @@ class Lab:
         code = package_digest(*CANDIDATE_CODE)
         machine = self.target.name, software(), code, self.settings.cudnn_benchmark
         self._stores = {replays: Store(digest(*machine, replays)) for replays in (False, True)}
+        self._costs: dict[str, CostModel] = {}  # by region's key; each keeps the passes it planned
         # By region's key, whether each candidate that ran lacked memory.
         self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
 
@@ -227,6 +228,8 @@ class Lab:
         is_schedule = not (is_library(trial.candidate) or isinstance(region, Pattern))
         if is_schedule and self.on_card and trial.outcome in ("timed", "pruned"):
             with contextlib.suppress(IllegalSchedule):  # the estimate may not see how it fits
-                costs = CostModel(region.computation, self.target)
+                costs = self._costs.setdefault(
+                    region.key, CostModel(region.computation, self.target)
+                )
                 features = features_of(costs, Schedule.parse(trial.candidate), self._replays)
                 self.store.add_example(region.key, trial, features)

@@ -75,13 +75,13 @@ def measured_moves(region: Region, trials: Mapping[str, Trial]) -> Iterator[Move
 
 def untimed_moves(region: Region, target: Target) -> Iterator[Move]:
     """From the cost model's favourites, those that change the kernels."""
-    proposer = Proposer(region, target)
+    proposer, costs = Proposer(region, target), CostModel(region.computation, target)
     for start in filter(None, (proposer.propose({}, None) for _ in range(STARTS))):
         before = Schedule.parse(start.name)
         for after in dict.fromkeys(neighbours(region.computation, before, target)):
             if len(steps := before.steps_to(after)) == 1:
                 with contextlib.suppress(IllegalSchedule):
-                    CostModel(region.computation, target).ms(after)
+                    costs.ms(after)
                     if generate(region, after).kernels != start.program.kernels:
                         yield Move(region, before, steps[0])
 

@@ -42,11 +42,6 @@ def _is_fixed(operand: object) -> bool:
     return isinstance(operand, (int, float))
 
 
-def _layer_with(edit: Edit, layer: Node, weight: Node, bias: Node | None) -> Node:
-    rest = {k: v for k, v in layer.kwargs.items() if k not in ("weight", "bias")}
-    return edit(layer.target, layer.args[0], weight, bias, *layer.args[3:], **rest)
-
-
 def _channels(layer: Node) -> int:
     """The dimension of its result, counted from the end."""
     return -1 if operation(layer) == "linear" else 1 - len(shape_of(arguments(layer).weight))
@@ -87,7 +82,7 @@ def fold_into_weights(edit: Edit, node: Node) -> Node | None:
             bias = bias or edit(aten.new_zeros.default, weight, [shape_of(node)[channels]])
             bias = edit(function, bias, vector)
     edit.verb = f"{operation(layer)} takes into its weights"
-    return _layer_with(edit, layer, edit.cast(weight, dtype), bias and edit.cast(bias, dtype))
+    return edit.with_weights(layer, edit.cast(weight, dtype), bias and edit.cast(bias, dtype))
 
 
 def _shift_free_dims(norm: Node) -> list[int]:
@@ -120,7 +115,7 @@ def drop_cancelled(edit: Edit, node: Node) -> Node | None:
     if has_bias and _channels(x) not in dims and len(shape_of(has_bias)) == 1:
         edit.passed.append(f"the bias of {operation(x)}")
         shifts.append((has_bias, 1))
-        x = _layer_with(edit, x, arguments(x).weight, None)
+        x = edit.with_weights(x, arguments(x).weight, None)
     if not shifts:
         return None
     edit.verb = f"{'batch_norm' if norm is not node else operation(norm).strip('_')} cancels"

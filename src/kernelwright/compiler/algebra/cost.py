@@ -88,7 +88,7 @@ class Costs:
         origins = {source: _behind_views(source) for source in sources}
         if is_anchor(node) and all(map(_elements, [node, *sources])):
             arithmetic = _multiplications(node) * _bytes(node) / _elements(node) / 2
-            written = (s for s in sources if origins[s].users and origins[s].all_input_nodes)
+            written = (s for s in sources if origins[s].all_input_nodes)
             stores = sum(_bytes(source) for source in written if source not in self._constant)
             return max(arithmetic / FLOPS_PER_BYTE, sum(map(_bytes, sources))) + stores
         loads = sum(

@@ -242,6 +242,9 @@ class ProductKernel:
     def _deepest(self) -> int:
         return self.factors.run * math.prod(max(cell.taps) for cell in self.cells.values())
 
+    def _tap_count(self, axis: int) -> Count:
+        return int(self.taps[axis]) if self.taps[axis].isdigit() else self.taps[axis]
+
     def _box(self, side: Side) -> Box | None:
         anchor, factor, run = self.computation.anchor, self.factor[side], self.factors.run
         slides, depth = {}, self._deepest
@@ -262,9 +265,7 @@ class ProductKernel:
         if side == Side.ROW and self.cells:
             tap, first = digit_of(first, self.factors.run, None), digit_of(first, 1, box.depth)
             for axis, cell in reversed(self.cells.items()):
-                count: Count = (
-                    int(self.taps[axis]) if self.taps[axis].isdigit() else self.taps[axis]
-                )
+                count = self._tap_count(axis)
                 step, lowest = times(digit_of(tap, 1, count), cell.step), cell.lowest
                 taps[axis] = total([self.first_taps[axis], step, 0 if self.in_place else -lowest])
                 tap = digit_of(tap, count, None)
@@ -272,10 +273,7 @@ class ProductKernel:
         load = box.load(writer, first, size, taps) + turned
         if not box.factor.to_low_part:
             return writer.let(f"{side.value}s", self._rounded(box.factor, load))
-        high = writer.let(f"{side.value}s_high", load)
-        low = box.load(writer, first, size, taps, low=True) + turned
-        self.low_parts[high] = writer.let(f"{side.value}s_low", low)
-        return high
+        return self._loaded_in_parts(side, load, box.load(writer, first, size, taps, True) + turned)
 
     def _starts(self, side: Side, exact: bool, origin: str = "0") -> str:
         """A pointer per row or column of the tile, to the start of its run along the depth.
@@ -321,7 +319,7 @@ class ProductKernel:
         anchor, positions, inside = self.computation.anchor, {}, {}
         assert isinstance(anchor, Convolution)
         for axis, cell in reversed(self.cells.items()):
-            taps: Count = int(self.taps[axis]) if self.taps[axis].isdigit() else self.taps[axis]
+            taps = self._tap_count(axis)
             if axis in self.corners:
                 step = times(digit_of(tap, 1, taps), cell.step)
                 position = total([f"{self.corners[axis]}{across}", step])
@@ -391,10 +389,8 @@ class ProductKernel:
         address = f"{starts}{across} + {steps}{along}"
         load = f"tl.load({address}{masked(mask, '0.0')})"
         if factor.to_low_part:
-            high = writer.let(f"{side.value}s_high", load)
             low = f"tl.load({address} + {factor.to_low_part}{masked(mask, '0.0')})"
-            self.low_parts[high] = writer.let(f"{side.value}s_low", low)
-            return high
+            return self._loaded_in_parts(side, load, low)
         if pixels and self.prologue:
             anchor, loaded = self.computation.anchor, writer.let("loaded", load)
             assert isinstance(anchor, Convolution)
@@ -403,6 +399,11 @@ class ProductKernel:
 
     def _rounded(self, factor: Factor, load: str) -> str:
         return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
+
+    def _loaded_in_parts(self, side: Side, high: str, low: str) -> str:
+        name = self.writer.let(f"{side.value}s_high", high)
+        self.low_parts[name] = self.writer.let(f"{side.value}s_low", low)
+        return name
 
     def _two_parts(self, side: Side, loaded: str) -> str:
         if loaded in self.low_parts:

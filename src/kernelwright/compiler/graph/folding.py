@@ -1,14 +1,14 @@
 """For weights that do not change: finds what can be worked out from them once."""
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.compiler.graph.builder import arguments, operation
-from kernelwright.compiler.graph.capture import AtenGraph, add_node, remove_dead_nodes
+from kernelwright.compiler.graph.capture import AtenGraph, remove_dead_nodes
+from kernelwright.compiler.graph.nodes import NewNodes
 from kernelwright.runtime.tracing import is_weight
 
 aten = torch.ops.aten
@@ -72,8 +72,7 @@ def _fold_batch_norm(norm: Node, constant: set[Node]) -> None:
     if result.dim() != weight.dim() or not (parameters <= constant and uses_only_output):
         return
 
-    def call(function: Any, *args: Any, **keywords: Any) -> Node:
-        return add_node(graph, function, *args, **keywords)
+    call = NewNodes(graph)
 
     def wide(node: Node) -> Node:
         return call(aten._to_copy.default, node, dtype=torch.float64)
@@ -89,7 +88,6 @@ def _fold_batch_norm(norm: Node, constant: set[Node]) -> None:
         per_filter = call(aten.reshape.default, scale, [-1, *[1] * (weight.dim() - 1)])
         scaled = call(aten.mul.Tensor, wide(own.weight), per_filter)
         folded = [call(aten._to_copy.default, n, dtype=weight.dtype) for n in (scaled, shift)]
-        keywords = {k: v for k, v in layer.kwargs.items() if k != "bias"}
-        new = call(layer.target, own.input, *folded, *layer.args[3:], **keywords)
+        new = call.with_weights(layer, *folded)
     for user in list(norm.users):
         user.replace_all_uses_with(new)

@@ -29,6 +29,11 @@ class NewNodes:
         args, keywords = torch.fx.node.map_arg(given, lambda old: sources.get(old, old))
         return self(node.target, *args, **keywords)
 
+    def with_weights(self, layer: Node, weight: Node, bias: Node | None) -> Node:
+        """A linear layer or a convolution, with these in place of its own."""
+        rest = {k: v for k, v in layer.kwargs.items() if k not in ("weight", "bias")}
+        return self(layer.target, layer.args[0], weight, bias, *layer.args[3:], **rest)
+
     def reshaped(self, node: Node, shape: Sequence[int]) -> Node:
         is_same = tensor_of(node).shape == tuple(shape)
         return node if is_same else self(aten.reshape.default, node, list(shape))
