@@ -72,6 +72,15 @@ def addresses_in_use(processes):
     return {getattr(address, "ipv4_mapped", None) or address for address in found}
 
 
+def judges_on_a_node(process):
+    """The other node goes on working, so a listed process may end at any moment."""
+    try:
+        named = "kernelwright.judge" in str(process.cmdline())
+        return named and "RAY_RAYLET_PID" in process.environ()
+    except psutil.Error:
+        return False
+
+
 @needs_ray
 def test_no_job_is_lost_or_counted_twice_when_a_node_dies(cluster, tmp_path):
     stuck = tmp_path / "stuck"
@@ -96,8 +105,7 @@ def test_no_job_is_lost_or_counted_twice_when_a_node_dies(cluster, tmp_path):
         started = psutil.Process().children(recursive=True)
         addresses = addresses_in_use([psutil.Process(), *started])
         assert addresses and all(address.is_loopback for address in addresses), addresses
-        ours = [p for p in started if not is_gone(p) and "kernelwright.judge" in str(p.cmdline())]
-        ours = [process for process in ours if "RAY_RAYLET_PID" in process.environ()]
+        ours = list(filter(judges_on_a_node, started))
         [victim] = cluster.worker_nodes
         cluster.remove_node(victim, allow_graceful=False)
         ended = run.result(timeout=300)

@@ -13,7 +13,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.judge.job import Limits
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import LARGEST_FILE
-from tests.judge.pool_jobs import HEARING_CTRL_C
+from tests.judge.pool_jobs import HEARING_CTRL_C, is_gone
 
 CASES = Path(__file__).parent / "cases"
 PROBLEM = CASES / "problems" / "gain_leaky.py"
@@ -30,10 +30,6 @@ if os.fork() == 0:
     os._exit(0)
 time.sleep(600)
 """
-
-
-def is_running(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_flood_of_output_ends_the_candidate(judge_code):
@@ -75,7 +71,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
         os.kill(command.pid, signal.SIGINT)
     assert command.returncode == 130
     assert int(pid_file.read_text()) in [process.pid for process in started]
-    assert not any(map(is_running, started))
+    assert all(map(is_gone, started))
 
 
 def run(*arguments):
