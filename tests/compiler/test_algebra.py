@@ -1,5 +1,6 @@
 """Each rule keeps a graph's values, layout and NaN, on random graphs; and where it must not act."""
 
+import itertools
 import math
 import os
 import random
@@ -32,11 +33,10 @@ def aten_of(function, inputs, weights_from=1):
 
 def any_edit_pays():
     """So that a rule is also checked where it is right, but too dear at these sizes."""
-    prices = iter(int, 1)
     return mock.patch.multiple(
         Costs,
         of_graph=lambda *_: 1.0,
-        of_nodes=mock.Mock(side_effect=(price for _ in prices for price in (2.0, 1.0))),
+        of_nodes=mock.Mock(side_effect=itertools.cycle((2.0, 1.0))),
     )
 
 

@@ -17,7 +17,7 @@ from kernelwright.compiler.schedule.cells import Cells, cells_of
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
-from kernelwright.compiler.schedule.tile import Side, step_size
+from kernelwright.compiler.schedule.tile import Side, Tile, step_size
 from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -43,6 +43,9 @@ class CostModel:
         if isinstance(plan := self._plans[shape], IllegalSchedule):
             raise IllegalSchedule(str(plan))
         return plan
+
+    def anchor_tile(self, schedule: Schedule) -> Tile:
+        return next(step.tile for step in self.planned(schedule)[1] if step.has_anchor)
 
     def ms(self, schedule: Schedule) -> float:
         """Raises IllegalSchedule if the schedule does not fit the region or the card."""

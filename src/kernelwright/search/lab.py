@@ -123,7 +123,8 @@ class Lab:
 
     @functools.cached_property
     def _fitted(self) -> Model:
-        return fitted(self.model or "analytic", self.store.examples(MOST_EXAMPLES))
+        assert self.model
+        return fitted(self.model, self.store.examples(MOST_EXAMPLES))
 
     def proposer(self, region: Region) -> Proposer | GuidedProposer:
         if self.model is None or isinstance(region, Pattern):

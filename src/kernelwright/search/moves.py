@@ -110,7 +110,7 @@ def balanced(moves: Sequence[Move], most: int, is_right: Callable[[Move], bool])
 
 
 def _facts(costs: CostModel, region: Region, schedule: Schedule) -> dict[str, str]:
-    tile = next(step.tile for step in costs.planned(schedule)[1] if step.has_anchor)
+    tile = costs.anchor_tile(schedule)
     program = generate(region, schedule)
     kernels = (kernel.name.removeprefix(f"{program.name}_") for kernel in program.kernels)
     rows, columns = tile.block(Side.ROW), tile.block(Side.COLUMN)

@@ -61,7 +61,7 @@ def _applied(rule: Rule, edit: Edit, costs: Costs) -> float:
     with contextlib.suppress(Unsupported), edit.graph.inserting_before(edit.root):
         if result := rule(edit, edit.root):
             edit.finish(result)
-            saving = costs.of_nodes(edit.spared()) - costs.of_nodes(edit.needed())
+            saving = costs.of_nodes(edit.spared) - costs.of_nodes(edit.needed)
     if saving <= 0:
         edit.undo()
         return 0.0

@@ -8,7 +8,7 @@ from torch.fx import Node
 from kernelwright.compiler.algebra.edit import DEEPEST, Edit, is_only_used_once, producer
 from kernelwright.compiler.algebra.norms import measures_its_input
 from kernelwright.compiler.algebra.windows import named_dims, shape_of, varies
-from kernelwright.compiler.graph.anchors import CONVOLUTIONS, is_anchor
+from kernelwright.compiler.graph.anchors import CONVOLUTIONS, is_anchor, is_transposed
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.graph.growth import VIEWS
 from kernelwright.runtime.tracing import is_weight
@@ -60,7 +60,7 @@ def fold_into_weights(edit: Edit, node: Node) -> Node | None:
         return None
     given, channels = arguments(layer), _channels(layer)
     rank, dtype = len(shape_of(given.weight)), tensor_of(node).dtype
-    transposed = getattr(given, "transposed", "transpose" in operation(layer))
+    transposed = is_transposed(layer)
     others = [dim for dim in range(-len(shape_of(node)), 0) if dim != channels]
     if rank < 2 or (transposed and given.groups > 1):
         return None

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_anchor
+from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS, is_anchor, is_transposed
 from kernelwright.compiler.graph.builder import arguments, operation
 from kernelwright.compiler.graph.growth import VIEWS
 from kernelwright.runtime.tracing import is_weight
@@ -51,9 +51,8 @@ def _behind_views(node: Node) -> Node:
 def _multiplications(node: Node) -> int:
     given, name = arguments(node), operation(node)
     if name in CONVOLUTIONS:
-        is_transposed = getattr(given, "transposed", "transpose" in name)
         per_element = math.prod(given.weight.meta["val"].shape[1:])
-        return _elements(given.input if is_transposed else node) * int(per_element)
+        return _elements(given.input if is_transposed(node) else node) * int(per_element)
     return _elements(node) * int(getattr(given, PRODUCTS[name][0]).meta["val"].shape[-1])
 
 

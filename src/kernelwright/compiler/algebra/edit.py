@@ -29,6 +29,8 @@ class Edit(NewNodes):
         super().__init__(root.graph)
         self.root = root
         self.replaced: dict[Node, Node] = {}
+        self.needed: list[Node] = []  # of the new nodes, once it is finished
+        self.spared: list[Node] = []  # the old ones that nothing would need then, users first
         self.verb = ""  # what the rule does, for the report
         self.passed: list[str] = []  # the operations that it does that to
 
@@ -44,18 +46,18 @@ class Edit(NewNodes):
         self.replaced[self.root] = self.laid_out(self.cast(result, wanted.dtype), wanted)
         if any(user <= self.root for old in self.replaced for user in old.users):
             raise Unsupported("a value is used before its replacement exists")
+        self.needed = self._needed()
+        self.spared = self._spared()
 
-    def needed(self) -> list[Node]:
-        """Of the new nodes."""
+    def _needed(self) -> list[Node]:
         wanted = set(self.replaced.values())
         for node in reversed(self.made):
             if node in wanted:
                 wanted.update(node.all_input_nodes)
         return [node for node in self.made if node in wanted]
 
-    def spared(self) -> list[Node]:
-        """The old nodes that nothing would need any more, users first."""
-        dead = {*self.made}.difference(self.needed())
+    def _spared(self) -> list[Node]:
+        dead = {*self.made}.difference(self.needed)
         waiting, spared = [*map(_Latest, self.replaced)], []
         heapq.heapify(waiting)
         while waiting:
@@ -70,10 +72,9 @@ class Edit(NewNodes):
         return spared
 
     def commit(self) -> None:
-        spared, unneeded = self.spared(), {*self.made}.difference(self.needed())
         for old, new in self.replaced.items():
             old.replace_all_uses_with(new)
-        self._erase([*spared, *unneeded])
+        self._erase([*self.spared, *{*self.made}.difference(self.needed)])
 
     def undo(self) -> None:
         self._erase(self.made)

@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from kernelwright.compiler.algebra.edit import DEEPEST, Edit, is_only_used_once, producer
 from kernelwright.compiler.algebra.norms import normalised_later, uniform_dims
-from kernelwright.compiler.algebra.windows import named_dims, pool_rank, shape_of, varies
+from kernelwright.compiler.algebra.windows import named_dims, shape_of, varies
 from kernelwright.compiler.graph.builder import FLOATS, Arguments, arguments, operation, tensor_of
-from kernelwright.compiler.graph.lowering import per_axis
+from kernelwright.compiler.graph.lowering import per_axis, pool_rank
 from kernelwright.compiler.graph.statistics import per_channel
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
 from kernelwright.compiler.graph.builder import FLOATS, arguments, operation, tensor_of
-from kernelwright.compiler.graph.lowering import per_axis
+from kernelwright.compiler.graph.lowering import per_axis, pool_rank
 from kernelwright.compiler.graph.nodes import NewNodes
 
 aten = torch.ops.aten
@@ -33,10 +33,6 @@ def named_dims(node: Node) -> list[int]:
     rank, dim = len(shape_of(given.input)), getattr(given, "dim", None)
     dims = [dim] if isinstance(dim, int) else dim or range(rank)
     return sorted(dim % rank - rank for dim in dims if rank)
-
-
-def pool_rank(name: str) -> int:
-    return int(name.removesuffix("_with_indices")[-2])
 
 
 def windows_of(node: Node) -> Windows | None:

@@ -45,6 +45,10 @@ def is_anchor(node: Node) -> bool:
     return operation(node) in CONVOLUTIONS or operation(node) in PRODUCTS
 
 
+def is_transposed(layer: Node) -> bool:
+    return getattr(arguments(layer), "transposed", "transpose" in operation(layer))
+
+
 def lower_anchor(node: Node, inlined: Collection[Node] = ()) -> tuple[Anchor, Builder]:
     """The anchor, and a builder that knows the node's value with its bias added.
 
@@ -124,7 +128,7 @@ def _convolution(node: Node) -> Convolution:
         columns=given.weight.name,
         depth=image.shape[1] // given.groups * math.prod(sizes),
         slides={axis: Slide(*row) for axis, row in enumerate(rows, start=2)},
-        transposed=getattr(given, "transposed", "transpose" in operation(node)),
+        transposed=is_transposed(node),
         image=image,
         weight=weight,
         groups=given.groups,

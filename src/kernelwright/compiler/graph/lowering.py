@@ -61,6 +61,10 @@ def _shape(node: Node) -> Sequence[int]:
     return result[0].shape if isinstance(result, (tuple, list)) else tensor_of(node).shape
 
 
+def pool_rank(name: str) -> int:
+    return int(name.removesuffix("_with_indices")[-2])
+
+
 def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
     numbers = [setting] if isinstance(setting, int) else list(setting)
     return numbers * rank if len(numbers) == 1 else numbers
@@ -227,7 +231,7 @@ def _pool(x: View, slides: dict[int, Slide], shape: Sequence[int], kind: Any) ->
 @_rule(*(f"max_pool{rank}d_with_indices" for rank in (1, 2, 3)))
 def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
     name, x = operation(node), builder.view(given.input)
-    rank = int(name.removesuffix("_with_indices")[-2])
+    rank = pool_rank(name)
     settings = (given.kernel_size, given.stride or given.kernel_size, given.padding)
     columns = [per_axis(setting, rank) for setting in (*settings, getattr(given, "dilation", 1))]
     slides = {dim - rank: Slide(*row) for dim, row in enumerate(zip(*columns, strict=True))}
@@ -245,7 +249,7 @@ def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
 def _adaptive_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
     name, x, shape = operation(node), builder.view(given.input), _shape(node)
     slides = {}
-    for dim in range(-int(name[-2]), 0):
+    for dim in range(-pool_rank(name), 0):
         size, uneven = divmod(x.shape[dim], shape[dim])
         if uneven:
             raise Unsupported("an adaptive pool with uneven windows")

@@ -33,7 +33,7 @@ def features_of(costs: CostModel, schedule: Schedule, replayed: bool) -> dict[st
     """Raises IllegalSchedule if the schedule does not fit."""
     computation, target, estimate = costs.computation, costs.target, costs.ms(schedule)
     anchor, inputs, passes = computation.anchor, computation.inputs, costs.planned(schedule)[1]
-    tile = next(step.tile for step in passes if step.has_anchor)
+    tile = costs.anchor_tile(schedule)
     waves = tile.programs * schedule.parts / schedule.resident / target.multiprocessors
     sizes = {
         "results": anchor.numel,
