@@ -1,4 +1,4 @@
-"""The patterns that start with a linear layer: gates, losses and chains."""
+"""The patterns that start with a linear layer: gates, losses, chains and siblings."""
 
 import math
 
@@ -131,7 +131,37 @@ def test_chains_are_right(dtype, device):
     check(region, given, "rows(16) columns(32) warps(4)")
 
 
+def projections(x, query, key, value, bias):
+    queries = (F.linear(x, query, bias) * 0.5).unflatten(-1, (2, 19)).softmax(-1)
+    keys = (x @ key).relu()
+    return queries, keys, F.linear(x, value) + queries[..., 0, :5]
+
+
+@pytest.mark.parametrize(("dtype", "pack"), [(torch.float32, 1), (torch.bfloat16, 0)])
+def test_siblings_are_right(dtype, pack, device):
+    inputs = tensors((3, 7, 20), (38, 20), (20, 16), (5, 20), (38,), device=device, dtype=dtype)
+    inputs[0][1, 1, 1] = math.nan
+    region, given = pattern_of(projections, inputs, TF32)
+    assert region.operations == ["siblings", "linear", "mul", "matmul", "relu", "linear"]
+    check(region, given, SMALL_TILES.replace("pack(0)", f"pack({pack})"), TF32)
+
+
+def test_siblings_run_before_the_first_use_of_any(device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            shapes = (38, 20), (20, 16), (5, 20), (38,)
+            self.weights = nn.ParameterList(tensors(*shapes))
+
+        def forward(self, x):
+            return projections(x, *self.weights)
+
+    assert optimized_kinds(Model().to(device), torch.randn(7, 20, device=device)) == ["siblings"]
+
+
 NEAR_MISSES = {
+    "a sibling as the other's weight": lambda x, w, t: ((y := x @ w), x @ y),
+    "a sibling with a later weight": lambda x, w, t: ((y := x @ w), x @ (w * y.sum())),
     "gates of other inputs": lambda x, w, t: F.linear(x, w).relu() * F.linear(x + 1, w),
     "a gate that is returned": lambda x, w, t: ((g := F.linear(x, w)) * (x @ w), g),
     "a transposed gate": lambda x, w, t: F.linear(x, w).T * (x @ w),
@@ -175,12 +205,13 @@ def language_model_loss(x, weight, target):
     ("function", "shapes", "kernel"),
     [
         (swiglu, [(2048, 1024), (2816, 1024), (2816, 1024)], "products"),
+        (projections, [(512, 768), (38, 768), (768, 768), (5, 768), (38,)], "products"),
         (language_model_loss, [(2048, 768), (5027, 768), (2048,)], "logits"),
         (mlp, [(64, 512, 100), (128, 100), (128, 84), (10, 84)], "layers"),
     ],
 )
 def test_large_ones_compile_for_an_h100_and_can_be_searched(function, shapes, kernel):
-    inputs = [torch.empty(s, dtype=torch.bfloat16 if len(s) > 1 else torch.int64) for s in shapes]
+    inputs = [torch.empty(s, dtype=torch.int64 if s == (2048,) else torch.bfloat16) for s in shapes]
     region = patterns_of(function, inputs)[1][0].region
     assert "wgmma" in compiled_for_h100(favourite(region).program)[kernel]
     assert region_work(region)["bfloat16"] >= 2 * inputs[0].numel() * shapes[1][0]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from kernelwright.base.settings import Settings
 from kernelwright.judge.reference import round_to_tf32
-from kernelwright.judge.verify import verify
+from kernelwright.judge.verify import repeats_exactly, verify
 from tests.support import STRICT, TF32
 
 
@@ -167,6 +167,23 @@ def test_an_output_that_is_all_rounding_error_cannot_be_judged():
         return (inputs[0] + 1e9) - 1e9
 
     assert "cannot be judged" in verdict(noise, reference=noise).failure
+
+
+@pytest.mark.parametrize(
+    ("candidate", "passes"),
+    [
+        (reference, True),
+        (lambda w, x: reference(w, x).nextafter(torch.ones(())), False),
+        (lambda w, x: reference(w, x).nan_to_num(), False),
+        (lambda w, x: reference(w, x).double(), False),
+        (lambda w, x: reference(w | {"seen": w["seen"].clone()}, x), False),
+        (lambda w, x: reference(w, x)[99], False),
+    ],
+)
+def test_an_exact_repeat_differs_in_no_value_type_or_update(candidate, passes):
+    weights = {"weight": torch.rand(16, 64), "bias": torch.zeros(16), "seen": torch.zeros(())}
+    given = weights, (torch.rand(8, 64),), torch.device("cpu")
+    assert repeats_exactly(candidate, reference, *given) == passes
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1.002, True), (1.02, False)])

@@ -18,6 +18,7 @@ from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.pipeline import PER_REGION
 from kernelwright.optimizer.plan import (
+    AS_WRITTEN,
     AUTOTUNED,
     COMPILE,
     EAGER,
@@ -148,7 +149,40 @@ def test_a_model_that_cannot_be_judged_is_not_planned_twice(optimized, monkeypat
     monkeypatch.setattr(field, "LAUNCHES_MATTER_BELOW_MS", 0)
     monkeypatch.setattr(Job, "verify", lambda *_: Verdict(f"{UNJUDGED}: planted", {}))
     report = kw.report(optimized({EAGER: 9, COMPILE: 8, AUTOTUNED: 2, PER_REGION: 1}, 9))
-    assert (report["plan"], {*report["rejected"]}) == (EAGER, {PER_REGION, AUTOTUNED, COMPILE})
+    assert (report["plan"], {*report["rejected"]}) == (EAGER, {PER_REGION})
+
+
+class Chaotic(ConvBn):
+    def forward(self, x):
+        x = super().forward(x)
+        for _ in range(10):
+            x = (x * 30).sin()
+        return x
+
+
+def test_a_model_that_magnifies_rounding_keeps_eagers_very_values(device, monkeypatch, tmp_path):
+    """The times are made up, and on the CPU so is the gain from CUDA graphs."""
+
+    def measure(self, calls, rounds):
+        ms = {name: 9 if name == EAGER else 1 if "CUDA graphs" in name else 2 for name in calls}
+        return {name: [ms[name]] * rounds for name in calls}, dict.fromkeys(calls)
+
+    def eager_alone(self, size, options):
+        return field.Field({EAGER: peers.peer(self.job, EAGER, self.arguments)}, replays=True)
+
+    monkeypatch.setattr(accept.Acceptance, "_measure", measure)
+    monkeypatch.setattr(accept.Acceptance, "_field", eager_alone)
+    model, eager = Chaotic().to(device).train(), Chaotic().to(device).train()
+    eager.load_state_dict(model.state_dict())
+    fast = kw.optimize(model, images().to(device), budget=0)
+    report = kw.report(fast)
+    assert report["plan"] == AS_WRITTEN + accept.REPLAYED * (device.type == "cuda")
+    assert report["verified"] and report["equals_eager"] and "eager's values" in str(report)
+    fast = kw.load(kw.export(fast, tmp_path / "out"), model)
+    for x in [images().to(device) for _ in range(4)]:
+        assert torch.equal(fast(x), eager(x))
+    assert torch.equal(model.bn.running_var, eager.bn.running_var)
+    assert kw.report(fast)["calls"] == {"planned": 4, "fallbacks": {}}
 
 
 def test_timings_of_templates_survive_another_process_that_read_them_earlier(tmp_path, monkeypatch):

@@ -42,13 +42,16 @@ Subject = Callable[[Weights, tuple[Any, ...]], Any]
 class Verdict:
     failure: str | None
     errors: dict[str, dict[str, float]]  # per probe, for the output nearest to its limit
+    equals_eager: bool = False  # in every value, which stands in for a tolerance
 
 
-def _plant_nan(inputs: tuple[Any, ...]) -> None:
-    for _, leaf in leaves(inputs, ""):
-        if is_float(leaf):
-            leaf[tuple(size // 2 for size in leaf.shape)] = math.nan
-            return
+def _drawn(probe: Probe, weights: Weights, inputs: tuple[Any, ...]) -> tuple[Weights, Any]:
+    varied = {name: varied_weight(name, w, probe) for name, w in weights.items()}
+    drawn = with_tensors(inputs, functools.partial(varied_input, probe))
+    floats = [leaf for _, leaf in leaves(drawn, "") if is_float(leaf)]
+    if probe.plants_nan and floats:
+        floats[0][tuple(size // 2 for size in floats[0].shape)] = math.nan
+    return varied, drawn
 
 
 def _observe(
@@ -153,10 +156,7 @@ def verify(
     blind, skipped = True, "no probe was given"
     for seed, probe in enumerate(probes):
         with private_rng(device, seed), torch.no_grad():
-            varied = {name: varied_weight(name, w, probe) for name, w in weights.items()}
-            drawn = with_tensors(inputs, functools.partial(varied_input, probe))
-            if probe.plants_nan:
-                _plant_nan(drawn)
+            varied, drawn = _drawn(probe, weights, inputs)
             try:
                 exact, allowed = references(varied, drawn, seed)
             except Exception as error:  # the probe lies outside the model's domain
@@ -193,3 +193,34 @@ def verify(
     if blind:
         return Verdict(f"{UNJUDGED}: PyTorch's own error is as large as the output", errors)
     return Verdict(None, errors)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+        return ours.dtype == theirs.dtype and unchanged(theirs, ours)
+    return type(ours) is type(theirs) and ours == theirs
+
+
+def repeats_exactly(
+    candidate: Subject,
+    reference: Subject,
+    weights: Weights,
+    inputs: tuple[Any, ...],
+    device: torch.device,
+) -> bool:
+    """Whether both return and change the very same values on every probe."""
+    for seed, probe in enumerate(PROBES):
+        with private_rng(device, seed), torch.no_grad():
+            given, seen = _drawn(probe, weights, inputs), []
+            for subject in (candidate, reference):
+                try:
+                    with private_rng(device, seed):
+                        seen.append(_observe(subject, *given, lambda value: value))
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
+                    return False
+        ours, theirs = seen
+        if ours.keys() != theirs.keys() or not all(_is_same(ours[p], theirs[p]) for p in ours):
+            return False
+    return True

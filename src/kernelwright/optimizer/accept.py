@@ -29,6 +29,7 @@ from kernelwright.optimizer.first_calls import first_calls, preload_kernels, wai
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer, peer_settings, unrecorded
 from kernelwright.optimizer.plan import (
+    AS_WRITTEN,
     AUTOTUNED,
     COMPILE,
     EAGER,
@@ -135,6 +136,10 @@ class Acceptance:
         dispatcher.replayed, before = plan.guards.replayed, dispatcher.planned_calls
         with tracing_settings():
             verdict = self.job.verify(built.module)
+            # Other kernels might agree on the probes by chance, as where noise rounds to zero.
+            is_as_written = plan.name.startswith(AS_WRITTEN)
+            if verdict.failure and is_as_written and self.job.equals_eager(built.module):
+                verdict = replace(verdict, failure=None, equals_eager=True)
         if verdict.failure and plan.graphs:
             raise Rejected(verdict.failure)
         if plan.graphs and dispatcher.planned_calls == before:
@@ -222,6 +227,27 @@ class Acceptance:
     ) -> Accepted:
         """The functions take Inductor's mode."""
         found = self._field(size, options)
+        accepted = self._fastest_compiled(plans, reserves, pytorch_plan, found, options)
+        if accepted and not accepted.verdict.failure:
+            return accepted
+        # Only eager's own values are known to be right, so all that is left is to launch faster.
+        rivals = [_Entry(pytorch_plan(EAGER))]
+        if found.replays and not (self.job.backward or self.job.precision):
+            rivals += self._entries(pytorch_plan(AS_WRITTEN), True)
+        if rivals[1:] or not accepted:
+            accepted = self._decided([], rivals, found.peers, options.force, lambda: False)
+        assert accepted, "the original code is always accepted"
+        return accepted
+
+    def _fastest_compiled(
+        self,
+        plans: Callable[[str], Sequence[Plan]],
+        reserves: Callable[[str], Sequence[Plan]],
+        pytorch_plan: Callable[[str], Plan],
+        found: Field,
+        options: Options,
+    ) -> Accepted | None:
+        """None as soon as it turns out that the model cannot be judged."""
         peers, replays = found.peers, found.replays
         ours, rivals = self._ours, list[_Entry]()
         for mode in (found.mode, UNTEMPLATED):
@@ -230,7 +256,9 @@ class Acceptance:
             ours += first
             if self.job.on_card and (accepted := self._decisive(first, peers)):
                 return accepted
-            if may_retry and self._has_met_a_fault:
+            if self._is_unjudged:
+                break
+            if may_retry and self._unfit:
                 continue
             more = [entry for plan in reserves(mode) for entry in self._entries(plan, replays)]
             ours += [entry for entry in more if entry.plan.is_ours]
@@ -245,14 +273,18 @@ class Acceptance:
                     if as_plans
                     else [_Entry(_direct(pytorch_plan(name))) for name in peers]
                 )
-            if accepted := self._decided(ours, rivals, peers, options.force, may_retry):
+            gives_up = partial(self._gives_up, may_retry)
+            accepted = self._decided(ours, rivals, peers, options.force, gives_up)
+            if accepted or self._is_unjudged:
                 return accepted
-        raise AssertionError("the original code is always accepted")
+        return None
 
     @property
-    def _has_met_a_fault(self) -> bool:
-        """In a plan, rather than in the model."""
-        return any(not self.rejections[name].startswith(UNJUDGED) for name in self._unfit)
+    def _is_unjudged(self) -> bool:
+        return any(self.rejections[name].startswith(UNJUDGED) for name in self._unfit)
+
+    def _gives_up(self, may_retry: bool) -> bool:
+        return self._is_unjudged or (may_retry and bool(self._unfit))
 
     def _fit(self, entries: Sequence[_Entry]) -> list[_Entry]:
         return [entry for entry in entries if entry.plan.name not in self._unfit]
@@ -280,12 +312,9 @@ class Acceptance:
         rivals: list[_Entry],
         peers: dict[str, Call],
         force: bool,
-        may_retry: bool,
+        gives_up: Callable[[], bool],  # asked after each plan that is turned down
     ) -> Accepted | None:
-        """With ``force``, a plan that is right is accepted whatever its time and memory.
-
-        With ``may_retry``, it gives up at the first plan that is wrong.
-        """
+        """With ``force``, a plan that is right is accepted whatever its time and memory."""
         ours, rivals = self._fit(ours), self._fit(rivals)
         calls = peers | self._calls([*ours, *rivals])
         samples, peaks = self._measure(calls, RANKING_ROUNDS)
@@ -299,7 +328,7 @@ class Acceptance:
                 if accepted := self._tried(entry, peers, to_beat, samples, peaks):
                     self.rejections.pop(entry.plan.name, None)
                     return accepted
-                if may_retry and self._has_met_a_fault:
+                if gives_up():
                     return None
         return None
 

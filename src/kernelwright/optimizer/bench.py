@@ -181,8 +181,6 @@ def optimize_in_worker(
 ) -> Row:
     leave_reserved_core()
     given = torch.device(device), Options(**options), tf32, _workshop(cores)
-    if torch.device(device).type == "cuda":
-        _workshop(cores).start(device)
     Path(folder).mkdir(parents=True, exist_ok=True)
     try:
         with Path(folder, LOG_FILE).open("w", encoding="utf-8") as log, progress_shown(log):

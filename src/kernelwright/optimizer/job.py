@@ -16,7 +16,16 @@ from kernelwright.base.target import Target, resolve_device
 from kernelwright.base.tensors import dtype_name
 from kernelwright.judge.probes import Probe
 from kernelwright.judge.values import Weights, copied, copied_tensor, tensors_within, with_tensors
-from kernelwright.judge.verify import AS_GIVEN, GRADIENTS, PROBES, SIGNED, Subject, Verdict, verify
+from kernelwright.judge.verify import (
+    AS_GIVEN,
+    GRADIENTS,
+    PROBES,
+    SIGNED,
+    Subject,
+    Verdict,
+    repeats_exactly,
+    verify,
+)
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
@@ -143,12 +152,13 @@ class Job:
 
     def verify(self, module: torch.nn.Module) -> Verdict:
         """``module`` against the model. Both run on the same copies of the model's weights."""
-        weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
 
         def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
             ours, theirs = self._subject(module, False), self._subject(self.model, True)
             given = {"probes": probes, "model": self.model, "narrow": self._narrow_type()}
-            return verify(ours, theirs, dict(weights), example, self.device, self.settings, **given)  # type: ignore[arg-type]
+            return verify(
+                ours, theirs, self._weights(), example, self.device, self.settings, **given
+            )  # type: ignore[arg-type]
 
         with self.lock.held():
             verdict = verdict_on(self.example, PROBES)
@@ -158,6 +168,17 @@ class Job:
                     shapes = [list(tensor.shape) for tensor in tensors_within(example)]
                     return replace(verdict, failure=f"at {shapes}: {failure}")
         return verdict
+
+    def equals_eager(self, module: torch.nn.Module) -> bool:
+        subjects = self._subject(module, False), self._subject(self.model, False)
+        with self.lock.held():
+            return all(
+                repeats_exactly(*subjects, self._weights(), example, self.device)
+                for example in (self.example, *self.smaller)
+            )
+
+    def _weights(self) -> Weights:
+        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
 
     def _narrow_type(self) -> torch.dtype | None:
         names = {*self.narrowing, *(dtype_name(w.dtype) for w in self.model.parameters())}

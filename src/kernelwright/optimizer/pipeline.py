@@ -62,6 +62,8 @@ def run_pipeline(
 ) -> Outcome:
     if options.target and job.device.type != "cpu":
         raise BadInput("target writes kernels for an absent card, so the model must be on the CPU")
+    if job.on_card and options.budget:
+        workshop.start(str(job.device))  # its imports then run beside the capture
     cases, done = cases_of(job.example, options), list[Outcome]()
     share = replace(options, budget=options.budget / len(cases))
     skipped = {}

@@ -11,6 +11,7 @@ EAGER, COMPILE, AUTOTUNED = "eager", "torch.compile", "max-autotune-no-cudagraph
 REDUCE_OVERHEAD, MAX_AUTOTUNE = "reduce-overhead", "max-autotune"  # those two with CUDA graphs
 # For plans only. Inductor's own products truncate to TF32, which can fail verification.
 UNTEMPLATED = "max-autotune without templates"
+AS_WRITTEN = "eager's kernels"  # they give eager's very values, also from a CUDA graph
 ALGEBRA = "algebra"  # alone, with the rest left to Inductor
 REPLAYING_PEERS = (REDUCE_OVERHEAD, MAX_AUTOTUNE)
 PEERS = (EAGER, COMPILE, AUTOTUNED, *REPLAYING_PEERS)

@@ -25,6 +25,7 @@ from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import (
     ALGEBRA,
+    AS_WRITTEN,
     AUTOTUNED,
     COMPILE,
     EAGER,
@@ -210,6 +211,10 @@ class Planner:
     def pytorch_plan(self, mode: str) -> Plan:
         if mode == EAGER:
             return Plan(mode, self.guards)
+        if mode == AS_WRITTEN:
+            guards = self.pytorch_plan(COMPILE).guards
+            graphs = dict.fromkeys(self.capture.graphs, "Staged({}, {}, compiles=False)")
+            return Plan(mode, guards, graphs=graphs)
         return self._assembled(mode, _Draft(mode, {}, "measured", unmasks=False), self.layouts - 1)
 
     def pytorch_variants(self, mode: str) -> list[Plan]:

@@ -48,7 +48,9 @@ class Report(dict[str, Any]):
             lines += _region_lines(target["regions"]) or ["nothing"]
             lines += [f"Left to PyTorch there: {reason}" for reason in target["left_to_pytorch"]]
         lines += [f"Left to PyTorch: {reason}" for reason in self["left_to_pytorch"]]
-        if self["verified"]:
+        if self.get("equals_eager"):
+            lines.append("No tolerance can judge this model, but every probe gave eager's values")
+        elif self["verified"]:
             worst = max(errors["rms_error"] for errors in self["errors"].values())
             lines.append(
                 f"Verified against float64 on {len(self['errors'])} probes: RMS error {worst:.2g}"
@@ -176,6 +178,7 @@ def describe_outcome(
         floor=least and asdict(least),
         verified=accepted.verdict.failure is None,
         verification_failure=accepted.verdict.failure,
+        equals_eager=accepted.verdict.equals_eager,
         errors=accepted.verdict.errors,
         rewrites=list(plan.rewrites),
         may_differ_at_infinity=bool(plan.rewrites),

@@ -81,7 +81,7 @@ def through_stages(
 
 class Staged:
     """``stages`` maps a stage's key to the function that replaces it, or to None if Inductor is to
-    keep it. With no stages, all is Inductor's. Unless ``compiles``, stages run as they are."""
+    keep it. With no stages, all is Inductor's. Unless ``compiles``, what is kept runs as it is."""
 
     def __init__(
         self,
@@ -96,6 +96,8 @@ class Staged:
         self, module: torch.fx.GraphModule, inputs: list[Any], replayer: Any = None
     ) -> tuple[Any, bool]:
         """The compiled graph, and whether all of its stages were planned."""
+        if not (self.stages or self.compiles):
+            return module.forward, True
         known = []
 
         def compile_stage(stage: torch.fx.GraphModule, values: Any, **keywords: Any) -> Any:

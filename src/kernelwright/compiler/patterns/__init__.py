@@ -1,5 +1,7 @@
 """Finds the patterns of several anchors in a graph. Ordinary regions are cut from what is left."""
 
+import itertools
+
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
@@ -11,10 +13,18 @@ from kernelwright.compiler.patterns.chain import match_chain
 from kernelwright.compiler.patterns.gated import match_gated
 from kernelwright.compiler.patterns.loss import match_loss
 from kernelwright.compiler.patterns.recurrent import match_recurrence
+from kernelwright.compiler.patterns.siblings import match_siblings
 
 # Each is given a node that its pattern could start from. It returns None, or raises Unsupported,
 # if the pattern is not there.
-_MATCHERS = (match_recurrence, match_attention, match_gated, match_loss, match_chain)
+_MATCHERS = (
+    match_recurrence,
+    match_attention,
+    match_gated,
+    match_loss,
+    match_chain,
+    match_siblings,
+)
 
 
 def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:
@@ -29,4 +39,8 @@ def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:
             if site and claimed.isdisjoint(site.nodes):
                 sites.append(site)
                 claimed.update(site.nodes)
+                if match is match_siblings:
+                    # A site runs in its last node's place, which no user of a result may precede.
+                    for earlier, later in itertools.pairwise(site.nodes):
+                        earlier.append(later)
     return sites

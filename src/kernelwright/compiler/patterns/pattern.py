@@ -98,14 +98,20 @@ def choice_name(choice: Choice) -> str:
 
 
 def cut(
-    kind: type[Pattern], nodes: Sequence[Node], roles: Mapping[Node, str], tf32: bool, **fields: Any
+    kind: type[Pattern],
+    nodes: Sequence[Node],
+    roles: Mapping[Node, str],
+    tf32: bool,
+    results: Sequence[Node] = (),
+    **fields: Any,
 ) -> Site:
-    """The site of ``nodes``, given in graph order. ``roles`` names its main inputs, in order.
+    """The site of ``nodes``, given in running order. ``roles`` names its main inputs, in order.
 
     Only the last node may be used outside, so no site can wait for another that waits for it.
+    With several ``results``, all inputs must come before the first node, to the same end.
     """
-    inside, graph, names = set(nodes), Graph(), Names()
-    if any(not inside.issuperset(node.users) for node in nodes[:-1]):
+    inside, graph, names, outputs = set(nodes), Graph(), Names(), tuple(results or nodes[-1:])
+    if any(not inside.issuperset(node.users) for node in inside - {*outputs}):
         raise Unsupported("an intermediate result is used elsewhere")
     device = tensor_of(nodes[-1]).device
     sources = [source for node in nodes for source in node.all_input_nodes if source not in inside]
@@ -126,8 +132,8 @@ def cut(
         copies[source].meta = {"val": value, "scalar": number}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output((copies[nodes[-1]],))
+    graph.output(tuple(copies[node] for node in outputs))
     renamed = {source.name: copies[source].name for source in inputs}
     tf32 = tf32 and inputs[0].meta["val"].dtype == torch.float32
     region = kind(graph, device, tf32, names=renamed, **fields)
-    return Site(region, tuple(nodes), inputs, (nodes[-1],), None)
+    return Site(region, tuple(nodes), inputs, outputs, None)

@@ -83,12 +83,12 @@ def linear_factors(node: Node) -> tuple[Node, Node, Linear]:
     return x, weight, Linear(*factors)
 
 
-def stored(draft: Draft, value: str, n: str, tests: Sequence[str]) -> str:
-    """Writes a tile of the result, whose rows are ``m``."""
-    spec = draft.specs["out"]
+def stored(draft: Draft, value: str, n: str, tests: Sequence[str], out: str = "out") -> str:
+    """Writes a tile of a result, whose rows are ``m``."""
+    spec = draft.specs[out]
     rows = flat_offset("m", spec.shape[:-1], spec.strides[:-1])
     offsets = total([rows if rows != "0" else "m * 0", f"{n} * {spec.strides[-1]}"])
-    return f"tl.store(out_ptr + ({offsets}), {value}{masked(all_of(tests))})"
+    return f"tl.store({out}_ptr + ({offsets}), {value}{masked(all_of(tests))})"
 
 
 def packed(draft: Draft, matrix: Matrix) -> Matrix:
@@ -154,7 +154,8 @@ def tile_choices(
     # Rows, columns of all accumulators together, bytes along the depth, warps and stages.
     tiles = [(128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (128, 128, 128, 8, 4)]
     tiles += [(128, 128, 128, 4, 3), (64, 256, 128, 4, 4), (64, 128, 128, 4, 4)]
-    tiles += [(64, 64, 256, 4, 4), (64, 64, 128, 4, 5), (32, 64, 512, 4, 4), (16, 32, 512, 2, 4)]
+    tiles += [(64, 64, 256, 4, 4), (64, 64, 128, 4, 5), (64, 32, 256, 4, 4)]
+    tiles += [(32, 64, 512, 4, 4), (16, 32, 512, 2, 4)]
     if pattern.is_strict:
         tiles = [(128, 128, 64, 8, 3), (64, 128, 64, 4, 3), (64, 64, 64, 4, 3), (32, 32, 128, 4, 3)]
     # Packing costs a pass over both factors, which many tiles must share.
