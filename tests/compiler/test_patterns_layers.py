@@ -154,7 +154,7 @@ def test_siblings_run_before_the_first_use_of_any(device):
             self.weights = nn.ParameterList(tensors(*shapes))
 
         def forward(self, x):
-            return projections(x, *self.weights)
+            return projections(x, *[self.weights[at] for at in range(4)])
 
     assert optimized_kinds(Model().to(device), torch.randn(7, 20, device=device)) == ["siblings"]
 
