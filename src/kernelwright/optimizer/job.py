@@ -155,10 +155,8 @@ class Job:
 
         def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
             ours, theirs = self._subject(module, False), self._subject(self.model, True)
-            given = {"probes": probes, "model": self.model, "narrow": self._narrow_type()}
-            return verify(
-                ours, theirs, self._weights(), example, self.device, self.settings, **given
-            )  # type: ignore[arg-type]
+            given = self._weights(), example, self.device, self.settings
+            return verify(ours, theirs, *given, probes, self.model, self._narrow_type())
 
         with self.lock.held():
             verdict = verdict_on(self.example, PROBES)
