@@ -1,11 +1,24 @@
 import contextlib
+import functools
+import gc
+import typing
 
 import pytest
 import torch
+import torch._export.utils
 
 from kernelwright.base.settings import Settings
 from kernelwright.judge import pool
 from kernelwright.judge.client import Judge
+
+
+def pytest_collection_finish():
+    """Spares a quarter of the time that small graphs take. No result changes."""
+    # Each export lists every composite operator dozens of times, and builds an annotation for each.
+    exporting = torch._export.utils
+    exporting._materialize_cpp_cia_ops = functools.cache(exporting._materialize_cpp_cia_ops)
+    torch._ops.Callable = typing.Callable  # which remembers its subscripts
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

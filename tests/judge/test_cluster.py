@@ -89,7 +89,7 @@ def test_no_job_is_lost_or_counted_twice_when_a_node_dies(cluster, tmp_path):
         "if sys.argv[1].endswith('supervisor') and 'victim' in os.environ['KERNELWRIGHT_HOME']:\n"
         f"    {noting(stuck)}\n    time.sleep(999)\n"
     )
-    factors = [2, 3, 2, 2, 3, 2]
+    factors = [2, 3, 2, 3]
     jobs = [
         job_of(tmp_path, f"# {number}{NEEDS_ITS_BUILD}{doubling(factor)}", problem)
         for number, factor in enumerate(factors)

@@ -4,6 +4,7 @@ This file needs only torch and Triton: exports of interpreted plans include it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -62,7 +63,12 @@ def interpreting() -> Iterator[None]:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    # A third of its time would go into checks for overflow, whose results it then drops.
+    unchecked = dataclasses.replace(
+        interpreter.interpreter_builder.options, sanitize_overflow=False
+    )
     patches = [
+        (interpreter.interpreter_builder, "options", unchecked),
         (JITFunction, "run", launch),
         (JITFunction, "__call__", call),
         (builder, "cast_impl", cast_rounding),
