@@ -11,7 +11,14 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from kernelwright.base.settings import Settings
 from kernelwright.measure.floor import BANDWIDTH, Floor, FlopCount, floor
 from kernelwright.measure.lock import RESERVED_CORE, DeviceLock, leave_reserved_core
-from kernelwright.measure.timer import Estimate, peak_memory, speedup, time_calls, time_replays
+from kernelwright.measure.timer import (
+    Estimate,
+    peak_memory,
+    speedup,
+    time_calls,
+    time_queued,
+    time_replays,
+)
 
 CPU = torch.device("cpu")
 
@@ -40,13 +47,15 @@ def test_a_replay_counts_device_time_per_call_and_no_host_time():
         torch.cuda._sleep(10**6)  # cycles
 
     def on_both():
-        time.sleep(0.01)
+        time.sleep(0.002)
         on_device()
 
     expected = statistics.median(time_calls({"device": on_device}, device, rounds=5)["device"])
     samples = time_replays([on_both] * 4, device, rounds=5)
     assert len(samples) == 5
     assert statistics.median(samples) == pytest.approx(expected, rel=0.2)
+    queued = time_queued({"both": on_both}, device, rounds=5)["both"]
+    assert statistics.median(queued) == pytest.approx(expected, rel=0.2)
 
 
 @pytest.mark.gpu

@@ -185,6 +185,29 @@ def test_a_model_that_magnifies_rounding_keeps_eagers_very_values(device, monkey
     assert kw.report(fast)["calls"] == {"planned": 4, "fallbacks": {}}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_the_card", [0.5, 0.95])
+def test_a_tie_between_replays_on_a_busy_host_goes_by_the_card(monkeypatch, on_the_card):
+    """The times are made up."""
+
+    def measure(self, calls, rounds):
+        return {n: [1 if "CUDA" in n else 9] * rounds for n in calls}, dict.fromkeys(calls)
+
+    def queued(calls, device, rounds):
+        return {n: [1 if "as a plan" in n else on_the_card] * rounds for n in calls}
+
+    def one_peer(self, size, options):
+        return field.Field({EAGER: peers.peer(self.job, EAGER, self.arguments)}, replays=True)
+
+    monkeypatch.setattr(accept.Acceptance, "_measure", measure)
+    monkeypatch.setattr(accept.Acceptance, "_field", one_peer)
+    monkeypatch.setattr(accept.Acceptance, "_decisive", lambda *_: None)
+    monkeypatch.setattr(accept, "time_queued", queued)
+    report = kw.report(kw.optimize(ConvBn().cuda().eval(), images().cuda(), budget=0))
+    assert report["cuda_graphs"]
+    assert report["plan"].startswith(COMPILE) == (on_the_card > 0.9), report["rejected"]
+
+
 def test_timings_of_templates_survive_another_process_that_read_them_earlier(tmp_path, monkeypatch):
     monkeypatch.setattr(codecache.CacheBase, "get_local_cache_path", lambda _: tmp_path / "timings")
     padding, templates = codecache.LocalCache(), codecache.PersistentCache()

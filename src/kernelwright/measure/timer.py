@@ -1,7 +1,8 @@
 """The one timer. Contenders take turns in random order, so drift reaches all of them alike.
 
 A sample is the time per call in a short run of back-to-back calls, after one untimed call. Host
-time therefore counts wherever the device has to wait for it. Only ``time_replays`` leaves it out.
+time therefore counts wherever the device has to wait for it. Only ``time_replays`` and
+``time_queued`` leave it out.
 """
 
 import functools
@@ -18,6 +19,7 @@ from kernelwright.base.errors import KernelwrightError, describe
 
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
+HEAD_START_CYCLES = 2 * 10**7  # about 10 ms
 NOT_CAPTURED = "cannot be captured in a CUDA graph"
 RECOVERY_SECONDS_PER_BYTE = 0.25 / 80e9  # of the card; an H100 with 80 GB took up to 0.08 s
 # Bound here, before any candidate can replace them.
@@ -90,6 +92,18 @@ def time_calls(
         shuffler.shuffle(order)
         for name in order:
             samples[name].append(_sample(contenders[name], calls[name], device))
+    return samples
+
+
+def time_queued(
+    contenders: Mapping[str, Call], device: torch.device, rounds: int
+) -> dict[str, list[float]]:
+    """Device milliseconds for one call, which the host queues while the card is kept waiting."""
+    head_start = functools.partial(torch.cuda._sleep, HEAD_START_CYCLES)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            samples[name].append(time_span(head_start, call, device))
     return samples
 
 

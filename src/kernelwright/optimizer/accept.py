@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
-from kernelwright.judge.verify import UNJUDGED, Verdict
-from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls
+from kernelwright.judge.verify import UNJUDGED
+from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls, time_queued
 from kernelwright.optimizer.criteria import (
     DECISIVE_GAIN,
     LEAST_GAIN,
@@ -25,7 +25,7 @@ from kernelwright.optimizer.criteria import (
 )
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
-from kernelwright.optimizer.first_calls import first_calls, preload_kernels, waits_refused
+from kernelwright.optimizer.first_calls import first_calls, waits_refused
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer, peer_settings, unrecorded
 from kernelwright.optimizer.plan import (
@@ -39,22 +39,9 @@ from kernelwright.optimizer.plan import (
     UNTEMPLATED,
     Plan,
 )
-from kernelwright.runtime.tracing import tracing_settings
+from kernelwright.optimizer.proof import WARM_UP_CALLS, Accepted, Prover
 
 REPLAYED = ", from CUDA graphs"
-WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
-
-
-@dataclass(frozen=True)
-class Accepted:
-    plan: Plan
-    built: Built
-    verdict: Verdict
-    samples: Samples = field(default_factory=dict)  # by peer and for OURS
-    peak_bytes: Peaks = field(default_factory=dict)
-    # Speedups in the ranking, of the best plans with only algebra and with only kernels.
-    # A plan without rewrites has none.
-    parts: dict[str, float | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +53,10 @@ class _Entry:
     direct: str | None = None  # for one that replays, its twin that does not
 
     @property
+    def is_all_replayed(self) -> bool:
+        return bool(self.direct) and {*self.plan.guards.replayed} == {*self.plan.graphs}
+
+    @property
     def key(self) -> str:
         is_pytorch = self.built and not self.plan.is_ours
         return f"{self.plan.name} as a plan" if is_pytorch else self.plan.name
@@ -75,87 +66,11 @@ def _direct(plan: Plan) -> Plan:
     return replace(plan, guards=replace(plan.guards, replayed=()))
 
 
-class Acceptance:
-    """``build`` makes the very module that the user will get."""
-
+class Acceptance(Prover):
     def __init__(self, job: Job, build: Callable[[Plan], Built]) -> None:
-        self.job, self.build = job, build
-        self.rejections: dict[str, str] = {}  # by the name of the plan or the peer
+        super().__init__(job, build)
         self._unfit: set[str] = set()  # names of the rejected plans that no timing could save
         self._ours: list[_Entry] = []
-        self.misses_sizes = False  # the plan that was verified last
-        with job.lock.held(brief=True):
-            self.arguments = job.arguments()
-
-    def _call(self, plan: Plan, built: Built) -> Call:
-        """One module serves a plan with CUDA graphs and without, so that it is compiled once."""
-        step = self.job.step(built.module, built.module, self.arguments)
-        dispatcher, replayed = built.dispatchers[0], plan.guards.replayed
-
-        def call() -> object:
-            dispatcher.replayed = replayed
-            return step()
-
-        return call
-
-    def _reject(self, name: str, reason: object) -> None:
-        self.rejections[name] = str(reason)
-        progress(f"dropped {name}: {reason}")
-
-    def _record(self, plan: Plan, built: Built) -> None:
-        first_calls(self.job, tracing_settings(), then=[self._call(plan, built)] * WARM_UP_CALLS)
-
-    def started(self, plan: Plan) -> Built:
-        """Raises Rejected unless the example takes the planned path."""
-        progress(f"compiling the plan: {plan.name}")
-        try:
-            built = self.build(plan)
-            if plan.guards.capability:
-                preload_kernels(plan, built, self.job.device)
-        except Exception as error:
-            raise Rejected(f"cannot be built: {describe(error)}") from error
-        step = self.job.step(built.module, built.module, self.arguments)
-
-        def direct_step() -> object:
-            for replayer in built.dispatchers[0].replays:
-                replayer.forget()  # its first call is a direct one
-            return step()
-
-        first_calls(self.job, tracing_settings(), direct_step)
-        self._require_planned_path(built)
-        return built
-
-    def _require_planned_path(self, built: Built) -> None:
-        if fallbacks := built.dispatchers[0].fallbacks:
-            raise Rejected(f"it runs the original code: {next(iter(fallbacks))}")
-
-    def verified(self, plan: Plan, built: Built) -> Verdict:
-        """Raises Rejected on failure, except for the original code, which needs no proof."""
-        progress(f"verifying {plan.name} against float64")
-        dispatcher = built.dispatchers[0]
-        dispatcher.replayed, before = plan.guards.replayed, dispatcher.planned_calls
-        with tracing_settings():
-            verdict = self.job.verify(built.module)
-            # Other kernels might agree on the probes by chance, as where noise rounds to zero.
-            is_as_written = plan.name.startswith(AS_WRITTEN)
-            if verdict.failure and is_as_written and self.job.equals_eager(built.module):
-                verdict = replace(verdict, failure=None, equals_eager=True)
-        if verdict.failure and plan.graphs:
-            raise Rejected(verdict.failure)
-        if plan.graphs and dispatcher.planned_calls == before:
-            self._require_planned_path(built)  # a probe may take another branch, but not all may
-        self.misses_sizes = bool(self.job.smaller and dispatcher.fallbacks)
-        if self.misses_sizes:
-            self._reject(f"{plan.name}, at some sizes or values", next(iter(dispatcher.fallbacks)))
-        return verdict
-
-    def unmeasured(self, plan: Plan) -> Accepted | None:
-        try:
-            built = self.started(plan)
-            return Accepted(plan, built, self.verified(plan, built))
-        except Rejected as reason:
-            self._reject(plan.name, reason)
-            return None
 
     def _peers(self, modes: Sequence[str], frozen: bool) -> dict[str, Call]:
         peers = {}
@@ -301,7 +216,7 @@ class Acceptance:
         leads = speedup(samples[best], samples[entry.key]).median >= DECISIVE_GAIN
         if not leads or memory_excess(peaks[entry.direct or entry.key], peaks, best):
             return None
-        accepted = self._tried(entry, peers, {}, samples, peaks)
+        accepted = self._tried(entry, peers, {}, samples, peaks, False)
         final = accepted and accepted.samples
         holds = final and speedup(final[best_peer(final)], final[OURS]).median >= LEAST_GAIN
         return accepted if holds else None
@@ -325,12 +240,23 @@ class Acceptance:
             for entry in (*self._fit(ours), rival):
                 must_win = entry.plan.is_ours and not force
                 to_beat = {key: calls[key] for key in left if must_win}
-                if accepted := self._tried(entry, peers, to_beat, samples, peaks):
+                if must_win and self._leads_on_the_card(entry, rival, calls):
+                    del to_beat[rival.key]
+                if accepted := self._tried(entry, peers, to_beat, samples, peaks, must_win):
                     self.rejections.pop(entry.plan.name, None)
                     return accepted
                 if gives_up():
                     return None
         return None
+
+    def _leads_on_the_card(self, entry: _Entry, rival: _Entry, calls: dict[str, Call]) -> bool:
+        """Two replays cost the host the same, so a host that is busy just now shows a tie."""
+        if not (entry.is_all_replayed and rival.is_all_replayed):
+            return False
+        both = {key: calls[key] for key in (entry.key, rival.key)}
+        with self.job.lock.held():
+            samples = time_queued(both, self.job.device, RANKING_ROUNDS)
+        return speedup(samples[rival.key], samples[entry.key]).low >= DECISIVE_GAIN
 
     def _tried(
         self,
@@ -339,16 +265,16 @@ class Acceptance:
         to_beat: dict[str, Call],
         samples: Samples,
         peaks: Peaks,
+        minds_memory: bool,
     ) -> Accepted | None:
         """Verified and timed afresh, or else rejected."""
         plan = entry.plan
         try:
             if to_beat:
                 require_gain(entry.key, to_beat, samples)
-                if reason := memory_excess(
-                    peaks[entry.direct or entry.key], peaks, best_peer(samples)
-                ):
-                    raise Rejected(reason)
+            needed = peaks[entry.direct or entry.key]
+            if minds_memory and (reason := memory_excess(needed, peaks, best_peer(samples))):
+                raise Rejected(reason)
             try:
                 built = entry.built or self.started(plan)
                 verdict = self.verified(plan, built)

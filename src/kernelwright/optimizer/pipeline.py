@@ -23,7 +23,7 @@ from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
 from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
-from kernelwright.optimizer.accept import Acceptance, Accepted
+from kernelwright.optimizer.accept import Acceptance
 from kernelwright.optimizer.cases import cases_of
 from kernelwright.optimizer.criteria import NEGLIGIBLE_BYTES
 from kernelwright.optimizer.dropin import Built
@@ -33,6 +33,7 @@ from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer
 from kernelwright.optimizer.plan import ALGEBRA, EAGER, Plan
 from kernelwright.optimizer.planner import Planner, mode_suffix
+from kernelwright.optimizer.proof import Accepted
 from kernelwright.optimizer.steps import NoGradient
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import tensors_in

@@ -10,11 +10,11 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
-from kernelwright.optimizer.accept import Accepted
 from kernelwright.optimizer.criteria import LEAST_GAIN, OURS, best_peer
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import EAGER
 from kernelwright.optimizer.planner import Planner
+from kernelwright.optimizer.proof import Accepted
 from kernelwright.runtime.edits import CHANNELS_LAST
 from kernelwright.search.candidates import ESTIMATE, is_library
 from kernelwright.search.lab import software

@@ -15,12 +15,12 @@ from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import storage
-from kernelwright.optimizer.accept import Acceptance
 from kernelwright.optimizer.cases import Case
 from kernelwright.optimizer.criteria import Rejected
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.job import Arguments, Job
 from kernelwright.optimizer.plan import Plan
+from kernelwright.optimizer.proof import Prover
 from kernelwright.optimizer.report import Report
 from kernelwright.search.lab import software
 
@@ -134,9 +134,9 @@ class Saved:
             with private_rng(job.device), torch.no_grad():
                 sized = case.job(job, self.report["precision"])
                 first = [plan, *(other for other in self.plans if other is not plan)]
-                acceptance = Acceptance(sized, lambda _, first=first: build(first))  # type: ignore[misc]
+                prover = Prover(sized, lambda _, first=first: build(first))  # type: ignore[misc]
                 try:
-                    errors.append(acceptance.verified(plan, acceptance.started(plan)).errors)
+                    errors.append(prover.verified(plan, prover.started(plan)).errors)
                 except Rejected as reason:
                     message = f"the plan failed its check here, so optimize again: {reason}"
                     raise KernelwrightError(message) from reason
