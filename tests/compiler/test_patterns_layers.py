@@ -1,6 +1,7 @@
 """The patterns that start with a linear layer: gates, losses, chains and siblings."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -157,6 +158,32 @@ def test_siblings_run_before_the_first_use_of_any(device):
             return projections(x, *[self.weights[at] for at in range(4)])
 
     assert optimized_kinds(Model().to(device), torch.randn(7, 20, device=device)) == ["siblings"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_moving_siblings_together_keeps_every_site_runnable(seed):
+    def tangle(*inputs):
+        rng, values = random.Random(seed), [*inputs]
+        for _ in range(60):
+            x, other = rng.choice(values[-3:]), rng.choice(values)
+            forms = [
+                F.linear(x, rng.choice(inputs)),
+                F.linear(x, rng.choice(inputs)) * other,
+                x @ other,
+                x.softmax(0),
+            ]
+            values.append(rng.choice(forms).tanh())
+        return tuple(values[len(inputs) :])
+
+    inputs = [each / 3 for each in tensors(*[(8, 8)] * 6)]
+    aten, sites = patterns_of(tangle, inputs)
+    assert any(site.region.kind == "siblings" for site in sites)
+    sites += find_regions(aten, STRICT, [node for site in sites for node in site.nodes])[0]
+    ready = {node: site.nodes[-1] for site in sites for node in site.nodes}
+    for node in aten.graph.nodes:
+        runs = ready.get(node, node)
+        assert all(ready.get(source, source) <= runs for source in node.all_input_nodes)
+    torch.testing.assert_close(torch.fx.GraphModule({}, aten.graph)(*inputs), tangle(*inputs))
 
 
 NEAR_MISSES = {
