@@ -44,7 +44,8 @@ def product(x, weight, steps):
 @pytest.mark.parametrize("steps", PACKS)
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn])
 def test_its_error_is_that_of_float32(steps, draw, device):
-    depth = 100 if "resident" in steps else 500  # a resident factor must fit in shared memory
+    # On a card, a resident factor must fit in shared memory.
+    depth = 100 if "resident" in steps and device.type == "cuda" else 500
     x, weight = draw(70, depth, device=device), draw(40, depth, device=device)
     exact = F.linear(x.double(), weight.double())
     error = (product(x, weight, f"triple {steps}") - exact).norm() / exact.norm()
