@@ -3,6 +3,9 @@
 import contextlib
 import contextvars
 import copy
+import gc
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,13 +14,15 @@ import torch
 
 import kernelwright as kw
 from kernelwright.compiler.graph.capture import to_aten
-from kernelwright.optimizer import accept, api, peers
+from kernelwright.optimizer import accept, api, first_calls, peers
 from kernelwright.optimizer.dropin import build_drop_in
 from kernelwright.optimizer.graphs import WHOLE, Form
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import AUTOTUNED, PEERS
 from kernelwright.optimizer.planner import _can_replay
-from kernelwright.runtime import replay
+from kernelwright.runtime import build, replay
+from kernelwright.runtime.capturing import captured_into
+from kernelwright.runtime.program import Kernel
 from kernelwright.runtime.tracing import compile_apart
 from kernelwright.search.tuner import Tuner
 from tests.optimizer.models import Mlp, Pair, Residual, images, rows
@@ -35,6 +40,51 @@ def test_threads_share_a_module(device):
     pair = Pair.of(Mlp().to(device).eval(), rows().to(device), budget=0)
     calls_in_threads(pair, [rows().to(device) for _ in range(12)])
     assert kw.report(pair.fast)["calls"]["planned"] == 12
+
+
+def test_kernels_are_compiled_in_threads_but_loaded_by_one(monkeypatch):
+    compiling, loading = set(), []
+
+    def compiled(function, kernel):
+        compiling.add(threading.current_thread())
+        return SimpleNamespace(_init_handles=lambda: loading.append(threading.current_thread()))
+
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    for module in (build, first_calls):
+        monkeypatch.setattr(module, "compiled_for_launch", compiled)
+    kernels = [Kernel(name, "", (), 4, 1) for name in "abc"]
+    plan = SimpleNamespace(operators=[SimpleNamespace(program=SimpleNamespace(kernels=kernels))])
+    first_calls.preload_kernels(plan, SimpleNamespace(namespace=dict.fromkeys("abc")), None)
+    assert compiling - {threading.current_thread()}
+    assert loading == [threading.current_thread()] * 3
+
+
+def test_a_dead_graph_outlives_a_recording(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+        monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    x = torch.ones(4, device=device)
+    old = [replay.Recording(torch.neg, [x], None, None)]
+    watched = weakref.ref(old[0])
+
+    def litter(x):
+        cycle = [old.pop()]
+        cycle.append(cycle)
+        del cycle
+        kept = [[] for _ in range(20 * gc.get_threshold()[0])]
+        return x + len(kept), watched() is not None
+
+    assert replay.Recording(litter, [x], None, None).outputs[1]
+    assert gc.isenabled()
+
+
+def test_a_recording_leaves_the_collector_off_if_it_was(monkeypatch, request):
+    monkeypatch.setattr(torch.cuda, "graph", lambda _: contextlib.nullcontext())
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with captured_into(None):
+        pass
+    assert not gc.isenabled()
 
 
 class Redone:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from kernelwright.base.errors import KernelwrightError, describe
+from kernelwright.runtime.capturing import captured_into
 
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
@@ -127,7 +128,7 @@ def _captured(calls: Sequence[Call], device: torch.device) -> torch.cuda.CUDAGra
     with torch.cuda.stream(stream):
         calls[0]()  # libraries choose their engines, and make this stream's workspace
         try:
-            with torch.cuda.graph(graph, stream=stream):
+            with captured_into(graph, stream=stream):
                 for call in calls:
                     call()
         except RuntimeError as error:

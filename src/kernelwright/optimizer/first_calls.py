@@ -17,7 +17,7 @@ from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.peers import inductors_toolchain
 from kernelwright.optimizer.plan import Plan
-from kernelwright.runtime.build import preload
+from kernelwright.runtime.build import compiled_for_launch, preload
 from kernelwright.search.workshop import usable_cores
 
 
@@ -43,13 +43,16 @@ def first_calls(
 
 
 def preload_kernels(plan: Plan, built: Built, device: torch.device) -> None:
-    def load(kernel: Any) -> None:
+    def compile_one(kernel: Any) -> None:
         with torch.cuda.device(device):
-            preload(built.namespace[kernel.name], kernel)
+            compiled_for_launch(built.namespace[kernel.name], kernel)
 
     kernels = {k for operator in plan.operators for k in operator.program.kernels}
     with ThreadPoolExecutor(usable_cores()) as threads:
-        list(threads.map(load, kernels))
+        list(threads.map(compile_one, kernels))
+    with torch.cuda.device(device):
+        for kernel in kernels:
+            preload(built.namespace[kernel.name], kernel)
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     programs = dict.fromkeys(operator.program for operator in operators)
     kernels = [kernel.source for program in programs for kernel in program.kernels]
     files = [*RUNTIME_FILES, *runtime_files]
-    files += ["replay.py"] * any(plan.guards.replayed for plan in plans)
+    files += ["capturing.py", "replay.py"] * any(plan.guards.replayed for plan in plans)
     files += ["aside.py", "step_replay.py"] * any(
         p.guards.replayed and p.guards.backward for p in plans
     )

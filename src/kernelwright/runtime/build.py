@@ -53,12 +53,13 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
     before = driver._active
     driver.set_active(_AbsentCard(capability))
     try:
-        return _warm_up(kernel.load(), kernel)
+        return compiled_for_launch(kernel.load(), kernel)
     finally:
         driver.set_active(before)
 
 
-def _warm_up(function: Any, kernel: Kernel) -> Any:
+def compiled_for_launch(function: Any, kernel: Kernel) -> Any:
+    """For the current card. Several threads may do this at once."""
     # Triton's key holds line numbers, so a plan's file would compile the search's kernels again.
     for neighbour in list(function.__globals__.values()):
         if isinstance(neighbour, type(function)):
@@ -78,8 +79,12 @@ def _stand_in(kind: str) -> Any:
 
 
 def preload(function: Any, kernel: Kernel) -> None:
-    """Compile and load for the current card, so that the first launch has nothing left to do."""
-    _warm_up(function, kernel)._init_handles()
+    """Compile and load for the current card, so that the first launch has nothing left to do.
+
+    Only one thread at a time may: Triton 3.6's launchers are extension modules of one name, which
+    Python loads into one object, so a kernel could get another's.
+    """
+    compiled_for_launch(function, kernel)._init_handles()
 
 
 def resources(compiled: Any) -> Resources:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo.convert_frame
 
+from kernelwright.runtime.capturing import captured_into
 from kernelwright.runtime.watch import picker
 
 MOST_FORMS = 16  # of the inputs, each with buffers of its own
@@ -26,7 +27,7 @@ class Recording:
         self, function: Callable[..., Any], inputs: Sequence[Any], pool: Any, stream: Any
     ) -> None:
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, pool, stream, "thread_local"):
+        with captured_into(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             self.outputs = function(*inputs)
 
     def replay(self) -> None:

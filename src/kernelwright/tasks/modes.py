@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelwright.judge.values import unchanged
+from kernelwright.runtime.capturing import captured_into
 from kernelwright.tasks.replay import Harness
 
 WARM_UPS = 3  # autotuning, lazy packing and library handles must come before the capture
@@ -41,7 +42,7 @@ class _Graph:
             if ours._version != versions[index] or not unchanged(theirs, ours)
         ]
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, stream=stream):
+        with captured_into(self.graph, stream=stream):
             self.outputs = model(*self.inputs)
         for buffer, before in buffers:  # warming up is not a call
             buffer.copy_(before)
