@@ -30,6 +30,7 @@ from kernelwright.optimizer.plan import AUTOTUNED, EAGER, PEERS
 from kernelwright.search.tuner import software
 
 SLOWEST_ALLOWED = 0.97
+WIDEST_STEADY = 1.2  # the top of a speedup's 95% interval, over its bottom
 NAMED_PEERS = [peer for peer in PEERS if peer != AUTOTUNED]  # that one is only tried at times
 
 
@@ -187,6 +188,11 @@ def conditions(result: Result) -> str:
     ) + "".join(f" From commit {at}: rows {', '.join(rows)}." for at, rows in earlier.items())
 
 
+def _speedup_text(row: Row) -> str:
+    low, high = row.get("speedup_interval") or (1, 1)
+    return f"{row['speedup']:.2f}x" + f" ({low:.2f} to {high:.2f})" * (high > WIDEST_STEADY * low)
+
+
 def problem_cells(row: Row) -> dict[str, object]:
     ms, peaks = row["ms"], row["peak_bytes"]
     return {
@@ -195,7 +201,7 @@ def problem_cells(row: Row) -> dict[str, object]:
         "Ours, ms": f"{ms[OURS]:.3f}",
         "Floor, ms": f"{row['floor_ms']:.3f}" if row["floor_ms"] else "-",
         "Ours over the floor": f"{ms[OURS] / row['floor_ms']:.1f}" if row["floor_ms"] else "-",
-        "Speedup": f"{row['speedup']:.2f}x",
+        "Speedup": _speedup_text(row),
         "Peak memory over eager's": f"{peaks[OURS] / peaks[EAGER]:.2f}" if peaks[EAGER] else "-",
         "Runs": row["plan"],
     }

@@ -170,3 +170,11 @@ def test_each_network_runs_when_it_is_small(network):
     if model.training:
         gradients = torch.autograd.grad(outputs[0].sum(), [*model.parameters()])
         assert all(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    ("interval", "text"), [([1.2, 1.3], "1.25x"), ([0.5, 1.7], "1.25x (0.50 to 1.70)")]
+)
+def test_an_unsteady_row_shows_its_interval(interval, text):
+    timed = row("1_MLP", 1.25) | {"counted": True, "speedup_interval": interval}
+    assert speed.problem_cells(timed)["Speedup"] == text
