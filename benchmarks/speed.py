@@ -189,7 +189,7 @@ def conditions(result: Result) -> str:
 
 
 def _speedup_text(row: Row) -> str:
-    low, high = row.get("speedup_interval") or (1, 1)
+    low, high = row["speedup_interval"]
     return f"{row['speedup']:.2f}x" + f" ({low:.2f} to {high:.2f})" * (high > WIDEST_STEADY * low)
 
 

@@ -40,6 +40,7 @@ def row(problem, speedup, peers=PEERS):
     return {
         **{"problem": problem, "status": "done", "summary": "", "plan": "a plan"},
         **{"verified": True, "speedup": speedup, "best_peer": "eager", "floor_ms": None},
+        "speedup_interval": [speedup, speedup],
         "ms": dict.fromkeys(peers, speedup) | {"kernelwright": 1.0},
         "peak_bytes": {"eager": 2, "kernelwright": 1},
     }
