@@ -243,7 +243,9 @@ def test_a_training_step_is_planned_again_without_templates(monkeypatch):
     report = kw.report(kw.optimize(model, images().cuda(), budget=0, force=True, backward=True))
     assert "without templates" in report["plan"], report["rejected"]
     assert report["verified"]
-    assert MAX_AUTOTUNE in report["times_ms"], report["rejected"]
+    tuned = {AUTOTUNED, MAX_AUTOTUNE}  # which of them is timed depends on the step's time
+    assert tuned & report["times_ms"].keys()
+    assert not tuned & report["rejected"].keys()
 
 
 @pytest.mark.gpu
