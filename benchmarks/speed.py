@@ -180,7 +180,8 @@ def figure_cells(result: Result) -> dict[str, object]:
 def conditions(result: Result) -> str:
     earlier: dict[str, list[str]] = {}
     for row in (row for row in result["rows"] if "commit" in row):
-        earlier.setdefault(row["commit"][:10], []).append(number_of(row))
+        name = number_of(row) if number_of(row).isdigit() else row["problem"].replace("_", " ")
+        earlier.setdefault(row["commit"][:10], []).append(name)
     return (
         f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
         f"{result['budget_seconds']:g} s of search each, "

@@ -124,6 +124,8 @@ def test_rows_that_are_left_out_come_from_an_earlier_result_and_name_it(work, as
     result = LEVEL3.result(LEVEL3.rows(asking)) | about | {"commit": "new"}
     assert [row["speedup"] for row in result["rows"]] == [0.5, 16, 0.5]
     assert speed.conditions(result).endswith("From commit old: rows 1, 48.")
+    named = result | {"rows": [{"problem": "U-Net_batch_1", "commit": "old"}]}
+    assert speed.conditions(named).endswith("From commit old: rows U-Net batch 1.")
     with pytest.raises(BadInput, match="another device, software or budget"):
         LEVEL3.rows(replace(asking, budget=8))
     path.write_text("[]")
