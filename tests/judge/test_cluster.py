@@ -84,11 +84,16 @@ def judges_on_a_node(process):
 @needs_ray
 def test_no_job_is_lost_or_counted_twice_when_a_node_dies(cluster, tmp_path):
     stuck = tmp_path / "stuck"
-    problem = (
-        "import os, sys, time\n"
-        "if sys.argv[1].endswith('supervisor') and 'victim' in os.environ['KERNELWRIGHT_HOME']:\n"
-        f"    {noting(stuck)}\n    time.sleep(999)\n"
-    )
+    # The survivor waits for the victim, or it might end every job before the victim is given one.
+    problem = f"""
+import os, sys, time
+if sys.argv[1].endswith("supervisor"):
+    if "victim" in os.environ["KERNELWRIGHT_HOME"]:
+        {noting(stuck)}
+        time.sleep(999)
+    while not os.path.exists({str(stuck)!r}):
+        time.sleep(0.05)
+"""
     factors = [2, 3, 2, 3]
     jobs = [
         job_of(tmp_path, f"# {number}{NEEDS_ITS_BUILD}{doubling(factor)}", problem)
