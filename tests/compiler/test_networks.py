@@ -218,3 +218,19 @@ def test_branches_share_one_copy_of_their_input():
     aten, [first, second], _ = sites_of(function, given)
     assert first.inputs == second.inputs
     assert len(aten.graph.output_node().all_input_nodes) == 4
+
+
+@pytest.mark.parametrize("tile", ["tile(16,128,16)", "tile(8,256,16)"])
+def test_a_wide_depthwise_tile_passes_no_weights_through_shared_memory(tile, device):
+    given = tensors(device, (1, 256, 4, 4), (256, 1, 3, 3))
+    region, inputs = region_of(lambda x, w: F.conv2d(x, w, None, 1, 1, groups=256), given)
+    [kernel] = check(region, inputs, f"{tile} warps(4) direct").kernels
+    assert resources(compile_kernel(kernel, 90)).shared_bytes == 0
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 20), (16, 20), (3, 32), (16, 32)])
+def test_lanes_past_the_end_of_a_factor_load_nothing(rows, columns, device):
+    region, inputs = region_of(F.linear, tensors(device, (rows, 32), (columns, 32)))
+    [kernel] = check(region, inputs, "tile(16,32,16)").kernels
+    loads = [line for line in kernel.source.splitlines() if "tl.load" in line]
+    assert ["mask=" in load for load in loads] == [rows < 16, columns < 32]

@@ -75,6 +75,18 @@ def test_a_batch_norm_folds_into_the_layer_before_it(seed):
     assert stays == getattr(layer, "transposed", False)
 
 
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)])
+@torch.no_grad()
+def test_what_follows_a_norm_reads_channels_last(norm):
+    model = nn.Sequential(norm, nn.Tanh(), nn.Conv2d(4, 4, 1))
+    graph, inputs = traced(model, torch.randn(2, 4, 5, 5))
+    laid_out = edited(graph, (CHANNELS_LAST,))
+    interpreter = fx.Interpreter(laid_out, garbage_collect_values=False)
+    torch.testing.assert_close(interpreter.run(*inputs), graph(*inputs))
+    [tanh] = laid_out.graph.find_nodes(op="call_function", target=torch.tanh)
+    assert interpreter.env[tanh].is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("seed", range(10))
 @torch.no_grad()
 def test_channels_last_keeps_values_and_strides(seed):
