@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch import fx
 
 from kernelwright.base.target import Target
@@ -221,10 +222,13 @@ def test_branches_share_one_copy_of_their_input():
 
 
 @pytest.mark.parametrize("tile", ["tile(16,128,16)", "tile(8,256,16)"])
-def test_a_wide_depthwise_tile_passes_no_weights_through_shared_memory(tile, device):
+@pytest.mark.parametrize("packing", ["pack_weight", ""])
+def test_a_wide_depthwise_tile_passes_nothing_through_shared_memory(tile, packing, device):
     given = tensors(device, (1, 256, 4, 4), (256, 1, 3, 3))
     region, inputs = region_of(lambda x, w: F.conv2d(x, w, None, 1, 1, groups=256), given)
-    [kernel] = check(region, inputs, f"{tile} warps(4) direct").kernels
+    *_, kernel = check(region, inputs, f"{tile} warps(4) {packing} direct").kernels
+    if not packing and triton.__version__.startswith("3.6."):
+        pytest.xfail("Triton 3.6 gives strided weights a layout of their own")
     assert resources(compile_kernel(kernel, 90)).shared_bytes == 0
 
 
