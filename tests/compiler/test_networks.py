@@ -226,7 +226,8 @@ def test_branches_share_one_copy_of_their_input():
 def test_a_wide_depthwise_tile_passes_nothing_through_shared_memory(tile, packing, device):
     given = tensors(device, (1, 256, 4, 4), (256, 1, 3, 3))
     region, inputs = region_of(lambda x, w: F.conv2d(x, w, None, 1, 1, groups=256), given)
-    *_, kernel = check(region, inputs, f"{tile} warps(4) {packing} direct").kernels
+    *packers, kernel = check(region, inputs, f"{tile} warps(4) {packing} direct").kernels
+    assert len(packers) == (1 if packing else 0)
     if not packing and triton.__version__.startswith("3.6."):
         pytest.xfail("Triton 3.6 gives strided weights a layout of their own")
     assert resources(compile_kernel(kernel, 90)).shared_bytes == 0
