@@ -74,21 +74,24 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     """Defines ``make_dispatchers()``, which gives one for each plan, and ``dispatch``."""
     operators = dict.fromkeys(operator for plan in plans for operator in plan.operators)
     programs = dict.fromkeys(operator.program for operator in operators)
-    kernels = [kernel.source for program in programs for kernel in program.kernels]
+    kernels = [kernel for program in programs for kernel in program.kernels]
+    cuda_files = ["hopper.py", "cuda_kernel.py"] * any(kernel.is_cuda for kernel in kernels)
     files = [*RUNTIME_FILES, *runtime_files]
     files += ["capturing.py", "replay.py"] * any(plan.guards.replayed for plan in plans)
     files += ["aside.py", "step_replay.py"] * any(
         p.guards.replayed and p.guards.backward for p in plans
     )
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
-    imports = {statement for name in files for statement in _included(name)[0]}
+    imports = {statement for name in (*cuda_files, *files) for statement in _included(name)[0]}
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())
     ordered = sorted(imports, key=lambda statement: (statement.startswith("from"), statement))
     parts = ["\n".join([*ordered, "", "aten = torch.ops.aten\n"])]
+    if cuda_files:
+        parts += [heading("CUDA C++ through NVRTC"), *(_included(name)[1] for name in cuda_files)]
     if programs:
         parts += [
             heading("Kernels, written by Kernelwright's generator"),
-            *device_functions(kernels),
+            *device_functions(kernel.source for kernel in kernels if not kernel.is_cuda),
         ]
     for program in programs:
         parts += [*(kernel.source for kernel in program.kernels), program.launcher]

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,6 +61,9 @@ def compile_kernel(kernel: Kernel, capability: int) -> Any:
 
 def compiled_for_launch(function: Any, kernel: Kernel) -> Any:
     """For the current card. Several threads may do this at once."""
+    if kernel.is_cuda:
+        metadata = SimpleNamespace(shared=function.shared_bytes)
+        return SimpleNamespace(asm={"cubin": function.binary(), "ptx": ""}, metadata=metadata)
     # Triton's key holds line numbers, so a plan's file would compile the search's kernels again.
     for neighbour in list(function.__globals__.values()):
         if isinstance(neighbour, type(function)):
@@ -84,7 +88,10 @@ def preload(function: Any, kernel: Kernel) -> None:
     Only one thread at a time may: Triton 3.6's launchers are extension modules of one name, which
     Python loads into one object, so a kernel could get another's.
     """
-    compiled_for_launch(function, kernel)._init_handles()
+    if kernel.is_cuda:
+        function.loaded()
+    else:
+        compiled_for_launch(function, kernel)._init_handles()
 
 
 def resources(compiled: Any) -> Resources:

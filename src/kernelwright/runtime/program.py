@@ -14,6 +14,7 @@ from kernelwright.base.tensors import TensorSpec
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
 INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run time
 OVERLAP, COOPERATIVE = "launch_pdl", "launch_cooperative_grid"  # Triton's flags of a launch
+CUDA = "cuda"  # the only flag of a kernel whose source makes a CudaKernel
 
 
 def boxes_of(dtype: str, block: Iterable[int]) -> str:
@@ -32,8 +33,14 @@ class Kernel:
     flags: tuple[str, ...] = ()
 
     @property
+    def is_cuda(self) -> bool:
+        return CUDA in self.flags
+
+    @property
     def options(self) -> dict[str, int]:
         """Of a launch. Each is part of the key under which Triton keeps the binary."""
+        if self.is_cuda:
+            return {"num_warps": self.warps}
         sizes = {"num_warps": self.warps, "num_stages": self.stages}
         return sizes | dict.fromkeys(self.flags, True)
 
@@ -47,7 +54,10 @@ class Kernel:
         return cls(**fields | tuples)
 
     def load(self) -> Any:
-        """The ``triton.jit`` function. A file to itself lets schedules share its compiled code."""
+        """What a launcher calls. A file to itself lets schedules share its compiled code."""
+        if self.is_cuda:
+            imports = "from kernelwright.runtime.cuda_kernel import CudaKernel\n\n"
+            return getattr(import_source(imports + self.source), self.name)
         parts = [TRITON_IMPORTS, *device_functions([self.source]), self.source]
         return getattr(import_source("\n\n".join(parts)), self.name)
 

@@ -14,10 +14,12 @@ from kernelwright.compiler.graph.ir import (
     ancestry,
 )
 from kernelwright.compiler.schedule.cells import Cells, cells_of
+from kernelwright.compiler.schedule.halo import halo_of
 from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, packing_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side, Tile, step_size
+from kernelwright.search.halo_cost import halo_picoseconds, work_of
 from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -55,6 +57,8 @@ class CostModel:
         for step in passes:
             if not step.has_anchor:
                 picoseconds += self._sweep(schedule, step)
+            elif schedule.halo:
+                picoseconds += self._halo(schedule, cells, step)
             elif schedule.direct:
                 picoseconds += self._direct(schedule, cells, step)
             else:
@@ -76,6 +80,8 @@ class CostModel:
 
     def _packing(self, schedule: Schedule, cells: dict[int, Cells]) -> float:
         anchor, inputs, price = self.computation.anchor, self.computation.inputs, self.price
+        if schedule.halo:
+            return price.pack + 2 * inputs[anchor.columns].nbytes * price.pack_weight
         rows, columns, padding = schedule.pack_input, schedule.pack_weight, 1.0
         if isinstance(anchor, Convolution) and not schedule.direct:
             packing = packing_of(self.computation, schedule, cells)
@@ -155,6 +161,12 @@ class CostModel:
         wait = price.row_wait * (1 if is_unrolled else anchor.depth / cell.slide.size)
         crowding = 1 + price.crowding * max(elements / (32 * warps) / 32 - 1, 0)
         return math.hypot(work * crowding, self._memory(anchor.image.nbytes + moved)) + wait
+
+    def _halo(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+        arithmetic, moved = self._tail(schedule, step)
+        halo = halo_of(self.computation.anchor, cells, schedule)
+        memory = self._memory(halo.anchor.image.nbytes + moved)
+        return halo_picoseconds(work_of(halo, step, self.target), arithmetic, memory)
 
     def _programs_at_once(self, schedule: Schedule, rows: int, columns: int, depth: float) -> float:
         """On one multiprocessor."""

@@ -51,6 +51,7 @@ COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 30
 CANDIDATE_CODE = (
     "compiler/**/*.py",
     "runtime/device_functions.py",
+    "runtime/hopper.py",
     "search/candidates.py",
     "search/baseline.py",
 )

@@ -39,6 +39,7 @@ PURPOSES = {
     "triple": "multiplies strict float32 as three TF32 products on tensor cores",
     "tma": "has the tensor memory accelerator load whole tiles, without pointers or masks",
     "persistent": "sets how many programs take all tiles in turn, loading ahead during a tail",
+    "halo": "keeps a tile of the image, so many cells wide, in shared memory for all taps",
     "overlap": "lets each kernel start as the one before it ends",
 }
 STARTS = 2  # from which moves are made where nothing is timed

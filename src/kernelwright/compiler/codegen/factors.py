@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.copies import Extent, write_copy, write_filter_pack
+from kernelwright.compiler.codegen.cuda.filters import write_halo_filter
 from kernelwright.compiler.codegen.prologue import apply_prologue
 from kernelwright.compiler.codegen.writer import (
     Buffer,
@@ -19,6 +20,7 @@ from kernelwright.compiler.codegen.writer import (
 )
 from kernelwright.compiler.graph.ir import Computation, Convolution, Matmul, Term
 from kernelwright.compiler.schedule.cells import Cells
+from kernelwright.compiler.schedule.halo import halo_of
 from kernelwright.compiler.schedule.packing import Packing, packing_of
 from kernelwright.compiler.schedule.schedule import Schedule
 
@@ -186,6 +188,12 @@ def prepare_factors(
     new: NewWriter,
     packed_once: bool,
 ) -> Factors:
+    if schedule.halo:
+        anchor = computation.anchor
+        halo = halo_of(anchor, cells, schedule)
+        filters, pack = write_halo_filter(new("pack_filter"), halo, inputs[anchor.columns])
+        rows, columns = Factor(inputs[anchor.rows], (), 1, False), Factor(filters, (), 1, True)
+        return Factors(rows, columns, 1, {}, None, pack, None)
     if isinstance(computation.anchor, Convolution) and schedule.direct:
         return _direct_factors(computation.anchor, schedule, inputs, new)
     if isinstance(computation.anchor, Convolution):

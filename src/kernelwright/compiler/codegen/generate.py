@@ -8,6 +8,8 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen import launcher
 from kernelwright.compiler.codegen import writer as writing
 from kernelwright.compiler.codegen.combine import write_combine
+from kernelwright.compiler.codegen.cuda.halo import HaloKernel
+from kernelwright.compiler.codegen.cuda.writer import CudaWriter
 from kernelwright.compiler.codegen.direct import DirectKernel
 from kernelwright.compiler.codegen.factors import Factors, NewWriter, prepare_factors
 from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
@@ -29,6 +31,7 @@ from kernelwright.compiler.graph.ir import (
 from kernelwright.compiler.graph.printer import Names, as_tuple
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.halo import halo_of
 from kernelwright.compiler.schedule.passes import Pass, plan_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.runtime.program import Program
@@ -185,6 +188,10 @@ def _write_kernels(
             assert isinstance(computation.anchor, Convolution)
             direct = DirectKernel(new("direct"), computation.anchor, cells, factors, step, memory)
             launches.append(direct.write(fused, schedule))
+        elif step.has_anchor and schedule.halo:
+            writer, halo = CudaWriter(new("halo")), halo_of(computation.anchor, cells, schedule)
+            kernel = HaloKernel(writer, halo, factors.columns.buffer, step, memory)
+            launches.append(kernel.write(fused))
         elif step.has_anchor:
             given = (computation, schedule, cells, factors, step, memory)
             launches.append(ProductKernel(new("product"), *given).write(fused))

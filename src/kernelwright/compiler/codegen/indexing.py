@@ -248,6 +248,18 @@ class Indexer:
                 conditions += self._in_axis(axis, span.grain, span.extent)
         return self.writer.let("inside", all_of(conditions)) if conditions else ""
 
+    def slot(self, parts: Sequence[Dim]) -> str:
+        """The tile's number among those that differ along these dimensions."""
+        tiles = [dim.tiles for dim in parts]
+        return total(
+            times(self.numbers[dim], math.prod(tiles[at + 1 :])) for at, dim in enumerate(parts)
+        )
+
+    def is_first_tile(self, dims: Sequence[Dim]) -> str:
+        """Of those that differ only along other dimensions, and so would all write the same."""
+        others = [dim for dim in self.tile.dims if dim not in dims and dim.tiles > 1]
+        return all_of(f"{self.numbers[dim]} == 0" for dim in others)
+
     def is_ragged(self, reduction: Reduce) -> bool:
         """Whether cells or windows hang over the end of an axis that is reduced whole."""
         return any(

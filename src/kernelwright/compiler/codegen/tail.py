@@ -143,15 +143,8 @@ class Tail:
     ) -> None:
         """``parts`` are the dimensions whose tiles each have a slot of their own."""
         dims = self.indexer.dims_of(spans)
-        slot, below = [], 1
-        for dim in reversed(parts):
-            slot.append(times(self.indexer.numbers[dim], below))
-            below *= dim.tiles
-        # Programs that differ only along other dimensions would all write the same.
-        others = [dim for dim in self.step.tile.dims if dim not in (*dims, *parts)]
-        first = [f"{self.indexer.numbers[dim]} == 0" for dim in others if dim.tiles > 1]
-        mask = all_of([self.indexer.bounds(spans), *first])
-        offset = total([self.indexer.offset(place.terms), *slot])
+        mask = all_of([self.indexer.bounds(spans), self.indexer.is_first_tile([*dims, *parts])])
+        offset = total([self.indexer.offset(place.terms), self.indexer.slot(parts)])
         if self.vector_dims and not any(dim.block > 1 for dim in dims):
             offset = total([offset, f"tl.zeros({self._shape([])}, tl.int32)"])
         offset = self.writer.let(f"{place.buffer.name}_at", offset)

@@ -38,13 +38,16 @@ class Cells:
         return (self.count - 1) * self.advance + highest - self.lowest + 1
 
 
-def _offsets(slide: Slide, transposed: bool, r: int) -> list[int]:
-    reaches = [tap * slide.dilation - slide.padding for tap in range(slide.size)]
+def taps_of(slide: Slide, transposed: bool, r: int) -> list[tuple[int, int]]:
+    """The taps behind a cell's output ``r``, each with the offset of its input."""
+    reaches = enumerate(tap * slide.dilation - slide.padding for tap in range(slide.size))
     if not transposed:
-        return [r * slide.stride + reach for reach in reaches]
-    return sorted(
-        (r - reach) // slide.stride for reach in reaches if (r - reach) % slide.stride == 0
-    )
+        return [(tap, r * slide.stride + reach) for tap, reach in reaches]
+    return [(tap, (r - by) // slide.stride) for tap, by in reaches if (r - by) % slide.stride == 0]
+
+
+def _offsets(slide: Slide, transposed: bool, r: int) -> list[int]:
+    return sorted(offset for _, offset in taps_of(slide, transposed, r))
 
 
 def _cells(slide: Slide, transposed: bool, outputs: int, merge: int, shift: int) -> Cells:
@@ -81,6 +84,7 @@ def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:
         pinned = any(
             axis in r.limits and (len(r.limits) == 1 or r.spans[axis].count > 1) for r in reductions
         ) or any(v.spans[axis].grain > 1 for v in computation.values)
+        pinned |= bool(schedule.halo)  # which gives each output its own taps
         shifts = range(slide.stride if anchor.transposed and merge > 1 and not pinned else 1)
         outputs = anchor.spans[axis].count
         options = [_cells(slide, anchor.transposed, outputs, merge, shift) for shift in shifts]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.ir import (
@@ -19,6 +19,7 @@ from kernelwright.compiler.graph.ir import (
     ancestry,
 )
 from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.halo import halo_of
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import (
     SMALLEST_PRODUCT_SIDE,
@@ -64,6 +65,8 @@ def _realm(value: Value, anchor: Anchor) -> Realm:
 
 def shape_of_passes(schedule: Schedule) -> Schedule:
     """A schedule with the same cells and passes, and none of the steps that leave those alone."""
+    if schedule.halo:
+        return replace(schedule, persistent=0, overlap=False)
     return Schedule(
         (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE),
         merge=schedule.merge,
@@ -115,6 +118,7 @@ class _Planner:
         self.stored, self.live, self.realm = stored, live, realm
         self.has_anchor = self.anchor in live and realm == _realm(self.anchor, self.anchor)
         self.cells = cells_of(computation, schedule)
+        self.halo = halo_of(self.anchor, self.cells, schedule) if schedule.halo else None
         self.local: list[Reduce] = []
         self.partial: list[Reduce] = []
 
@@ -197,6 +201,8 @@ class _Planner:
     ) -> Tile:
         domain, loads = self._domain([*local, *partial] if sinks is None else sinks)
         if self.has_anchor and self.anchor in loads:
+            if self.halo:
+                return self.halo.tile(domain, local, partial)
             return product_tile(self.anchor, self.cells, domain, local, partial, self.schedule)
         order, budget = self.anchor.memory_order, self.schedule.sweep
         return sweep_tile(order, domain, local, partial, loads, budget, self.transposes)

@@ -32,6 +32,7 @@ class Schedule:
     triple: bool = False  # strict float32 as three TF32 products, of each factor's two parts
     tma: bool = False  # tiles are boxes, which the tensor memory accelerator loads
     persistent: int = 0  # if set, so many programs take all tiles in turn
+    halo: int = 0  # if set, the image's tile stays in shared memory, and is so many cells wide
     overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
     def steps(self) -> list["Step"]:
@@ -99,7 +100,7 @@ def _is_power_of_two(number: int, low: int, high: int) -> bool:
 def validate(schedule: Schedule, computation: Computation) -> None:
     """Raise IllegalSchedule, with the reason, unless the generator can apply every step."""
     anchor = computation.anchor
-    low, high = (2, 2048) if schedule.direct else (16, 512)
+    low, high = (2, 2048) if schedule.direct else (8 if schedule.halo else 16, 512)
     if len(schedule.tile) != 3 or not all(_is_power_of_two(n, low, high) for n in schedule.tile):
         raise IllegalSchedule(f"a tile has three sides, each a power of two from {low} to {high}")
     if not _is_power_of_two(schedule.warps, 1, 16):
@@ -119,8 +120,8 @@ def validate(schedule: Schedule, computation: Computation) -> None:
     if schedule.triple and (schedule.direct or not computation.is_strict):
         raise IllegalSchedule("triple is a step of a product in strict float32")
     if not isinstance(anchor, Convolution):
-        if schedule.merge or schedule.unpacked or schedule.direct:
-            raise IllegalSchedule("merge, unpacked and direct are steps of a convolution")
+        if schedule.merge or schedule.unpacked or schedule.direct or schedule.halo:
+            raise IllegalSchedule("merge, unpacked, direct and halo are steps of a convolution")
         return
     if schedule.pack_input:
         raise IllegalSchedule("a convolution packs its image unless it is told not to")
@@ -133,6 +134,26 @@ def validate(schedule: Schedule, computation: Computation) -> None:
             raise IllegalSchedule("a transposed convolution merges whole multiples of its stride")
     if schedule.direct:
         _validate_direct(schedule, anchor)
+    if schedule.halo:
+        _validate_halo(schedule, computation)
+
+
+def suits_halo(computation: Computation) -> bool:
+    anchor = computation.anchor
+    is_dense = isinstance(anchor, Convolution) and anchor.groups == 1 and not anchor.prologue
+    return is_dense and computation.tf32 and anchor.output.dtype == "float32"
+
+
+def _validate_halo(schedule: Schedule, computation: Computation) -> None:
+    if not suits_halo(computation):
+        raise IllegalSchedule("halo is for a convolution in TF32, without groups or a prologue")
+    others = schedule.swap, schedule.unpacked, schedule.direct, schedule.tma, schedule.pack_weight
+    if any(others) or schedule.resident > 1 or schedule.parts > 1:
+        raise IllegalSchedule("halo has its own way to load and to order the factors")
+    if not _is_power_of_two(schedule.halo, 8, schedule.tile[0]):
+        raise IllegalSchedule("the halo's width is a power of two, from 8 to the tile's positions")
+    if schedule.warps < 4 or schedule.pipeline < 2:
+        raise IllegalSchedule("halo needs at least 4 warps and 2 stages")
 
 
 def _validate_direct(schedule: Schedule, anchor: Convolution) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
 from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.halo_space import halo_changes
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
@@ -166,6 +167,10 @@ def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]
 
 def neighbours(computation: Computation, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """Schedules that are one step away."""
+    if schedule.halo:
+        changed = (replace(schedule, **each) for each in halo_changes(computation, schedule))  # type: ignore[arg-type]
+        yield from (each for each in changed if each != schedule)
+        return
     if schedule.direct:
         changes, most = (
             _direct_changes(schedule, computation.anchor.rank - 2),

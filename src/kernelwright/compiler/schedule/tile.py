@@ -75,6 +75,10 @@ class Tile:
         digits = (digit for dim in self.dims for digit in dim.digits if digit.axis == axis)
         return sorted(digits, key=lambda digit: -digit.grain)
 
+    def covered(self, axis: int) -> int:
+        """The positions along an axis that its digits count."""
+        return max((digit.grain * digit.count for digit in self.digits(axis)), default=1)
+
     def block(self, side: Side) -> int:
         return math.prod(dim.block for dim in self.dims if dim.side == side)
 
@@ -95,7 +99,7 @@ def step_size(schedule: Schedule, depth: int) -> int:
     return max(min(schedule.tile[2], power_of_two(depth)), SMALLEST_PRODUCT_SIDE)
 
 
-def _digits(
+def digits_of(
     domain: Sequence[Span],
     order: Sequence[int],
     reductions: Sequence[Reduce],
@@ -202,7 +206,7 @@ def product_tile(
             *(r.covers(digit.axis, digit.grain) for r in (*local, *partial)),
         )
 
-    digits = _digits(domain, anchor.memory_order, [*local, *partial], cells, group_size)
+    digits = digits_of(domain, anchor.memory_order, [*local, *partial], cells, group_size)
     dims = _group(digits, side, whole, kind)
     if any(dim.whole and dim.side == Side.BOTH for dim in dims):
         raise IllegalSchedule("a tile cannot span phases, groups or batches of weights")
@@ -225,7 +229,7 @@ def sweep_tile(
     transposes: bool,
 ) -> Tile:
     """The tile of a pass that only moves memory. One that ``transposes`` is nearly square."""
-    digits = _digits(domain, order, [*local, *partial], {})
+    digits = digits_of(domain, order, [*local, *partial], {})
 
     def whole(digit: Digit) -> bool:
         return any(reduction.covers(digit.axis, digit.grain) for reduction in local)

@@ -1,0 +1,308 @@
+"""The geometry of a convolution that reads all of its taps from one tile of the image.
+
+A program holds a *box* of cells with its halo in shared memory, as planes of four channels. Tensor
+cores read 64 cells at a time from any place in a plane, so a tap is no more than an offset.
+Sizes and offsets in shared memory count *units* of 16 bytes.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.graph.ir import Anchor, Convolution, Reduce, Span
+from kernelwright.compiler.schedule.cells import Cells, taps_of
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.compiler.schedule.tile import Dim, Side, Tile, digits_of, power_of_two
+
+UNIT_BYTES, UNIT_CHANNELS = 16, 4
+SHARED_UNITS = 232_448 // UNIT_BYTES  # that a program may have on sm_90
+BARRIER_UNITS, SCRATCH_UNITS = 32, 256  # the scratch is per warp group, for its reductions
+PIECE_UNITS, MOST_PIECES = 1024, 12  # of the weights that stream through shared memory
+MOST_LOADED_UNITS = 16  # that a thread has in flight
+MOST_PRODUCTS = 512  # of taps and accumulators, each a line of the kernel
+CHANNELS = 1  # the axis
+
+
+class Bit(NamedTuple):
+    """One bit of an accumulator's place: of its thread's number in the warp group, or its own."""
+
+    of_thread: bool
+    weight: int
+
+
+class Product(NamedTuple):
+    slot: int  # the output within a cell
+    tap: int
+    pixel: int  # in a plane, from the cell's own corner
+
+
+def _bits(of_thread: bool, weight: int, count: int) -> list[Bit]:
+    return [Bit(of_thread, weight << index) for index in range(count.bit_length() - 1)]
+
+
+def _reaches(slide_cells: Cells, transposed: bool) -> list[list[tuple[int, int]]]:
+    """For each output of a cell, its taps with their offsets in the image."""
+    return [taps_of(slide_cells.slide, transposed, r) for r in range(slide_cells.size)]
+
+
+@dataclass(frozen=True)
+class Halo:
+    anchor: Convolution
+    cells: dict[int, Cells]
+    schedule: Schedule
+
+    @property
+    def groups(self) -> int:
+        """Of four warps each, which multiply. One more loads."""
+        return self.schedule.warps // 4
+
+    @functools.cached_property
+    def box(self) -> dict[int, int]:
+        """Cells per axis."""
+        *slower, last = self.cells
+        rest = self.schedule.tile[0] // self.schedule.halo
+        if not slower and rest > 1:
+            raise IllegalSchedule("with one axis, the halo is as wide as the tile")
+        height = min(rest, 8) if len(slower) > 1 else rest
+        sizes = (self.schedule.halo, height, rest // height)
+        return dict(zip([last, *reversed(slower)], sizes, strict=False))
+
+    @functools.cached_property
+    def patch(self) -> dict[int, int]:
+        """The 64 cells of one product: a square, or a row if the box is low."""
+        last, *slower = self.box
+        sizes = (8, 8, 1) if slower and self.box[slower[0]] >= 8 else (64, 1, 1)
+        if self.box[last] < sizes[0]:
+            raise IllegalSchedule("a box is at least 8 cells high and wide, or 64 wide")
+        return dict(zip(self.box, sizes, strict=False))
+
+    @functools.cached_property
+    def share(self) -> dict[int, int]:
+        """One warp group's part of the box. The slowest axes are cut first."""
+        share, groups = dict(self.box), self.groups
+        for axis in reversed(share):
+            cuts = min(share[axis] // self.patch[axis], groups)
+            share[axis], groups = share[axis] // cuts, groups // cuts
+        if groups > 1:
+            raise IllegalSchedule("each four warps need 64 positions")
+        return share
+
+    @property
+    def held(self) -> dict[int, int]:
+        """Per axis, the outputs of a cell that a thread holds. Other phases take turns."""
+        return {a: self.cells[a].size if self.cells[a].merged else 1 for a in self.box}
+
+    @property
+    def phases(self) -> dict[int, int]:
+        return {axis: self.cells[axis].size // held for axis, held in self.held.items()}
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.held.values())
+
+    @property
+    def patches(self) -> int:
+        """Of a warp group."""
+        return math.prod(self.share.values()) // 64
+
+    @property
+    def width(self) -> int:
+        """The output channels of a tile."""
+        return max(min(self.schedule.tile[1], power_of_two(self.anchor.output.shape[1])), 8)
+
+    @property
+    def columns(self) -> int:
+        return -(-self.anchor.output.shape[1] // self.width)
+
+    @property
+    def accumulators(self) -> int:
+        return self.patches * self.slots * self.width // 2
+
+    @property
+    def planes(self) -> int:
+        """Of one chunk of the input channels. A product takes two."""
+        needed = -(-self.anchor.image.shape[1] // UNIT_CHANNELS)
+        return min(max(self.schedule.tile[2] // UNIT_CHANNELS, 2), needed + needed % 2 * (needed > 1))
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.anchor.image.shape[1] // (self.planes * UNIT_CHANNELS))
+
+    @functools.cached_property
+    def bits(self) -> dict[int, list[Bit]]:
+        """Per axis, from the lowest, where tensor cores leave a warp group's results.
+
+        A thread numbers its accumulators by row, slot, patch and channel, the first fastest.
+        """
+        bits, weight = dict[int, list[Bit]](), 2
+        for axis, held in self.held.items():
+            bits[axis], weight = _bits(False, weight, held), weight * held
+        in_patch = iter([*_bits(True, 4, 8), Bit(False, 1), *_bits(True, 32, 4)])
+        for axis, size in self.patch.items():
+            bits[axis] += itertools.islice(in_patch, size.bit_length() - 1)
+            bits[axis] += _bits(False, weight, patches := self.share[axis] // size)
+            weight *= patches
+        low, high = Bit(False, weight), _bits(False, 2 * weight, self.width // 8)
+        return bits | {CHANNELS: [low, *_bits(True, 1, 4), *high]}
+
+    @functools.cached_property
+    def extents(self) -> dict[int, int]:
+        """Of the box's pixels. Along the last axis, those of each remainder lie together."""
+        extents = {}
+        for axis, size in self.box.items():
+            cell = self.cells[axis]
+            reach = cell.reach + (size - cell.count) * cell.advance
+            extents[axis] = reach if extents else -(-reach // cell.advance) * cell.advance
+        return extents
+
+    @property
+    def plane(self) -> int:
+        return math.prod(self.extents.values())
+
+    def pixel(self, offsets: dict[int, int]) -> int:
+        """Where in a plane a pixel lies, given its distance from the box's first."""
+        place, pitch = 0, 1
+        for axis, extent in self.extents.items():
+            offset, advance = offsets.get(axis, 0), self.cells[axis].advance
+            if axis == max(self.cells):
+                offset = offset % advance * (extent // advance) + offset // advance
+            place, pitch = place + offset * pitch, pitch * extent
+        return place
+
+    def cell_pitch(self, axis: int) -> int:
+        return self.pixel({axis: self.cells[axis].advance})
+
+    @property
+    def taps(self) -> int:
+        """With a single plane, one more of zeros partners a tap that is left over."""
+        return math.prod(self.anchor.weight.shape[2:]) + (self.planes == 1)
+
+    def _products(self, phase: dict[int, int]) -> Iterator[Product]:
+        axes, sizes = [*self.cells], self.anchor.weight.shape[2:]
+        reaches = {axis: _reaches(self.cells[axis], self.anchor.transposed) for axis in axes}
+        places = itertools.product(*(range(self.held[axis]) for axis in axes))
+        for slot, place in enumerate(places):
+            each = (reaches[axis][phase[axis] + r] for axis, r in zip(axes, place, strict=True))
+            for choice in itertools.product(*each):
+                tap, offsets = 0, {}
+                for axis, size, (own, offset) in zip(axes, sizes, choice, strict=True):
+                    tap, offsets[axis] = tap * size + own, offset - self.cells[axis].lowest
+                yield Product(slot, tap, self.pixel(offsets))
+
+    @functools.cached_property
+    def products(self) -> list[list[Product]]:
+        """By phase, the last axis fastest, and in the order of the taps."""
+        choices = itertools.product(*(range(self.phases[axis]) for axis in self.cells))
+        phases = (dict(zip(self.cells, choice, strict=True)) for choice in choices)
+        return [sorted(self._products(phase), key=lambda each: each.tap) for phase in phases]
+
+    @property
+    def turns(self) -> int:
+        """That a program takes with each box."""
+        return self.columns * math.prod(self.phases.values())
+
+    @property
+    def image_units(self) -> int:
+        """Of one stage. A single plane is followed by one of zeros."""
+        return self.plane * max(self.planes, 2)
+
+    @property
+    def tap_units(self) -> int:
+        return self.planes * self.width
+
+    @property
+    def filter_units(self) -> int:
+        return self.columns * self.chunks * self.taps * self.tap_units
+
+    @property
+    def images_start(self) -> int:
+        return BARRIER_UNITS + self.groups * SCRATCH_UNITS
+
+    @property
+    def filters_start(self) -> int:
+        return -(-(self.images_start + self.schedule.pipeline * self.image_units) // 8) * 8
+
+    @property
+    def streams(self) -> bool:
+        """Whether the weights are too many to stay in shared memory."""
+        return self.filters_start + self.filter_units > SHARED_UNITS
+
+    @property
+    def piece_taps(self) -> int:
+        most = max(len({each.tap for each in phase}) for phase in self.products)
+        pieces = -(-most // max(PIECE_UNITS // self.tap_units, 1))
+        return -(-most // pieces)
+
+    @property
+    def piece_units(self) -> int:
+        return self.piece_taps * self.tap_units if self.streams else self.filter_units
+
+    @property
+    def filter_stages(self) -> int:
+        fitting = (SHARED_UNITS - self.filters_start) // self.piece_units
+        return min(fitting, MOST_PIECES if self.streams else 1)
+
+    @property
+    def loaders(self) -> int:
+        """Threads that load the image. If the weights stream, they take a warp."""
+        return 96 if self.streams else 128
+
+    @property
+    def rounds(self) -> int:
+        """In which the loaders fill a stage."""
+        return -(-self.plane // (self.loaders * (MOST_LOADED_UNITS // self.planes)))
+
+    def boxes(self, tile: Tile) -> dict[int, int]:
+        """How many a pass needs, along each axis and then the batch."""
+        sizes = {axis: size * self.cells[axis].size for axis, size in self.box.items()} | {0: 1}
+        return {axis: -(-tile.covered(axis) // size) for axis, size in sizes.items()}
+
+    def check(self) -> None:
+        if any(held & (held - 1) for held in self.held.values()):
+            raise IllegalSchedule("halo merges powers of two")
+        if self.accumulators > (64 if self.groups > 2 else 128):
+            raise IllegalSchedule("the tile does not fit in registers")
+        if self.planes > MOST_LOADED_UNITS:
+            raise IllegalSchedule("halo takes at most 64 input channels at a time")
+        repeats = 1 if self.anchor.transposed else self.slots
+        if self.taps * repeats > MOST_PRODUCTS or self.turns > MOST_PRODUCTS * self.columns:
+            raise IllegalSchedule("the filter has too many taps for halo")
+        if not all(self.products):
+            raise IllegalSchedule("a phase without taps must be merged with the others")
+        if self.streams and (self.filter_stages < 2 or self.planes == 1):
+            raise IllegalSchedule("the box and the weights do not fit in shared memory")
+
+    def tile(
+        self, domain: Sequence[Span], local: Sequence[Reduce], partial: Sequence[Reduce]
+    ) -> Tile:
+        """That of one warp group, with a dimension for each digit."""
+        order = self.anchor.memory_order
+        digits = digits_of(domain, order, [*local, *partial], self.cells)
+        left, dims = {axis: 1 << len(bits) for axis, bits in self.bits.items()}, {}
+        for digit in reversed(digits):
+            axis, block = digit.axis, left.get(digit.axis, 1)
+            side = Side.COLUMN if axis == CHANNELS else Side.ROW
+            if digit.grain < self.phases.get(axis, 1):
+                block, side = 1, Side.BOTH
+            elif any(other.axis == axis and other.grain > digit.grain for other in digits):
+                block = min(block, digit.count)
+                if digit.count % block or block & (block - 1):
+                    raise IllegalSchedule("windows and groups must nest in the tile")
+            left[axis] = left.get(axis, 1) // block
+            whole = any(reduction.covers(axis, digit.grain) for reduction in local)
+            if whole and block < digit.count:
+                raise IllegalSchedule("the tile is too small for what it must hold whole")
+            dims[digit] = Dim((digit,), block, side, whole)
+        if any(lanes > 1 for lanes in left.values()):
+            raise IllegalSchedule("halo needs several channels, and several cells along its box")
+        return Tile(tuple(dims[digit] for digit in digits), {})
+
+
+def halo_of(anchor: Anchor, cells: dict[int, Cells], schedule: Schedule) -> Halo:
+    assert isinstance(anchor, Convolution)
+    (halo := Halo(anchor, cells, schedule)).check()
+    return halo

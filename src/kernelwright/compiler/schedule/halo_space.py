@@ -1,0 +1,82 @@
+"""The schedules with a halo that are worth trying."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from kernelwright.base.target import Target
+from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
+from kernelwright.compiler.schedule.schedule import Schedule, suits_halo
+from kernelwright.compiler.schedule.tile import power_of_two
+from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
+
+LEAST_BOXES = 2  # to a multiprocessor; with fewer, no tail or load is hidden
+FEWEST_ACCUMULATORS = 32
+
+
+def _merges(anchor: Convolution) -> list[tuple[int, ...]]:
+    """Phases of the last axes. Plain outputs pair up for wider stores, or for a pool."""
+    steps = [s.stride if anchor.transposed and s.stride > 1 else 2 for s in anchor.slides.values()]
+    merged = ((*[1] * first, *steps[first:]) for first in reversed(range(len(steps))))
+    return [(), *merged]
+
+
+def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
+    """Not all are legal. A channels-last image is better read by the other schedules."""
+    anchor = computation.anchor
+    if not (target.capability == CUDA_CAPABILITY and suits_halo(computation)):
+        return
+    assert isinstance(anchor, Convolution)
+    if anchor.image.strides[-1] != 1:
+        return
+    inputs, outputs = anchor.image.shape[1], anchor.output.shape[1]
+    widest = min(max(power_of_two(outputs), 8), 256)
+    choices = itertools.product(
+        _merges(anchor),
+        {widest, min(widest, 128), min(widest, 64)},
+        (128, 256, 512),
+        (8, 16),
+        (8, 16, 32, 64) if len(anchor.slides) > 1 else (0,),
+        {min(max(power_of_two(inputs), 8), depth) for depth in (16, 64)},
+        (False, True) if any(isinstance(v, Reduce) for v in computation.values) else (False,),
+    )
+    for merge, channels, positions, warps, width, depth, recompute in choices:
+        results = positions * channels * math.prod(merge)
+        is_large = anchor.numel >= results * LEAST_BOXES * target.multiprocessors
+        if is_large and FEWEST_ACCUMULATORS <= results // (32 * warps) <= 1024 // warps:
+            yield Schedule(
+                (positions, channels, depth),
+                warps,
+                pipeline=2 if depth > 16 else 3,
+                merge=merge,
+                recompute=recompute,
+                persistent=target.multiprocessors,
+                halo=width or positions,
+            )
+
+
+def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[str, object]]:
+    anchor, (positions, channels, depth) = computation.anchor, schedule.tile
+    assert isinstance(anchor, Convolution)
+    changes: list[Mapping[str, object]] = [
+        {"pipeline": schedule.pipeline + 1},
+        {"pipeline": schedule.pipeline - 1},
+        {"warps": 24 - schedule.warps},
+        {"split": not schedule.split},
+        {"recompute": not schedule.recompute},
+    ]
+    for merge in _merges(anchor):
+        same_results = positions * math.prod(schedule.merge) // math.prod(merge)
+        changes += [{"merge": merge}, {"merge": merge, "tile": (same_results, channels, depth)}]
+    for scale in (2.0, 0.5):
+        taller, width = int(positions * scale), int(schedule.halo * scale)
+        changes += [
+            {"tile": (taller, channels, depth)},
+            {"tile": (taller, channels, depth), "halo": width},
+            {"tile": (taller, int(channels / scale), depth)},
+            {"tile": (positions, int(channels * scale), depth)},
+            {"tile": (positions, channels, int(depth * scale))},
+            {"halo": width},
+            {"sweep": int(schedule.sweep * scale)},
+        ]
+    return changes

@@ -1,0 +1,95 @@
+"""A kernel in CUDA C++ for sm_90, compiled by NVRTC and launched like one of Triton's."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
+
+CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
+# Quotients and roots are then those of Triton: within two units in the last place.
+_NVRTC_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if status.value:
+        raise RuntimeError(f"CUDA error: {status.name}")
+    return values[0] if values else None
+
+
+def _nvrtc_binary(name: str, source: str) -> bytes:
+    from cuda.bindings import nvrtc
+
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
+    try:
+        options = [option.encode() for option in _NVRTC_OPTIONS]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0].value:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC cannot compile {name}: {log.decode(errors='replace')}")
+        binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        return bytes(binary)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class CudaKernel:
+    """``source`` defines the function ``name``, whose arguments are all pointers."""
+
+    def __init__(self, name: str, shared_bytes: int, source: str) -> None:
+        self.name, self.shared_bytes, self.source = name, shared_bytes, source
+        self._functions: dict[int, int] = {}  # by card
+        self._loading = threading.Lock()
+
+    def binary(self) -> bytes:
+        """Needs no card. Binaries are kept in Triton's cache, where other processes find them."""
+        from cuda.bindings import nvrtc
+        from triton.runtime.cache import get_cache_manager
+
+        source = HOPPER_INSTRUCTIONS + HOPPER_HELPERS + self.source
+        key = repr((source, _NVRTC_OPTIONS, nvrtc.nvrtcVersion()[1:]))
+        cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+        path = cache.get_file("kernel.cubin")
+        return Path(path or cache.put(_nvrtc_binary(self.name, source), "kernel.cubin")).read_bytes()
+
+    def loaded(self) -> int:
+        """The function on the current card."""
+        card = torch.cuda.current_device()
+        with self._loading:
+            if card not in self._functions:
+                self._functions[card] = self._load(card)
+            return self._functions[card]
+
+    def _load(self, card: int) -> int:
+        from cuda.bindings import driver
+
+        if torch.cuda.get_device_capability(card) != divmod(CUDA_CAPABILITY, 10):
+            found = torch.cuda.get_device_name(card)
+            raise RuntimeError(f"{self.name} runs on sm_90 alone: optimize again for the {found}")
+        library = _checked(driver.cuLibraryLoadData(self.binary(), [], [], 0, [], [], 0))
+        kernel = _checked(driver.cuLibraryGetKernel(library, self.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        device = _checked(driver.cuDeviceGet(card))
+        _checked(driver.cuKernelSetAttribute(limit, self.shared_bytes, kernel, device))
+        return int(kernel)
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return functools.partial(self._launch, *grid)
+
+    def _launch(self, programs: int, *tensors: torch.Tensor, num_warps: int) -> None:
+        from cuda.bindings import driver
+
+        if not int(_checked(driver.cuCtxGetCurrent())):  # a thread that has not used the card yet
+            torch.cuda.set_device(torch.cuda.current_device())
+        arguments = tuple(t.data_ptr() for t in tensors), (ctypes.c_void_p,) * len(tensors)
+        sizes = programs, 1, 1, 32 * num_warps, 1, 1, self.shared_bytes
+        stream = torch.cuda.current_stream().cuda_stream
+        _checked(driver.cuLaunchKernel(self.loaded(), *sizes, stream, arguments, 0))
