@@ -37,7 +37,7 @@ Curve = list[float]  # the time of each measurement in turn; infinite for one th
 
 def random_candidates(region: Region, lab: Lab, rng: random.Random) -> Iterator[Candidate]:
     """Distinct and legal: a starting point and then up to three steps, which is our own space."""
-    starts, novelties = [*starting_points(region.computation)], Novelties(region)
+    starts, novelties = [*starting_points(region.computation, lab.target)], Novelties(region)
     costs = CostModel(region.computation, lab.target)
     for _ in range(100 * RANDOM_DRAWS):
         schedule = replace(rng.choice(starts), overlap=lab.target.capability >= OVERLAPS_FROM)
@@ -91,7 +91,7 @@ class Contest:
             others = [each for each in examples if not each.group.startswith(held_out)]
             models = {kind: fitted(kind, others) for kind in MODELS}
             for name in fold:
-                proposers[name, WALK] = Proposer(self.regions[name], lab.target)
+                proposers[name, WALK] = Proposer(self.regions[name], lab.target, True)
                 for kind, model in models.items():
                     proposers[name, kind] = GuidedProposer(
                         self.regions[name], lab.target, model, False

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 #define DEVICE inline
@@ -22,11 +23,13 @@ struct Index { unsigned x; } threadIdx, blockIdx, gridDim;
 struct Barrier { int arrivals, missing, bytes, parity; };
 struct Meeting { int waiting = 0, round = 0; };
 struct Product { float* sums; int columns; long long left, right; };
+struct Store { float* to; unsigned from; int bytes; };
 struct Fibre {
     ucontext_t start;
     jmp_buf place;
     std::unique_ptr<char[]> stack{new char[1 << 16]};
     std::deque<std::vector<Product>> groups{1};
+    std::vector<Store> stores;
     const int* watched = nullptr;  // it sleeps while this has the value `seen`
     int seen = 0;
     bool started = false, ended = false;
@@ -74,6 +77,10 @@ DEVICE void store_shared(unsigned at, float a, float b, float c, float d) {
     require(at % 16 == 0, "misaligned vector");
     cell(at) = a, cell(at + 4) = b, cell(at + 8) = c, cell(at + 12) = d;
 }
+DEVICE void store_shared(unsigned at, float a, float b) {
+    require(at % 8 == 0, "misaligned pair");
+    cell(at) = a, cell(at + 4) = b;
+}
 DEVICE float load_shared(unsigned at) { return cell(at); }
 DEVICE void publish_shared() {}
 DEVICE void barrier_init(unsigned at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0}; }
@@ -85,6 +92,14 @@ DEVICE void bulk_copy(unsigned to, const float* from, int bytes, unsigned barrie
     for (int at = 0; at < bytes; at += 4) cell(to + at) = from[at / 4];
     barriers.at(barrier).bytes -= bytes, settle(barriers.at(barrier));
 }
+DEVICE void bulk_store(float* to, unsigned from, int bytes) {
+    require(((size_t)to | from | bytes) % 16 == 0, "misaligned store");
+    fibres[threadIdx.x].stores.push_back({to, from, bytes});
+}
+DEVICE void await_bulk_stores() {
+    for (Store& s : std::exchange(fibres[threadIdx.x].stores, {}))
+        for (int at = 0; at < s.bytes; at += 4) s.to[at / 4] = cell(s.from + at);
+}
 
 DEVICE int warp_group() { return threadIdx.x / 128; }
 DEVICE void __syncthreads() { meet(0, fibres.size()); }
@@ -94,7 +109,6 @@ DEVICE float shuffle_xor(float x, int lanes) {
     x = fibres[threadIdx.x ^ lanes].offered, meet_warp();
     return x;
 }
-DEVICE void sleep_for(int) { give_way(); }
 template <int> DEVICE void lower_registers() {}
 template <int> DEVICE void raise_registers() {}
 

@@ -1,9 +1,9 @@
 """A kernel in CUDA C++ for sm_90, compiled by NVRTC and launched like one of Triton's."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,12 @@ from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 
 CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
 # Quotients and roots are then those of Triton: within two units in the last place.
-_NVRTC_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+_NVRTC_OPTIONS = (
+    "--gpu-architecture=sm_90a",
+    "--std=c++17",
+    "--prec-div=false",
+    "--prec-sqrt=false",
+)
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -28,7 +33,8 @@ def _nvrtc_binary(name: str, source: str) -> bytes:
     from cuda.bindings import nvrtc
 
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
-    try:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(nvrtc.nvrtcDestroyProgram, program)
         options = [option.encode() for option in _NVRTC_OPTIONS]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0].value:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -37,8 +43,6 @@ def _nvrtc_binary(name: str, source: str) -> bytes:
         binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, binary))
         return bytes(binary)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
 
 
 class CudaKernel:
@@ -47,7 +51,6 @@ class CudaKernel:
     def __init__(self, name: str, shared_bytes: int, source: str) -> None:
         self.name, self.shared_bytes, self.source = name, shared_bytes, source
         self._functions: dict[int, int] = {}  # by card
-        self._loading = threading.Lock()
 
     def binary(self) -> bytes:
         """Needs no card. Binaries are kept in Triton's cache, where other processes find them."""
@@ -58,15 +61,16 @@ class CudaKernel:
         key = repr((source, _NVRTC_OPTIONS, nvrtc.nvrtcVersion()[1:]))
         cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
         path = cache.get_file("kernel.cubin")
-        return Path(path or cache.put(_nvrtc_binary(self.name, source), "kernel.cubin")).read_bytes()
+        return Path(
+            path or cache.put(_nvrtc_binary(self.name, source), "kernel.cubin")
+        ).read_bytes()
 
     def loaded(self) -> int:
         """The function on the current card."""
         card = torch.cuda.current_device()
-        with self._loading:
-            if card not in self._functions:
-                self._functions[card] = self._load(card)
-            return self._functions[card]
+        if card not in self._functions:
+            self._functions[card] = self._load(card)
+        return self._functions[card]
 
     def _load(self, card: int) -> int:
         from cuda.bindings import driver

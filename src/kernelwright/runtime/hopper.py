@@ -13,6 +13,9 @@ DEVICE unsigned shared_start() {
 DEVICE void store_shared(unsigned at, float x) {
     asm volatile("st.shared.f32 [%0], %1;" ::"r"(at), "f"(x) : "memory");
 }
+DEVICE void store_shared(unsigned at, float a, float b) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(at), "f"(a), "f"(b) : "memory");
+}
 DEVICE void store_shared(unsigned at, float a, float b, float c, float d) {
     asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                  ::"r"(at), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
@@ -36,19 +39,28 @@ DEVICE void barrier_expect(unsigned at, int bytes) {
                  ::"r"(at), "r"(bytes) : "memory");
 }
 DEVICE void barrier_wait(unsigned at, int parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+    asm volatile("{ .reg .pred done; again:"
+                 " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  " @!done bra again; }" ::"r"(at), "r"(parity) : "memory");
 }
 DEVICE void bulk_copy(unsigned to, const float* from, int bytes, unsigned barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+                 " [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+DEVICE void bulk_store(float* to, unsigned from, int bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                 ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+// Until this thread's have left shared memory.
+DEVICE void await_bulk_stores() {
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Through a shuffle, the compiler knows that a warp's threads agree on it.
 DEVICE int warp_group() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
-DEVICE void sleep_for(int nanoseconds) { __nanosleep(nanoseconds); }
 template <int COUNT> DEVICE void lower_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
@@ -120,6 +132,51 @@ DEVICE void store_pair(bool is_second, float& held, float* to, float x, bool ins
     if (!is_second) held = x;
     else if (inside) *(float2*)(to - 1) = make_float2(held, x);
 }
+
+DEVICE void stage_pair(bool is_second, float& held, unsigned at, float x, bool inside) {
+    if (!is_second) held = x;
+    else if (inside) store_shared(at - 4, held, x);
+}
+
+// Two buffers of a warp group: results gather in one, and leave the other.
+template <int BYTES> struct Staging {
+    unsigned start;
+    int turn = 0;
+
+    DEVICE unsigned here() { return start + turn * BYTES; }
+    DEVICE void filled(int group) {
+        publish_shared();
+        await_bulk_stores();
+        sync_group(group);
+    }
+    DEVICE void advance() { turn ^= 1; }
+};
+
+// Sixteen lanes store a run. They take the broken sectors at its ends, and a bulk copy the rest.
+template <class Index> DEVICE void store_run(float* out, Index first, unsigned at, int length) {
+    int lane = threadIdx.x % 16, head = -first & 7;
+    int whole = length > head ? (length - head) & ~7 : 0;
+    int edge = lane < 8 ? lane : head + whole + lane - 8;
+    if (edge < length && (lane >= 8 || lane < head)) out[first + edge] = load_shared(at + 4 * edge);
+    if (lane == 0 && whole) bulk_store(out + first + head, at + 4 * head, 4 * whole);
+}
+
+// Warp groups begin their products in turn, so that one's tail runs under another's products.
+template <int GROUPS> struct Baton {
+    unsigned barriers;
+    int group, lap = group == 0;
+
+    DEVICE void init() {
+        for (int each = 0; each < GROUPS; ++each) barrier_init(barriers + 8 * each, 4);
+    }
+    DEVICE void take() {
+        barrier_wait(barriers + 8 * group, lap);
+        lap ^= 1;
+    }
+    DEVICE void hand_on() {
+        if (threadIdx.x % 32 == 0) barrier_arrive(barriers + 8 * ((group + 1) % GROUPS));
+    }
+};
 
 // Stages of shared memory that one side fills and the other empties, in turn.
 template <int STAGES, int BYTES> struct Ring {

@@ -114,8 +114,8 @@ class Proposer:
     A pattern has few choices. They are tried in its own order, those nearest the fastest first.
     """
 
-    def __init__(self, region: Region, target: Target) -> None:
-        self.region, self.target = region, target
+    def __init__(self, region: Region, target: Target, on_card: bool = False) -> None:
+        self.region, self.target, self._card = region, target, target if on_card else None
         self._starts = self._spread()
         self._started = 0
         self._turn = itertools.count()
@@ -143,12 +143,18 @@ class Proposer:
         """The model is best within a family, so each further member of one must look better."""
         members: dict[object, int] = {}
         handicapped = []
-        for ms, s in self._ranked(starting_points(self.region.computation)):
+        for ms, s in self._ranked(starting_points(self.region.computation, self._card)):
             reads = s.pack_input, s.pack_weight, s.unpacked, s.direct
-            family = (s.merge, s.swap, s.resident, s.recompute, s.triple, reads)
+            family = (
+                "halo" if s.halo else (s.merge, s.swap, s.resident, s.recompute, s.triple, reads)
+            )
             members[family] = members.get(family, 0) + 1
             handicapped.append((ms * 1.15 ** members[family], s))
-        for _, schedule in sorted(handicapped, key=lambda pair: pair[0]):
+        ordered = [schedule for _, schedule in sorted(handicapped, key=lambda pair: pair[0])]
+        # Halos have prices of their own, so the best other schedule is always tried early.
+        if (at := next((at for at, s in enumerate(ordered) if not s.halo), 0)) > 1:
+            ordered.insert(1, ordered.pop(at))
+        for schedule in ordered:
             yield self._ranked(later_passes(schedule))[0][1]
 
     def _neighbours(self, leader: str) -> Iterator[Schedule]:

@@ -19,7 +19,7 @@ from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, p
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side, Tile, step_size
-from kernelwright.search.halo_cost import halo_picoseconds, work_of
+from kernelwright.search.halo_cost import HaloPrices, halo_picoseconds, work_of
 from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
@@ -164,9 +164,9 @@ class CostModel:
 
     def _halo(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
         arithmetic, moved = self._tail(schedule, step)
-        halo = halo_of(self.computation.anchor, cells, schedule)
+        (halo := halo_of(self.computation.anchor, cells, schedule)).check_loads()
         memory = self._memory(halo.anchor.image.nbytes + moved)
-        return halo_picoseconds(work_of(halo, step, self.target), arithmetic, memory)
+        return halo_picoseconds(work_of(halo, step, self.target, arithmetic, memory), HaloPrices())
 
     def _programs_at_once(self, schedule: Schedule, rows: int, columns: int, depth: float) -> float:
         """On one multiprocessor."""

@@ -40,7 +40,7 @@ class GuidedProposer:
         self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
         self._expanded: set[Schedule] = set()
         self._novelties = Novelties(region)
-        self._consider(starting_points(region.computation))
+        self._consider(starting_points(region.computation, target))
         best = sorted(self._expected, key=self._expected.__getitem__)[:MOST_STARTS]
         self._expected = {schedule: self._expected[schedule] for schedule in best}
         self._consider(later for schedule in best[:16] for later in later_passes(schedule))

@@ -4,63 +4,99 @@ import math
 from dataclasses import dataclass
 
 from kernelwright.base.target import Target
-from kernelwright.compiler.graph.ir import Operand, Reduce
+from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.schedule.halo import Halo
 from kernelwright.compiler.schedule.passes import Pass
+
+SECTOR = 8  # elements
+
+
+@dataclass(frozen=True)
+class HaloPrices:
+    """Picoseconds on one multiprocessor of an H100. docs/tuner.md says how they were fitted."""
+
+    cycle: float = 650.0  # of tensor cores, or of shared memory if that is busier
+    loaded: float = 290.0  # more of the same, per unit of the image
+    round: float = 4.9e5  # of the loaders
+    arithmetic: float = 45.0  # for each picosecond that a whole card takes in Triton
+    result: float = 3.8
+    tail: float = 2.8e4
+    staged: float = 76.0  # per element
+    exposed: float = 0.7  # the share of the tail that no product hides
+    memory: float = 1.2  # a factor, on the whole card's time for the bytes
+    broken: float = 2.1e3  # per store that ends within a sector
+    seam: float = 1.2e4  # more of the same, if another program writes the rest
+    start: float = 1e7
 
 
 @dataclass(frozen=True)
 class Work:
     """Of the busiest multiprocessor."""
 
-    products: float  # each of 64 positions and 8 input channels
-    width: int
-    rounds: float  # of the loaders
-    loaded: float  # units of the image
-    streamed: float  # units of the weights
-    tails: float
+    tensor_cycles: float
+    shared_cycles: float
+    loaded: float
+    rounds: float
+    arithmetic: float
     results: float
-    padding: float  # results computed, over those needed
-    stored: float
-    shuffled: float
-    groups: int
-    stages: int
+    tails: float
+    staged: float
+    memory: float
+    broken: float
+    seams: float
 
 
-def work_of(halo: Halo, step: Pass, target: Target) -> Work:
-    anchor, boxes = halo.anchor, math.prod(halo.boxes(step.tile).values())
-    boxes = math.ceil(boxes / target.multiprocessors)
+def _broken_stores(halo: Halo, value: Value) -> tuple[float, float]:
+    """Those of the whole value, and those among them that lie between two boxes."""
+    axis = max(halo.cells)
+    (grain, count), cell = value.spans[axis], halo.cells[axis]
+    if not grain:
+        return 0.0, 0.0
+    piece, is_aligned = max(halo.box[axis] * cell.size / grain, 1), count % SECTOR == 0
+    seams = value.numel / count * (math.ceil(count / piece) - 1)
+    if halo.phases[axis] > 1:  # each fills a part of every sector
+        return value.numel * halo.phases[axis] / SECTOR, seams
+    if halo.schedule.staged:
+        run = min(halo.share[axis] * cell.size / grain, count)
+    else:
+        is_paired = count % 2 == 0 and cell.size > grain
+        run = 2 * SECTOR if is_paired else SECTOR / max(cell.size / grain, grain / cell.size)
+    if is_aligned and run >= SECTOR:
+        return 0.0, seams * SECTOR / piece
+    return value.numel / run, seams
+
+
+def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: float) -> Work:
+    """``arithmetic`` and ``memory`` are the whole card's times, as other kernels have them."""
+    share = 1 / target.multiprocessors
+    boxes = math.ceil(math.prod(halo.boxes(step.tile).values()) * share)
     terms = sum(map(len, halo.products)) * halo.columns * halo.chunks
+    products = boxes * terms * halo.slice_planes / 2 * halo.patches * halo.groups
     fills = boxes * (1 if halo.chunks == 1 else halo.turns * halo.chunks)
     tails = boxes * halo.turns * halo.groups
     results = tails * halo.accumulators * 128
-    shuffled = 0.0
-    for value in step.values:
-        if isinstance(value, Reduce) and value not in step.stored_before:
-            shuffled += 0
-    stored = sum(v.numel for v in step.stores) + sum(
-        v.numel for v in step.values if isinstance(v, Operand)
-    )
+    stores = [_broken_stores(halo, value) for value in step.stores]
     return Work(
-        boxes * terms * halo.planes / 2 * halo.patches * halo.groups,
-        halo.width,
-        fills * halo.rounds,
-        fills * halo.plane * halo.planes,
-        boxes * halo.filter_units * halo.streams,
-        tails,
-        results,
-        results * target.multiprocessors / anchor.numel,
-        stored / target.multiprocessors,
-        shuffled,
-        halo.groups,
-        halo.schedule.pipeline,
+        tensor_cycles=products * halo.width / 2,
+        shared_cycles=products * (16 + halo.width / 4)
+        + boxes * halo.filter_units * halo.streams / 8,
+        loaded=fills * halo.plane * halo.planes,
+        rounds=fills * halo.rounds,
+        arithmetic=arithmetic * results / halo.anchor.numel,
+        results=results,
+        tails=tails,
+        staged=sum(value.numel for value in step.stores) * share * halo.schedule.staged,
+        memory=memory,
+        broken=sum(broken for broken, _ in stores) * share,
+        seams=sum(seams for _, seams in stores) * share,
     )
 
 
-def halo_picoseconds(work: Work, arithmetic: float, memory: float) -> float:
-    cycle = 600.0
-    shared = work.products * (16 + work.width / 4) + work.loaded / 3 + work.streamed / 8
-    products = max(work.products * work.width / 2, shared) * cycle
-    loads = work.rounds * 1800 * cycle
-    tail = arithmetic * work.padding + (work.stored / 6 + work.tails * 200) * cycle
-    return (products**3 + loads**3 + tail**3 + memory**3) ** (1 / 3)
+def halo_picoseconds(work: Work, price: HaloPrices) -> float:
+    shared = work.shared_cycles * price.cycle + work.loaded * price.loaded
+    products = max(work.tensor_cycles * price.cycle, shared)
+    tail = work.arithmetic * price.arithmetic + work.results * price.result
+    tail += work.tails * price.tail + work.staged * price.staged
+    memory = work.memory * price.memory + work.broken * price.broken + work.seams * price.seam
+    rivals = products + price.exposed * tail, tail, work.rounds * price.round, memory
+    return price.start + sum(time**3 for time in rivals) ** (1 / 3)

@@ -129,7 +129,7 @@ class Lab:
 
     def proposer(self, region: Region) -> Proposer | GuidedProposer:
         if self.model is None or isinstance(region, Pattern):
-            return Proposer(region, self.target)
+            return Proposer(region, self.target, self.on_card)
         return GuidedProposer(region, self.target, self._fitted, self._replays)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:

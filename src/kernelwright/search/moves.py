@@ -40,6 +40,7 @@ PURPOSES = {
     "tma": "has the tensor memory accelerator load whole tiles, without pointers or masks",
     "persistent": "sets how many programs take all tiles in turn, loading ahead during a tail",
     "halo": "keeps a tile of the image, so many cells wide, in shared memory for all taps",
+    "staged": "passes results through shared memory, so that they are stored as whole rows",
     "overlap": "lets each kernel start as the one before it ends",
 }
 STARTS = 2  # from which moves are made where nothing is timed

@@ -190,7 +190,7 @@ def prepare_factors(
 ) -> Factors:
     if schedule.halo:
         anchor = computation.anchor
-        halo = halo_of(anchor, cells, schedule)
+        (halo := halo_of(anchor, cells, schedule)).check_loads()
         filters, pack = write_halo_filter(new("pack_filter"), halo, inputs[anchor.columns])
         rows, columns = Factor(inputs[anchor.rows], (), 1, False), Factor(filters, (), 1, True)
         return Factors(rows, columns, 1, {}, None, pack, None)

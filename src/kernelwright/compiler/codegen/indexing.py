@@ -140,8 +140,7 @@ class Indexer:
         return summands
 
     def _covered(self, axis: int) -> int:
-        digits = self.tile.digits(axis)
-        return digits[0].grain * digits[0].count if digits else 0
+        return self.tile.covered(axis) if self.tile.digits(axis) else 0
 
     def _is_cut(self, axis: int, grain: int) -> bool:
         digits = self.tile.digits(axis)

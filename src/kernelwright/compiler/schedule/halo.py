@@ -21,6 +21,8 @@ from kernelwright.compiler.schedule.tile import Dim, Side, Tile, digits_of, powe
 UNIT_BYTES, UNIT_CHANNELS = 16, 4
 SHARED_UNITS = 232_448 // UNIT_BYTES  # that a program may have on sm_90
 BARRIER_UNITS, SCRATCH_UNITS = 32, 256  # the scratch is per warp group, for its reductions
+STAGING_UNITS = 2304  # of all warp groups; each has two buffers
+SLICE_UNITS = 512  # of one tap's weights, which are cut along the input channels if they are more
 PIECE_UNITS, MOST_PIECES = 1024, 12  # of the weights that stream through shared memory
 MOST_LOADED_UNITS = 16  # that a thread has in flight
 MOST_PRODUCTS = 512  # of taps and accumulators, each a line of the kernel
@@ -36,7 +38,7 @@ class Bit(NamedTuple):
 
 class Product(NamedTuple):
     slot: int  # the output within a cell
-    tap: int
+    tap: int  # counts slices
     pixel: int  # in a plane, from the cell's own corner
 
 
@@ -126,7 +128,9 @@ class Halo:
     def planes(self) -> int:
         """Of one chunk of the input channels. A product takes two."""
         needed = -(-self.anchor.image.shape[1] // UNIT_CHANNELS)
-        return min(max(self.schedule.tile[2] // UNIT_CHANNELS, 2), needed + needed % 2 * (needed > 1))
+        return min(
+            max(self.schedule.tile[2] // UNIT_CHANNELS, 2), needed + needed % 2 * (needed > 1)
+        )
 
     @property
     def chunks(self) -> int:
@@ -152,7 +156,7 @@ class Halo:
     @functools.cached_property
     def extents(self) -> dict[int, int]:
         """Of the box's pixels. Along the last axis, those of each remainder lie together."""
-        extents = {}
+        extents: dict[int, int] = {}
         for axis, size in self.box.items():
             cell = self.cells[axis]
             reach = cell.reach + (size - cell.count) * cell.advance
@@ -181,6 +185,15 @@ class Halo:
         """With a single plane, one more of zeros partners a tap that is left over."""
         return math.prod(self.anchor.weight.shape[2:]) + (self.planes == 1)
 
+    @property
+    def slice_planes(self) -> int:
+        sizes = range(2, min(self.planes, SLICE_UNITS // self.width) + 1, 2)
+        return max((size for size in sizes if self.planes % size == 0), default=1)
+
+    @property
+    def slices(self) -> int:
+        return self.planes // self.slice_planes
+
     def _products(self, phase: dict[int, int]) -> Iterator[Product]:
         axes, sizes = [*self.cells], self.anchor.weight.shape[2:]
         reaches = {axis: _reaches(self.cells[axis], self.anchor.transposed) for axis in axes}
@@ -191,7 +204,9 @@ class Halo:
                 tap, offsets = 0, {}
                 for axis, size, (own, offset) in zip(axes, sizes, choice, strict=True):
                     tap, offsets[axis] = tap * size + own, offset - self.cells[axis].lowest
-                yield Product(slot, tap, self.pixel(offsets))
+                for part in range(self.slices):
+                    first_plane = part * self.slice_planes * self.plane
+                    yield Product(slot, tap * self.slices + part, first_plane + self.pixel(offsets))
 
     @functools.cached_property
     def products(self) -> list[list[Product]]:
@@ -212,15 +227,24 @@ class Halo:
 
     @property
     def tap_units(self) -> int:
-        return self.planes * self.width
+        return self.slice_planes * self.width
 
     @property
     def filter_units(self) -> int:
-        return self.columns * self.chunks * self.taps * self.tap_units
+        return self.columns * self.chunks * self.taps * self.slices * self.tap_units
+
+    @property
+    def buffer_units(self) -> int:
+        """Of each of the buffers through which results leave."""
+        return STAGING_UNITS // (2 * self.groups) * self.schedule.staged
+
+    @property
+    def group_units(self) -> int:
+        return SCRATCH_UNITS + 2 * self.buffer_units
 
     @property
     def images_start(self) -> int:
-        return BARRIER_UNITS + self.groups * SCRATCH_UNITS
+        return BARRIER_UNITS + self.groups * self.group_units
 
     @property
     def filters_start(self) -> int:
@@ -261,15 +285,21 @@ class Halo:
         sizes = {axis: size * self.cells[axis].size for axis, size in self.box.items()} | {0: 1}
         return {axis: -(-tile.covered(axis) // size) for axis, size in sizes.items()}
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         if any(held & (held - 1) for held in self.held.values()):
             raise IllegalSchedule("halo merges powers of two")
         if self.accumulators > (64 if self.groups > 2 else 128):
             raise IllegalSchedule("the tile does not fit in registers")
+
+    def check_loads(self) -> None:
+        """What depends on the depth and the pipeline, which passes are planned without."""
         if self.planes > MOST_LOADED_UNITS:
             raise IllegalSchedule("halo takes at most 64 input channels at a time")
         repeats = 1 if self.anchor.transposed else self.slots
-        if self.taps * repeats > MOST_PRODUCTS or self.turns > MOST_PRODUCTS * self.columns:
+        if (
+            self.taps * self.slices * repeats > MOST_PRODUCTS
+            or self.turns > MOST_PRODUCTS * self.columns
+        ):
             raise IllegalSchedule("the filter has too many taps for halo")
         if not all(self.products):
             raise IllegalSchedule("a phase without taps must be merged with the others")
@@ -304,5 +334,4 @@ class Halo:
 
 def halo_of(anchor: Anchor, cells: dict[int, Cells], schedule: Schedule) -> Halo:
     assert isinstance(anchor, Convolution)
-    (halo := Halo(anchor, cells, schedule)).check()
-    return halo
+    return Halo(anchor, cells, schedule)

@@ -11,7 +11,8 @@ from kernelwright.compiler.schedule.tile import power_of_two
 from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 
 LEAST_BOXES = 2  # to a multiprocessor; with fewer, no tail or load is hidden
-FEWEST_ACCUMULATORS = 32
+RESULTS = (2**13, 2**15)  # of a box, at least and at most
+WIDTHS = (8, 16, 32, 64, 128, 256)
 
 
 def _merges(anchor: Convolution) -> list[tuple[int, ...]]:
@@ -29,21 +30,23 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
     assert isinstance(anchor, Convolution)
     if anchor.image.strides[-1] != 1:
         return
-    inputs, outputs = anchor.image.shape[1], anchor.output.shape[1]
+    inputs, (_, outputs, *_, columns) = anchor.image.shape[1], anchor.output.shape
+    stores_much = any(4 * result.value.numel >= anchor.numel for result in computation.results)
     widest = min(max(power_of_two(outputs), 8), 256)
     choices = itertools.product(
         _merges(anchor),
-        {widest, min(widest, 128), min(widest, 64)},
+        dict.fromkeys(min(widest, most) for most in (256, 128, 64)),
         (128, 256, 512),
         (8, 16),
-        (8, 16, 32, 64) if len(anchor.slides) > 1 else (0,),
-        {min(max(power_of_two(inputs), 8), depth) for depth in (16, 64)},
+        [width for width in WIDTHS if width < 2 * columns] if len(anchor.slides) > 1 else (0,),
+        dict.fromkeys(min(max(power_of_two(inputs), 8), depth) for depth in (16, 32, 64)),
         (False, True) if any(isinstance(v, Reduce) for v in computation.values) else (False,),
+        (False, True) if stores_much else (False,),
     )
-    for merge, channels, positions, warps, width, depth, recompute in choices:
+    for merge, channels, positions, warps, width, depth, recompute, staged in choices:
         results = positions * channels * math.prod(merge)
         is_large = anchor.numel >= results * LEAST_BOXES * target.multiprocessors
-        if is_large and FEWEST_ACCUMULATORS <= results // (32 * warps) <= 1024 // warps:
+        if is_large and RESULTS[0] <= results <= RESULTS[1]:
             yield Schedule(
                 (positions, channels, depth),
                 warps,
@@ -52,6 +55,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
                 recompute=recompute,
                 persistent=target.multiprocessors,
                 halo=width or positions,
+                staged=staged,
             )
 
 
@@ -61,6 +65,7 @@ def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[s
     changes: list[Mapping[str, object]] = [
         {"pipeline": schedule.pipeline + 1},
         {"pipeline": schedule.pipeline - 1},
+        {"staged": not schedule.staged},
         {"warps": 24 - schedule.warps},
         {"split": not schedule.split},
         {"recompute": not schedule.recompute},

@@ -66,7 +66,8 @@ def _realm(value: Value, anchor: Anchor) -> Realm:
 def shape_of_passes(schedule: Schedule) -> Schedule:
     """A schedule with the same cells and passes, and none of the steps that leave those alone."""
     if schedule.halo:
-        return replace(schedule, persistent=0, overlap=False)
+        tile = (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE)
+        return replace(schedule, tile=tile, pipeline=2, persistent=0, staged=False, overlap=False)
     return Schedule(
         (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE),
         merge=schedule.merge,

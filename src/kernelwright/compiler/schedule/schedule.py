@@ -33,6 +33,7 @@ class Schedule:
     tma: bool = False  # tiles are boxes, which the tensor memory accelerator loads
     persistent: int = 0  # if set, so many programs take all tiles in turn
     halo: int = 0  # if set, the image's tile stays in shared memory, and is so many cells wide
+    staged: bool = False  # with a halo, results leave through shared memory, as whole rows
     overlap: bool = False  # each kernel starts, and asks for its weights, as the one before it ends
 
     def steps(self) -> list["Step"]:
@@ -117,6 +118,8 @@ def validate(schedule: Schedule, computation: Computation) -> None:
         raise IllegalSchedule("tma and persistent are steps of a product")
     if schedule.persistent and (schedule.parts > 1 or schedule.resident > 1):
         raise IllegalSchedule("persistent excludes parts and resident")
+    if schedule.staged and not schedule.halo:
+        raise IllegalSchedule("staged needs a halo")
     if schedule.triple and (schedule.direct or not computation.is_strict):
         raise IllegalSchedule("triple is a step of a product in strict float32")
     if not isinstance(anchor, Convolution):
@@ -152,8 +155,8 @@ def _validate_halo(schedule: Schedule, computation: Computation) -> None:
         raise IllegalSchedule("halo has its own way to load and to order the factors")
     if not _is_power_of_two(schedule.halo, 8, schedule.tile[0]):
         raise IllegalSchedule("the halo's width is a power of two, from 8 to the tile's positions")
-    if schedule.warps < 4 or schedule.pipeline < 2:
-        raise IllegalSchedule("halo needs at least 4 warps and 2 stages")
+    if schedule.warps < 8 or schedule.pipeline < 2:
+        raise IllegalSchedule("halo needs at least 8 warps and 2 stages")
 
 
 def _validate_direct(schedule: Schedule, anchor: Convolution) -> None:

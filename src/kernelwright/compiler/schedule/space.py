@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
 from kernelwright.compiler.schedule.cells import cells_of
-from kernelwright.compiler.schedule.halo_space import halo_changes
+from kernelwright.compiler.schedule.halo_space import halo_changes, halo_points
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
@@ -103,9 +103,11 @@ def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Sche
             yield replace(schedule, unpacked=True, pack_weight=True)
 
 
-def starting_points(computation: Computation) -> Iterator[Schedule]:
-    """Not all are legal: generating one tells."""
+def starting_points(computation: Computation, card: Target | None = None) -> Iterator[Schedule]:
+    """Not all are legal: generating one tells. Kernels in CUDA C++ need the ``card`` at hand."""
     anchor = computation.anchor
+    if card:
+        yield from halo_points(computation, card)
     if isinstance(anchor, Convolution) and anchor.is_depthwise and anchor.groups > 1:
         yield from _direct_points(computation, anchor)
         if not anchor.transposed or [*anchor.slides.values()][-1].stride == 1:
@@ -168,8 +170,8 @@ def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]
 def neighbours(computation: Computation, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """Schedules that are one step away."""
     if schedule.halo:
-        changed = (replace(schedule, **each) for each in halo_changes(computation, schedule))  # type: ignore[arg-type]
-        yield from (each for each in changed if each != schedule)
+        others = (replace(schedule, **each) for each in halo_changes(computation, schedule))  # type: ignore[arg-type]
+        yield from (each for each in others if each != schedule)
         return
     if schedule.direct:
         changes, most = (
@@ -219,6 +221,10 @@ def _product_changes(computation: Computation, schedule: Schedule) -> list[Mappi
                 "warps": int(schedule.warps * scale),
             },
             {"tile": (positions, int(channels * scale), depth)},
+            {
+                "tile": (positions, int(channels * scale), depth),
+                "warps": int(schedule.warps * scale),
+            },
             {"tile": (positions, channels, int(depth * scale))},
             {"parts": int(schedule.parts * scale)},
         ]

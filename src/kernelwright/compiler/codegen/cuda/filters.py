@@ -37,7 +37,9 @@ def write_halo_filter(writer: Writer, halo: Halo, weight: Buffer) -> tuple[Buffe
         offsets.append(times(digit_of(tap, math.prod(sizes[dim + 1 :]), size), stride))
     limits = {c_out: anchor.output.shape[1], c_in: anchor.image.shape[1], tap: math.prod(sizes)}
     real = all_of(f"{index} < {limit}" for index, limit in limits.items() if index != "0")
-    value = writer.let("value", f"tl.load({total([writer.pointer(weight), *offsets])}, {real}, 0.0)")
+    value = writer.let(
+        "value", f"tl.load({total([writer.pointer(weight), *offsets])}, {real}, 0.0)"
+    )
     address, inside = f"{writer.pointer(packed)} + {at}", f"{at} < {packed.spec.numel}"
     writer.line(f"tl.store({address}, round_tf32({value}), {inside})")
     summary = "Lays the filter out as [tile, chunk, tap, plane, output channel, input channel]."

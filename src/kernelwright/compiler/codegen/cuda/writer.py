@@ -69,7 +69,9 @@ class CudaWriter(Writer):
     def launch(self, summary: str, programs: int, warps: int, shared_bytes: int) -> Launch:
         pairs = self._pointers.items()
         parameters = ",\n    ".join(f"{_TYPES[b.spec.dtype]}* __restrict__ {p}" for b, p in pairs)
-        body = "\n".join([f"    using index = {'long long' if self.wide else 'int'};", *self._lines])
+        body = "\n".join(
+            [f"    using index = {'long long' if self.wide else 'int'};", *self._lines]
+        )
         bounds = f"__launch_bounds__({32 * warps}, 1)"
         code = [
             "namespace kernelwright {",

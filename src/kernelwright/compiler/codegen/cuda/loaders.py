@@ -1,0 +1,94 @@
+"""Writes the part of a halo kernel that fills shared memory.
+
+Each box of the image is copied once, from any layout, and rounded on the way. So no packed image is
+needed, and no pixel is fetched again for another tap.
+"""
+
+from kernelwright.compiler.codegen.cuda.loops import Loops, digits_by_axis
+from kernelwright.compiler.codegen.cuda.registers import (
+    THREAD,
+)
+from kernelwright.compiler.codegen.writer import Buffer, all_of, digit_of, times, total
+from kernelwright.compiler.schedule.halo import (
+    UNIT_BYTES,
+    UNIT_CHANNELS,
+)
+
+
+class Loaders:
+    def __init__(self, loops: Loops, image: Buffer, filters: Buffer) -> None:
+        self.loops, self.image, self.filters = loops, image, filters
+        self.writer, self.halo, self.axes = loops.writer, loops.halo, loops.axes
+
+    def write(self) -> None:
+        with self.writer.block(f"if ({THREAD} < {self.halo.loaders})"):
+            self._load_images()
+        if self.halo.streams:
+            with self.writer.block(f"else if ({THREAD} == {self.halo.loaders})"):
+                self._stream_filters()
+
+    def _load_images(self) -> None:
+        writer, halo = self.writer, self.halo
+        writer.section("These threads bring the image.")
+        pixels = -(-halo.plane // (halo.loaders * halo.rounds))
+        loads = 1 if self.loops.keeps_image else halo.turns * halo.chunks
+        depth = halo.planes * UNIT_CHANNELS
+        with self.loops.each_box(), writer.loop("chunk", loads, False):
+            corner = self.loops.corner()
+            with writer.loop("first", halo.plane, False, pixels * halo.loaders):
+                place = f"first + each * {halo.loaders} + {THREAD}"
+                writer.line(f"float held[{pixels}][{depth}];")
+                with writer.loop("each", pixels, True):
+                    self._load_pixel(corner, writer.let("place", place), depth)
+                writer.line("if (first == 0) images.await_empty();")
+                with writer.loop("each", pixels, True), writer.loop("plane", halo.planes, True):
+                    at = writer.let("place", place)
+                    values = (f"round_tf32(held[each][plane * 4 + {c}])" for c in range(4))
+                    address = f"images.here() + (plane * {halo.plane} + {at}) * {UNIT_BYTES}"
+                    store = f"store_shared({address}, {', '.join(values)});"
+                    writer.line(f"if ({at} < {halo.plane}) {store}")
+            writer.line("publish_shared();")
+            writer.line("barrier_arrive(images.full());")
+            writer.line("images.advance();")
+
+    def _load_pixel(self, corner: dict[int, str], place: str, depth: int) -> None:
+        writer, halo, image = self.writer, self.halo, self.halo.anchor.image
+        channel = writer.let("channel", times(digit_of("chunk", 1, halo.chunks), depth))
+        offsets = [times(corner[0], image.strides[0]), times(channel, image.strides[1])]
+        present = [f"{place} < {halo.plane}"]
+        for axis, offset in digits_by_axis(place, halo.extents).items():
+            advance = halo.cells[axis].advance
+            if axis == max(halo.cells):
+                run = halo.extents[axis] // advance
+                remainder = digit_of(offset, run, advance)
+                offset = total([times(digit_of(offset, 1, run), advance), remainder])
+            position = total([times(corner[axis], advance), offset, halo.cells[axis].lowest])
+            position = writer.let(self.axes[axis], position)
+            present += [f"{position} >= 0"] * (halo.cells[axis].lowest < 0)
+            present.append(f"{position} < {image.shape[axis]}")
+            offsets.append(times(position, image.strides[axis]))
+        inside = writer.let("present", all_of(present))
+        source = total([writer.pointer(self.image), *offsets])
+        source = writer.let("source", source)
+        if image.shape[1] % depth:
+            inside += f" && {channel} + c < {image.shape[1]}"
+        with writer.loop("c", depth, True):
+            writer.line(f"held[each][c] = {inside} ? {source}[c * {image.strides[1]}] : 0.0f;")
+
+    def _stream_filters(self) -> None:
+        writer, halo, size = self.writer, self.halo, self.halo.tap_units * UNIT_BYTES
+        writer.section("This thread brings the weights, a few taps at a time.")
+        with self.loops.each_box(), writer.loop("turn", halo.turns, False):
+            for products in self.loops.each_phase():
+                with writer.loop("chunk", halo.chunks, False):
+                    first = self.loops.first_tap()
+                    for piece in self.loops.pieces(products):
+                        writer.line("filters.await_empty();")
+                        writer.line(f"barrier_expect(filters.full(), {len(piece) * size});")
+                        for at, tap in enumerate(piece):
+                            source = (
+                                f"{writer.pointer(self.filters)} + ({first} + {tap}) * {size // 4}"
+                            )
+                            target = f"filters.here() + {at * size}"
+                            writer.line(f"bulk_copy({target}, {source}, {size}, filters.full());")
+                        writer.line("filters.advance();")
