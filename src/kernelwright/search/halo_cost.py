@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kernelwright.base.target import Target
-from kernelwright.compiler.graph.ir import Value
+from kernelwright.compiler.graph.ir import Map, Reduce, Value, ancestry
 from kernelwright.compiler.schedule.halo import Halo
 from kernelwright.compiler.schedule.passes import Pass
 
@@ -26,6 +26,7 @@ class HaloPrices:
     memory: float = 1.2  # a factor, on the whole card's time for the bytes
     broken: float = 2.1e3  # per store that ends within a sector
     seam: float = 1.2e4  # more of the same, if another program writes the rest
+    crowded: float = 1.5  # a factor, if registers are likely to spill; not fitted
     start: float = 1e7
 
 
@@ -44,6 +45,7 @@ class Work:
     memory: float
     broken: float
     seams: float
+    is_crowded: bool
 
 
 def _broken_stores(halo: Halo, value: Value) -> tuple[float, float]:
@@ -64,6 +66,13 @@ def _broken_stores(halo: Halo, value: Value) -> tuple[float, float]:
     if is_aligned and run >= SECTOR:
         return 0.0, seams * SECTOR / piece
     return value.numel / run, seams
+
+
+def _keeps_a_second_tile(step: Pass) -> bool:
+    """A centred reduction reads its source twice, and only a bias is cheap to add again."""
+    centred = (v for v in step.values if isinstance(v, Reduce) and len(v.args) > 1)
+    behind = (ancestry(v.args[:1], step.stored_before.__contains__) for v in centred)
+    return any(sum(isinstance(v, Map) for v in values) > 1 for values in behind)
 
 
 def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: float) -> Work:
@@ -89,6 +98,7 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
         memory=memory,
         broken=sum(broken for broken, _ in stores) * share,
         seams=sum(seams for _, seams in stores) * share,
+        is_crowded=halo.accumulators == halo.most_accumulators and _keeps_a_second_tile(step),
     )
 
 
@@ -99,4 +109,5 @@ def halo_picoseconds(work: Work, price: HaloPrices) -> float:
     tail += work.tails * price.tail + work.staged * price.staged
     memory = work.memory * price.memory + work.broken * price.broken + work.seams * price.seam
     rivals = products + price.exposed * tail, tail, work.rounds * price.round, memory
-    return price.start + sum(time**3 for time in rivals) ** (1 / 3)
+    busy = sum(time**3 for time in rivals) ** (1 / 3)
+    return price.start + busy * (price.crowded if work.is_crowded else 1)

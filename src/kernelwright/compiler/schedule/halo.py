@@ -125,6 +125,10 @@ class Halo:
         return self.patches * self.slots * self.width // 2
 
     @property
+    def most_accumulators(self) -> int:
+        return 64 if self.groups > 2 else 128
+
+    @property
     def planes(self) -> int:
         """Of one chunk of the input channels. A product takes two."""
         needed = -(-self.anchor.image.shape[1] // UNIT_CHANNELS)
@@ -288,7 +292,7 @@ class Halo:
     def __post_init__(self) -> None:
         if any(held & (held - 1) for held in self.held.values()):
             raise IllegalSchedule("halo merges powers of two")
-        if self.accumulators > (64 if self.groups > 2 else 128):
+        if self.accumulators > self.most_accumulators:
             raise IllegalSchedule("the tile does not fit in registers")
 
     def check_loads(self) -> None:
