@@ -15,16 +15,15 @@ SECTOR = 8  # elements
 class HaloPrices:
     """Picoseconds on one multiprocessor of an H100. docs/tuner.md says how they were fitted."""
 
-    cycle: float = 650.0  # of tensor cores, or of shared memory if that is busier
-    loaded: float = 290.0  # more of the same, per unit of the image
-    round: float = 4.9e5  # of the loaders
-    arithmetic: float = 45.0  # for each picosecond that a whole card takes in Triton
-    result: float = 3.8
-    tail: float = 2.8e4
-    staged: float = 76.0  # per element
-    exposed: float = 0.7  # the share of the tail that no product hides
+    cycle: float = 630.0  # of tensor cores, or of shared memory if that is busier
+    loaded: float = 280.0  # more of the same, per unit of the image
+    round: float = 9.5e5  # of the loaders
+    arithmetic: float = 48.0  # for each picosecond that a whole card takes in Triton
+    result: float = 30.0
+    tail: float = 1.2e5
+    staged: float = 75.0  # per element
     memory: float = 1.2  # a factor, on the whole card's time for the bytes
-    broken: float = 2.1e3  # per store that ends within a sector
+    broken: float = 2.2e3  # per store that ends within a sector
     seam: float = 1.2e4  # more of the same, if another program writes the rest
     crowded: float = 1.5  # a factor, if registers are likely to spill; not fitted
     start: float = 1e7
@@ -108,6 +107,6 @@ def halo_picoseconds(work: Work, price: HaloPrices) -> float:
     tail = work.arithmetic * price.arithmetic + work.results * price.result
     tail += work.tails * price.tail + work.staged * price.staged
     memory = work.memory * price.memory + work.broken * price.broken + work.seams * price.seam
-    rivals = products + price.exposed * tail, tail, work.rounds * price.round, memory
+    rivals = products + tail, work.rounds * price.round, memory
     busy = sum(time**3 for time in rivals) ** (1 / 3)
     return price.start + busy * (price.crowded if work.is_crowded else 1)

@@ -115,11 +115,13 @@ def _facts(costs: CostModel, region: Region, schedule: Schedule) -> dict[str, st
     tile = costs.anchor_tile(schedule)
     program = generate(region, schedule)
     kernels = (kernel.name.removeprefix(f"{program.name}_") for kernel in program.kernels)
-    rows, columns = tile.block(Side.ROW), tile.block(Side.COLUMN)
+    groups = schedule.warps // 4 if schedule.halo else 1  # each has a tile of its own
+    rows, columns = tile.block(Side.ROW) * groups, tile.block(Side.COLUMN)
+    tiles = -(-tile.programs * schedule.parts // (schedule.resident * groups))
     return {
         "kernels": ", ".join(kernels),
         "tile": f"{rows} positions by {columns} channels",
-        "programs": str(-(-tile.programs * schedule.parts // schedule.resident)),
+        "programs": str(min(schedule.persistent or tiles, tiles)),
         "accumulators per thread": f"{rows * columns / (32 * schedule.warps):g}",
     }
 
