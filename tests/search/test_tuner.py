@@ -305,7 +305,7 @@ def proposals(region, monkeypatch):
         return Candidate(name, replace(generated(name).program, name=program_name(other)))
 
     class FewProposals:
-        def __init__(self, region, _):
+        def __init__(self, region, *_):
             ranked_for.append(region)
             self.region, self.left = region, iter(schedules)
 
