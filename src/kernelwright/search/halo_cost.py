@@ -80,7 +80,7 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
     boxes = math.ceil(math.prod(halo.boxes(step.tile).values()) * share)
     terms = sum(map(len, halo.products)) * halo.columns * halo.chunks
     products = boxes * terms * halo.slice_planes / 2 * halo.patches * halo.groups
-    fills = boxes * (1 if halo.chunks == 1 else halo.turns * halo.chunks)
+    fills = boxes * halo.fills
     tails = boxes * halo.turns * halo.groups
     results = tails * halo.accumulators * 128
     stores = [_broken_stores(halo, value) for value in step.stores]

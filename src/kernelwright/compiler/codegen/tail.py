@@ -19,7 +19,7 @@ from kernelwright.compiler.graph.ir import (
 )
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.schedule.passes import Pass
-from kernelwright.compiler.schedule.tile import Dim
+from kernelwright.compiler.schedule.tile import Dim, Tile
 
 NEUTRAL = {"sum": "0.0", "max": 'float("-inf")', "min": 'float("inf")'}
 MOST_UNROLLED_TAPS = 9  # of a window, whose loads are then in flight together
@@ -44,6 +44,12 @@ class Memory:
     places: dict[Value, list[Place]]  # a value that is returned twice has two
     partials: dict[Reduce, Place]  # per result, one element from each tile that contributes
     counts: dict[Reduce, Buffer]  # per contributing tile, the elements behind a sum
+
+    def first_slots(self, reduction: Reduce, tile: Tile) -> Place:
+        """Where the first tile's partial results lie. Those of the others follow each."""
+        place, slots = self.partials[reduction], tile.parts(reduction)
+        terms = tuple(replace(term, stride=term.stride * slots) for term in place.terms)
+        return Place(place.buffer, terms)
 
 
 def reduce_call(kind: str, operand: str, axis: int) -> str:
@@ -158,10 +164,8 @@ class Tail:
 
     def _store_partial(self, reduction: Reduce, result: str) -> None:
         parts = [dim for dim in self.step.tile.dims if dim.reduced_by(reduction)]
-        place = self.memory.partials[reduction]
-        slots = self.step.tile.parts(reduction)
-        terms = tuple(replace(term, stride=term.stride * slots) for term in place.terms)
-        self._store(Place(place.buffer, terms), reduction.spans, result, parts)
+        place = self.memory.first_slots(reduction, self.step.tile)
+        self._store(place, reduction.spans, result, parts)
         if reduction in self.memory.counts:
             nowhere = [UNIFORM] * len(reduction.spans)
             place = Place(self.memory.counts[reduction], ())

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelwright.base.errors import IllegalSchedule
+from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Anchor, Convolution, Reduce, Span
 from kernelwright.compiler.schedule.cells import Cells, taps_of
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import Dim, Side, Tile, digits_of, power_of_two
 
 UNIT_BYTES, UNIT_CHANNELS = 16, 4
-SHARED_UNITS = 232_448 // UNIT_BYTES  # that a program may have on sm_90
+SHARED_UNITS = Target.named("sm_90").shared_bytes // UNIT_BYTES
 BARRIER_UNITS, SCRATCH_UNITS = 32, 256  # the scratch is per warp group, for its reductions
 STAGING_UNITS = 2304  # of all warp groups; each has two buffers
 SLICE_UNITS = 512  # of one tap's weights, which are cut along the input channels if they are more
@@ -223,6 +224,16 @@ class Halo:
     def turns(self) -> int:
         """That a program takes with each box."""
         return self.columns * math.prod(self.phases.values())
+
+    @property
+    def keeps_image(self) -> bool:
+        """Whether one stage holds all channels, and so serves every turn."""
+        return self.chunks == 1
+
+    @property
+    def fills(self) -> int:
+        """Of a stage of the image, for each box."""
+        return 1 if self.keeps_image else self.turns * self.chunks
 
     @property
     def image_units(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
+from kernelwright.compiler.schedule.cells import trailing_merges
 from kernelwright.compiler.schedule.schedule import Schedule, suits_halo
 from kernelwright.compiler.schedule.tile import power_of_two
 from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
@@ -13,13 +14,6 @@ from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 LEAST_BOXES = 2  # to a multiprocessor; with fewer, no tail or load is hidden
 RESULTS = (2**13, 2**15)  # of a box, at least and at most
 WIDTHS = (8, 16, 32, 64, 128, 256)
-
-
-def _merges(anchor: Convolution) -> list[tuple[int, ...]]:
-    """Phases of the last axes. Plain outputs pair up for wider stores, or for a pool."""
-    steps = [s.stride if anchor.transposed and s.stride > 1 else 2 for s in anchor.slides.values()]
-    merged = ((*[1] * first, *steps[first:]) for first in reversed(range(len(steps))))
-    return [(), *merged]
 
 
 def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
@@ -34,7 +28,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
     stores_much = any(4 * result.value.numel >= anchor.numel for result in computation.results)
     widest = min(max(power_of_two(outputs), 8), 256)
     choices = itertools.product(
-        _merges(anchor),
+        [(), *trailing_merges(anchor)],
         dict.fromkeys(min(widest, most) for most in (256, 128, 64)),
         (128, 256, 512),
         (8, 16),
@@ -70,7 +64,7 @@ def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[s
         {"split": not schedule.split},
         {"recompute": not schedule.recompute},
     ]
-    for merge in _merges(anchor):
+    for merge in [(), *trailing_merges(anchor)]:
         same_results = positions * math.prod(schedule.merge) // math.prod(merge)
         changes += [{"merge": merge}, {"merge": merge, "tile": (same_results, channels, depth)}]
     for scale in (2.0, 0.5):

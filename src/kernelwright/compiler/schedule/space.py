@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
-from kernelwright.compiler.schedule.cells import cells_of
+from kernelwright.compiler.schedule.cells import cells_of, trailing_merges
 from kernelwright.compiler.schedule.halo_space import halo_changes, halo_points
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
@@ -26,10 +26,9 @@ def _merges(computation: Computation) -> list[tuple[int, ...]]:
     anchor = computation.anchor
     if not isinstance(anchor, Convolution):
         return [()]
-    steps = [s.stride if anchor.transposed and s.stride > 1 else 2 for s in anchor.slides.values()]
-    idle = [1] * len(steps)
-    options = [(*idle[:first], *steps[first:]) for first in reversed(range(len(steps)))]
-    return [(), *options, (*idle[1:], 2 * steps[-1])]
+    options = trailing_merges(anchor)
+    *idle, last = options[0]
+    return [(), *options, (*idle, 2 * last)]
 
 
 def suits_triple(computation: Computation) -> bool:

@@ -138,14 +138,14 @@ class HaloKernel:
         if not halo.streams:
             writer.line("const unsigned resident = filters.take();")
         with self.loops.each_box():
-            if self.loops.keeps_image:
+            if halo.keeps_image:
                 writer.line(take_image)
             with writer.loop("turn", halo.turns, False):
                 self._each_accumulator("{0} = 0.0f, pin({0});")
                 writer.line("baton.take();")
                 for products in self.loops.each_phase():
                     self._write_products(products, take_image)
-                is_last = f"if (turn == {halo.turns - 1}) " * self.loops.keeps_image
+                is_last = f"if (turn == {halo.turns - 1}) " * halo.keeps_image
                 writer.line(f"{is_last}images.release();")
                 self._each_accumulator("pin({0});")
                 self._write_tail(shares)
@@ -192,7 +192,7 @@ class HaloKernel:
         writer, halo, pieces = self.writer, self.halo, self.loops.pieces(products)
         lead_chunk, lead_piece = self._lead(len(pieces))
         with writer.loop("chunk", halo.chunks, False):
-            if not self.loops.keeps_image:
+            if not halo.keeps_image:
                 writer.line(take_image)
             for number, piece in enumerate(pieces):
                 if halo.streams:
@@ -207,7 +207,7 @@ class HaloKernel:
                 if number == lead_piece:
                     writer.line(f"if (chunk == {lead_chunk}) baton.hand_on();")
                 writer.line("await_products<1>();")
-                spent = ["filters"] * halo.streams + ["images"] * (not number and halo.chunks > 1)
+                spent = ["filters"] * halo.streams + ["images"] * (not (number or halo.keeps_image))
                 for ring in spent:
                     writer.line(f"{'if (chunk) ' * (not number)}{ring}.release();")
         writer.line("await_products<0>();")

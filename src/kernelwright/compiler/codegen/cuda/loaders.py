@@ -31,9 +31,8 @@ class Loaders:
         writer, halo = self.writer, self.halo
         writer.section("These threads bring the image.")
         pixels = -(-halo.plane // (halo.loaders * halo.rounds))
-        loads = 1 if self.loops.keeps_image else halo.turns * halo.chunks
         depth = halo.planes * UNIT_CHANNELS
-        with self.loops.each_box(), writer.loop("chunk", loads, False):
+        with self.loops.each_box(), writer.loop("chunk", halo.fills, False):
             corner = self.loops.corner()
             with writer.loop("first", halo.plane, False, pixels * halo.loaders):
                 place = f"first + each * {halo.loaders} + {THREAD}"

@@ -25,7 +25,6 @@ class Loops:
     def __init__(self, writer: CudaWriter, halo: Halo, tile: Tile) -> None:
         self.writer, self.halo, self.axes = writer, halo, halo.anchor.axes
         self.boxes = halo.boxes(tile)
-        self.keeps_image = halo.chunks == 1  # all channels are there, and serve every turn
 
     def each_box(self) -> AbstractContextManager[None]:
         steps = f"box < {math.prod(self.boxes.values())}; box += gridDim.x"

@@ -5,8 +5,6 @@ shuffles, and those of warps through shared memory.
 """
 
 import functools
-import math
-from dataclasses import replace
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.cuda.registers import (
@@ -142,11 +140,8 @@ class CudaTail:
 
     def _store_partial(self, reduction: Reduce) -> None:
         parts = [dim for dim in self.step.tile.dims if dim.reduced_by(reduction)]
-        place, slots = self.memory.partials[reduction], math.prod(dim.tiles for dim in parts)
-        terms = tuple(replace(term, stride=term.stride * slots) for term in place.terms)
-        self.stores.straight(
-            Place(place.buffer, terms), reduction.spans, lambda: self._element(reduction), parts
-        )
+        place = self.memory.first_slots(reduction, self.step.tile)
+        self.stores.straight(place, reduction.spans, lambda: self._element(reduction), parts)
         if reduction in self.memory.counts:
             nowhere = [UNIFORM] * len(reduction.spans)
             place = Place(self.memory.counts[reduction], ())
