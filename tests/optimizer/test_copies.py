@@ -1,5 +1,9 @@
 """Trial runs use copies of a model, which must not reach back into the original."""
 
+from collections import namedtuple
+from functools import partial
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
@@ -40,6 +44,50 @@ def by_a_recursion(owner, layer):
     return run
 
 
+def by_a_mutual_recursion(owner, layer):
+    def outer(x, again=True):
+        return inner(x) if again else layer(x)
+
+    def inner(x):
+        return outer(x, again=False)
+
+    return outer
+
+
+def by_a_table_that_the_owner_holds(owner, layer):
+    table = owner.table = {"first": lambda x: table["last"](x), "last": lambda x: layer(x)}
+    return table["first"]
+
+
+def by_a_list_that_holds_itself(owner, layer):
+    ring = [layer]
+    ring.append((ring,))
+    return lambda x: ring[1][0][0](x)
+
+
+def by_a_method_that_was_put_on(owner, layer):
+    return MethodType(lambda _, x: layer(x), owner)
+
+
+def by_a_partial(owner, layer):
+    return partial(lambda x, then: then(layer(x)), then=lambda x: x + owner.layer.bias)
+
+
+def by_a_named_tuple(owner, layer):
+    parts = namedtuple("Parts", "norm gain")(layer, 2)
+    return lambda x: parts.norm(x) * parts.gain
+
+
+def by_a_shared_variable(owner, layer):
+    chosen = None
+
+    def choose():
+        nonlocal chosen
+        chosen = layer
+
+    return lambda x: choose() or chosen(x)
+
+
 class Indirect(nn.Module):
     def __init__(self, reach):
         super().__init__()
@@ -50,10 +98,7 @@ class Indirect(nn.Module):
         return self.steps[1](self.steps[0](x))
 
 
-@pytest.mark.parametrize(
-    "reach",
-    [by_a_cell, by_the_owner, by_a_default, by_a_keyword, by_a_list_of_methods, by_a_recursion],
-)
+@pytest.mark.parametrize("reach", [each for name, each in globals().items() if name[:3] == "by_"])
 def test_a_function_in_a_copy_runs_the_copys_layer(reach):
     model = Indirect(reach)
     twin = duplicate(model)

@@ -2,13 +2,13 @@
 
 import copy
 import itertools
-import operator
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kernelwright.base.errors import BadInput, describe
 
@@ -23,56 +23,97 @@ def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.M
         twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise BadInput(f"the model cannot be copied for trial runs: {describe(error)}") from error
-    # All at once, since the memo goes by addresses, which a replaced value would set free.
-    states = [(m, {n: _rebound(each, memo) for n, each in vars(m).items()}) for m in twin.modules()]
-    for module, state in states:
-        vars(module).update(state)
+    states = [vars(module) for module in twin.modules()]
+    for state, rebound in zip(states, _Rebinding(memo).of(states), strict=True):
+        state.update(rebound)
+    for module in twin.modules():
         if isinstance(module, torch.nn.RNNBase) and not share_tensors:
             module.flatten_parameters()  # or cuDNN would gather the copies on each of its calls
     return twin
 
 
-def _rebound(value: Any, copies: dict[int, Any]) -> Any:
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):
+        return (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # a variable that was never set
+            return (value.cell_contents,)
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else ()
+
+
+class _Rebinding:
     """deepcopy shares functions, so a copy's ``lambda x: self.layer(x)`` runs the original's layer.
 
-    Here they get the ``copies`` of what they have captured. The value itself, if nothing changes.
+    Whatever leads to an original is made again here, around its copy. All else stays shared.
     """
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, MethodType) and id(value.__self__) in copies:
-        return MethodType(value.__func__, copies[id(value.__self__)])
-    if isinstance(value, FunctionType):
-        copies[id(value)] = value  # it may have captured itself
-        copies[id(value)] = _rebound_function(value, copies)
-        return copies[id(value)]
-    if isinstance(value, (list, tuple, dict)) and value:
-        copies[id(value)] = value  # it may hold itself
-        before, structure = tree_flatten(value, is_leaf=lambda each: each is not value)
-        after = [_rebound(each, copies) for each in before]
-        if not all(map(operator.is_, before, after)):
-            copies[id(value)] = tree_unflatten(after, structure)
-        return copies[id(value)]
-    return value
 
+    def __init__(self, copies: dict[int, Any]) -> None:
+        self._copies = copies
+        self._stale: set[int] = set()
+        self._made: dict[int, Any] = {}
+        self._unfilled: list[tuple[Any, Any]] = []
 
-def _rebound_function(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    own_cell = CellType()  # for one that calls itself
+    def of(self, root: Any) -> Any:
+        self._mark_stale(root)
+        rebound = self._rebound(root)
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+        return rebound
 
-    def rebound_cell(cell: CellType) -> CellType:
-        with suppress(ValueError):  # a variable that was never set
-            if cell.cell_contents is function:
-                return own_cell
-            if (content := _rebound(cell.cell_contents, copies)) is not cell.cell_contents:
-                return CellType(content)
-        return cell
+    def _mark_stale(self, root: Any) -> None:
+        holders: dict[int, list[int]] = {id(root): []}
+        waiting, stale = [root], []
+        while waiting:
+            holder = waiting.pop()
+            for held in _held_by(holder):
+                if (own := self._copies.get(id(held), held)) is not held:
+                    stale.append(id(holder))
+                if id(own) not in holders:
+                    waiting.append(own)
+                holders.setdefault(id(own), []).append(id(holder))
+        while stale:
+            if (key := stale.pop()) not in self._stale:
+                self._stale.add(key)
+                stale += holders[key]
 
-    closure, given = function.__closure__ or (), (function.__defaults__, function.__kwdefaults__)
-    cells, defaults = tuple(map(rebound_cell, closure)), [_rebound(d, copies) for d in given]
-    pairs = zip((*cells, *defaults), (*closure, *given), strict=True)
-    if all(new is old or new is own_cell for new, old in pairs):
-        return function
-    code, name = function.__code__, function.__name__
-    rebound = FunctionType(code, function.__globals__, name, defaults[0], cells)
-    rebound.__kwdefaults__, own_cell.cell_contents = defaults[1], rebound
-    vars(rebound).update(vars(function))
-    return rebound
+    def _rebound(self, value: Any) -> Any:
+        value = self._copies.get(id(value), value)
+        if id(value) in self._stale and id(value) not in self._made:
+            self._made[id(value)] = self._remade(value)
+        return self._made.get(id(value), value)
+
+    def _remade(self, value: Any) -> Any:
+        """What can change is filled later, so that it may be part of a cycle."""
+        if isinstance(value, MethodType):
+            return MethodType(*map(self._rebound, _held_by(value)))
+        if isinstance(value, tuple):
+            return getattr(value, "_make", type(value))(map(self._rebound, value))
+        made: Any
+        if isinstance(value, FunctionType):
+            cells = tuple(map(self._rebound, value.__closure__ or ()))
+            made = FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
+            vars(made).update(vars(value))
+        else:
+            made = CellType() if isinstance(value, CellType) else copy.copy(value)
+        self._unfilled.append((made, value))
+        return made
+
+    def _fill(self, made: Any, value: Any) -> None:
+        held = [*map(self._rebound, _held_by(value))]
+        if isinstance(value, FunctionType):
+            *_, made.__defaults__, made.__kwdefaults__ = held
+        elif isinstance(value, partial):
+            made.__setstate__((*held, dict(vars(value))))
+        elif isinstance(value, CellType):
+            [made.cell_contents] = held
+        elif isinstance(value, dict):
+            for key, each in zip(value, held, strict=True):
+                made[key] = each
+        else:
+            made[:] = held
