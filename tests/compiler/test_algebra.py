@@ -318,6 +318,22 @@ def test_a_mean_makes_the_product_before_it_smaller(function, shapes, product):
     assert anchors_of(function, *shapes) == [product]
 
 
+@pytest.mark.parametrize(
+    ("function", "is_dear"),
+    [
+        *((dear, True) for dear in (torch.tanh, torch.expm1, torch.log1p, torch.erfc, F.celu)),
+        *((cheap, False) for cheap in (F.hardtanh, F.hardsigmoid, torch.logical_not)),
+        (lambda x: x.expand(1, 64), False),
+    ],
+)
+def test_only_transcendental_functions_cost_more_than_a_negation(function, is_dear):
+    own, negation = (
+        Costs(False).of_nodes(aten_of(each, [torch.rand(64)]).graph.nodes)
+        for each in (function, torch.neg)
+    )
+    assert (own > negation) == is_dear
+
+
 def test_work_on_frozen_weights_is_free():
     def layer(x, weight):
         return F.linear(x, weight).unflatten(1, (-1, 2)).mean(2)

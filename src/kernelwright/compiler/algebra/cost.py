@@ -20,7 +20,9 @@ from kernelwright.runtime.tracing import is_weight
 FLOPS_PER_BYTE = 100  # of TF32 products on Hopper; twice that in 16 bits
 CHEAP, TRANSCENDENTAL = 2**-5, 1.0  # per element; the former mostly hides behind loads
 UNFUSED = 0.25  # of the products, whose results a library stores for the next kernel
-_TRANSCENDENTALS = re.compile("tanh|^sigmoid|exp|log|erf|^[cs]?elu|softplus|softmax")
+_TRANSCENDENTALS = re.compile(
+    "(^|_)(a?tanh|sigmoid|exp(?!and)|x?log(?!ical)|erf|[cs]?elu|softplus|softmax)"
+)
 _TWO_PASSES = re.compile("(group|instance|layer)_norm|batch_norm_legit(_functional)?$|softmax")
 _REDUCTIONS = ("sum", "amax", "max")
 
