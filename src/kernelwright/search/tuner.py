@@ -141,7 +141,7 @@ class Tuner(Lab):
         for _ in range(MOST_VERIFICATIONS):
             if self.ranked(region, library=False):
                 return
-            proposer = proposer or Proposer(region, self.target)
+            proposer = proposer or Proposer(region, self.target, self.on_card)
             if (candidate := proposer.propose(self.store.trials(region.key), None)) is None:
                 return
             if (trial := (yield from self.tried(region, candidate))).outcome != "pruned":
