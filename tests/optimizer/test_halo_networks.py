@@ -86,6 +86,7 @@ def test_a_network_with_halos_is_a_drop_in(tmp_path):
         results = list(threads.map(torch.no_grad()(fast.__call__), inputs))
     for given, result in zip(inputs, results, strict=True):
         assert_near(result, exact(given.double()))
+    assert not kw.report(fast)["calls"]["fallbacks"]
 
     plain = Branches().cuda()
     plain.load_state_dict(fast.state_dict())
@@ -93,7 +94,7 @@ def test_a_network_with_halos_is_a_drop_in(tmp_path):
     assert_planned(pickle.loads(pickle.dumps(fast)), exact, x)
 
 
-def test_frozen_weights_are_packed_once_for_a_halo():
+def test_a_frozen_network_runs_with_halos():
     fast, exact = optimized(frozen=True)
     assert halos(fast) >= 2, kw.report(fast)
     for _ in range(3):
