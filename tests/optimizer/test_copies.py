@@ -2,15 +2,16 @@
 
 from collections import namedtuple
 from functools import partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import kernelwright as kw
+from kernelwright.base.errors import BadInput
 from kernelwright.optimizer import problems
-from kernelwright.optimizer.copies import duplicate
+from kernelwright.optimizer.copies import duplicate, trial_copy
 from kernelwright.optimizer.job import Options
 from kernelwright.search.workshop import Workshop
 from tests.optimizer.models import rows
@@ -120,6 +121,45 @@ def test_optimizing_leaves_a_layer_alone_that_a_function_has_captured():
     fast(rows())
     assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}
     assert model.layer.num_batches_tracked == 1
+
+
+def through_an_outside_object(owner, layer):
+    outside = SimpleNamespace(layer=layer)
+    return lambda x: outside.layer(x)
+
+
+def test_a_model_whose_copy_updates_the_original_is_restored_and_refused():
+    model = Indirect(through_an_outside_object)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with pytest.raises(BadInput, match=r"layer\.running_mean, which has been restored"):
+        kw.optimize(model, rows(), force=True, backward=False)
+    torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda layer: layer.running_mean.data.add_(1),
+        lambda layer: layer.running_mean.resize_(3),
+        lambda layer: setattr(layer, "running_mean", torch.ones(48)),
+    ],
+)
+@pytest.mark.parametrize("ending", [BadInput, KeyboardInterrupt])
+def test_a_buffer_is_restored_however_it_changed_and_the_trials_ended(update, ending):
+    layer = nn.BatchNorm1d(48)
+    mean = layer.running_mean
+    with pytest.raises(ending), trial_copy(layer):
+        update(layer)
+        if ending is KeyboardInterrupt:
+            raise ending
+    assert layer.running_mean is mean and torch.equal(mean, torch.zeros(48))
+
+
+def test_a_layer_that_a_copy_only_reads_is_no_reason_to_refuse():
+    model = Indirect(through_an_outside_object).eval()
+    model.layer.running_mean[0] = torch.nan
+    with trial_copy(model) as twin:
+        torch.testing.assert_close(twin(x := rows()), model(x), equal_nan=True)
 
 
 PROBLEM = """

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from kernelwright.base.errors import BadInput
-from kernelwright.optimizer.copies import duplicate
+from kernelwright.optimizer.copies import trial_copy
 from kernelwright.optimizer.dropin import Built, build_drop_in, twin
 from kernelwright.optimizer.export import (
     build_export,
@@ -85,8 +86,8 @@ def optimize(
         algebra=algebra,
         also_backward=backward is None and trains,
     )
-    with torch.inference_mode(False), Workshop() as workshop:
-        job = Job(_private(model), as_arguments(example_inputs))
+    with torch.inference_mode(False), Workshop() as workshop, _private(model) as private:
+        job = Job(private, as_arguments(example_inputs))
         outcome = run_pipeline(job, options, functools.partial(build_drop_in, job.model), workshop)
         saved = Saved.of(job, outcome.plans, outcome.report)
         return _dressed(model, outcome.built, saved, Parked(job.example))
@@ -96,9 +97,9 @@ def _original(model: torch.nn.Module) -> type[torch.nn.Module]:
     return _state(model).original if hasattr(model, _STATE) else type(model)
 
 
-def _private(model: torch.nn.Module) -> torch.nn.Module:
+def _private(model: torch.nn.Module) -> AbstractContextManager[torch.nn.Module]:
     """A copy for trial runs, with the original ``forward``."""
-    return duplicate(twin(model, _original(model)))
+    return trial_copy(twin(model, _original(model)))
 
 
 def _dressed(model: Module, built: Built, saved: Saved, example: Parked | None) -> Module:
@@ -156,8 +157,8 @@ def _restored(model: Module, saved: Saved, example_inputs: Any) -> Module:
     given = None if example_inputs is None else as_arguments(example_inputs)
     device = Job(model, given or ((), {})).device
     if saved.environment != environment(device):
-        with torch.inference_mode(False):
-            job = Job(_private(model), given or saved.drawn_example(device))
+        with torch.inference_mode(False), _private(model) as private:
+            job = Job(private, given or saved.drawn_example(device))
             saved = saved.moved_to(job).verified(job, functools.partial(build_drop_in, job.model))
     built = build_drop_in(twin(model, _original(model)), saved.plans)
     return _dressed(model, built, saved, given and Parked(given))
@@ -196,8 +197,8 @@ def export(
     if format not in ("python", "kernels"):
         raise BadInput(f"format must be 'python' or 'kernels', not {format!r}")
     (check_destination if format == "python" else check_package_destination)(folder)
-    with torch.inference_mode(False):
-        model, device = _private(module), Job(module, ((), {})).device
+    with torch.inference_mode(False), _private(module) as model:
+        device = Job(module, ((), {})).device
         example = state.example.restored() if state.example else state.saved.drawn_example(device)
         job = Job(model, example)
         if format == "kernels":

@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.judge.values import unchanged
 
 
 def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.Module:
@@ -30,6 +31,36 @@ def duplicate(model: torch.nn.Module, share_tensors: bool = False) -> torch.nn.M
         if isinstance(module, torch.nn.RNNBase) and not share_tensors:
             module.flatten_parameters()  # or cuDNN would gather the copies on each of its calls
     return twin
+
+
+@contextmanager
+def trial_copy(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """A copy may still reach the original's layers, as through a global.
+
+    What it updates there is compared with nothing, so that is undone and refused.
+    """
+    buffers = [
+        (f"{path}.{name}".lstrip("."), module, name, buffer, buffer.detach().to("cpu", copy=True))
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+    ]
+    updated = []
+    try:
+        yield duplicate(model)
+    finally:
+        for label, module, name, buffer, values in buffers:
+            is_intact = unchanged(values, buffer.detach().cpu())
+            if not (is_intact and getattr(module, name, None) is buffer):
+                updated.append(label)
+                module._buffers[name] = buffer
+            if not is_intact:
+                buffer.resize_(values.shape).data.copy_(values)
+    if updated:
+        raise BadInput(
+            f"a copy of the model updated the original's {updated[0]}, which has been restored. "
+            "Reach that layer through the model's attributes, not a global or an outside object"
+        )
 
 
 def _held_by(value: Any) -> Iterable[Any]:
