@@ -65,6 +65,10 @@ static void settle(Barrier& b) { if (!b.missing && !b.bytes) b.missing = b.arriv
 DEVICE float2 make_float2(float x, float y) { return {x, y}; }
 DEVICE float __int_as_float(int x) { float y; memcpy(&y, &x, 4); return y; }
 DEVICE int __float_as_int(float x) { int y; memcpy(&y, &x, 4); return y; }
+DEVICE float round_tf32(float x) {
+    int bits = __float_as_int(x);
+    return x != x ? x : __int_as_float((bits + 0xfff + (bits >> 13 & 1)) & ~0x1fff);
+}
 DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE float fast_reciprocal(float x) { return 1 / x; }
 DEVICE float fast_exp2(float x) { return exp2f(x); }

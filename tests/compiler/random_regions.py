@@ -259,6 +259,8 @@ def random_schedule(rng, anchor):
     if is_convolution and anchor.is_depthwise and rng.random() < 0.75:
         merge = (*[1] * (len(anchor.slides) - 1), rng.choice([1, 2, 4]))
         steps = {"swap": False, "resident": 1, "pack_weight": rng.random() < 0.5}
+        if schedule.sweep < 2048:  # by planes
+            merge, steps["tile"] = merge[::-1], (schedule.tile[0], 1, 16)
         return replace(schedule, direct=True, merge=merge, **steps)
     if is_convolution and rng.random() < 0.4:
         merge = merge if anchor.transposed else ()

@@ -73,7 +73,7 @@ class RandomConvolution(RandomModel):
 def random_halo(rng, anchor):
     units = [slide.stride if anchor.transposed else 1 for slide in anchor.slides.values()]
     merge = tuple(rng.choice([1, unit, 2 * unit]) for unit in units) * (rng.random() < 0.7)
-    positions = rng.choice([128, 256])
+    positions, swap = rng.choice([128, 256]), rng.random() < 0.4
     return Schedule(
         (positions, rng.choice([8, 16, 32]), rng.choice([8, 16, 32])),
         warps=rng.choice([8, 8, 16]),
@@ -82,7 +82,8 @@ def random_halo(rng, anchor):
         split=rng.random() < 0.3,
         recompute=rng.random() < 0.4,
         persistent=rng.choice([0, 1, 2]),
-        staged=rng.random() < 0.6,
+        swap=swap,
+        staged=not swap and rng.random() < 0.6,
         halo=rng.choice([8, 8, 16, 16, 64, positions]),
     )
 
@@ -157,6 +158,23 @@ def test_staged_results_leave_as_the_longest_runs(name, device):
     assert f"as runs of {length}." in halo_source(program)
 
 
+SWAPPED = {
+    "rows that straddle sectors": ((2, 3, 5, 132), 70, "tile(512,128,8) halo(256)", 136, True),
+    "two boxes to a row": ((1, 9, 3, 148), 40, "tile(256,64,8) halo(128)", 128, True),
+    "rows on sectors": ((1, 9, 4, 74), 40, "tile(256,64,8) halo(128)", 72, False),
+    "odd rows": ((1, 3, 4, 67), 40, "tile(256,64,8) halo(128)", 72, False),
+    "a column of eights": ((1, 3, 21, 16), 40, "tile(512,64,8) halo(16)", 128, False),
+}
+
+
+@pytest.mark.parametrize("name", SWAPPED)
+def test_with_swap_a_product_takes_a_row_and_stores_whole_sectors(name, device):
+    shape, outputs, steps, cells, delays = SWAPPED[name]
+    region, inputs = convolution(device, shape, outputs)
+    source = halo_source(check(region, inputs, f"warps(8) persistent(2) swap {steps}", TF32))
+    assert f"add_product<{cells}>" in source and ("store_sectors" in source) == delays
+
+
 def test_a_pool_that_spans_warps_is_folded_in_batches(device):
     region, inputs = convolution(device, (1, 3, 18, 34), 64, lambda h: F.max_pool2d(h, 4))
     program = check(region, inputs, "tile(512,64,8) warps(8) halo(32)", TF32)
@@ -226,7 +244,8 @@ def test_the_64_bit_form_and_weights_packed_once(device, monkeypatch):
 @pytest.mark.parametrize(
     ("tail", "steps", "reason"),
     [
-        (F.relu, "swap", "its own way"),
+        (F.relu, "unpacked", "its own way"),
+        (F.relu, "swap staged", "whole rows"),
         (F.relu, "halo(512)", "halo's width"),
         (F.relu, "tile(128,16,16) halo(32)", "8 cells high"),
         (F.relu, "tile(512,128,16)", "registers"),

@@ -55,6 +55,20 @@ def test_a_depthwise_convolution_is_one_kernel_of_wide_loads(size, stride, tail,
     assert resources(compiled).spilled_bytes == 0
 
 
+@pytest.mark.parametrize("tail", [F.silu, F.instance_norm, lambda h: F.max_pool2d(h, 2)])
+def test_a_channels_first_depthwise_convolution_goes_down_its_planes(tail, device):
+    def function(x, weight):
+        return tail(F.conv2d(x, weight, None, 1, (1, 2), groups=len(weight)))
+
+    large, _ = region_of(function, (torch.empty(8, 32, 256, 256), torch.empty(32, 1, 3, 5)))
+    favourite = first_proposal(large)
+    assert favourite.tile[1] == 1 and favourite.merge[0] > 1 == favourite.merge[1]
+    given = [t.contiguous() for t in tensors(device, (2, 3, 11, 21), (3, 1, 3, 5))]
+    program = check(*region_of(function, given), "tile(512,1,16) pipeline(8) merge(4,1) direct")
+    if tail is F.silu:
+        assert resources(compile_kernel(program.kernels[0], 90)).shared_bytes == 0
+
+
 def test_a_mean_over_several_tiles_ends_in_the_kernel_that_merges_them(device):
     def function(x, weight, *rest):
         return squeezed(F.conv2d(x, weight, groups=8), *rest)

@@ -10,6 +10,7 @@ from torch import nn
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.regions import find_regions
+from kernelwright.compiler.patterns import feedforward
 from kernelwright.search.candidates import Proposer, candidate_named
 from kernelwright.search.samples import random_inputs
 from kernelwright.search.trials import describe_region
@@ -130,6 +131,37 @@ def test_chains_are_right(dtype, device):
     region, given = pattern_of(mlp, inputs)  # the logarithm makes -inf of the padding
     assert len(region.layers) == 3
     check(region, given, "rows(16) columns(32) warps(4)")
+
+
+def widening(x, up, bias, down):
+    return x + F.linear(x, up, bias).square().log() @ down
+
+
+@pytest.mark.parametrize(("dtype", "settings"), [(torch.float32, TF32), (torch.float16, STRICT)])
+def test_a_wide_hidden_layer_is_used_up_in_slices(dtype, settings, device, monkeypatch):
+    monkeypatch.setattr(feedforward, "LEAST_ROWS", 1)
+    inputs = tensors((3, 7, 40), (270, 40), (270,), (270, 40), device=device, dtype=dtype)
+    inputs[0][1, 1, 1] = math.nan
+    region, given = pattern_of(widening, inputs, settings)  # the padding's logarithm is -inf
+    assert region.kind == "feedforward"
+    check(region, given, "rows(16) hidden(128) warps(4) pipeline(2)", settings)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "settings", "is_found"),
+    [
+        (8192, 96, TF32, True),
+        (8192, 96, STRICT, False),
+        (512, 96, TF32, False),
+        (8192, 384, TF32, False),
+    ],
+)
+def test_a_feedforward_needs_many_narrow_rows_and_tensor_cores(rows, width, settings, is_found):
+    inputs = tensors((rows, width), (4 * width, width), (4 * width,), (4 * width, width))
+    _, sites = patterns_of(widening, inputs, settings)
+    assert len(sites) == is_found
+    for site in sites:
+        assert "wgmma" in compiled_for_h100(favourite(site.region).program)["layers"]
 
 
 def projections(x, query, key, value, bias):

@@ -55,16 +55,18 @@ def _drawn(probe: Probe, weights: Weights, inputs: tuple[Any, ...]) -> tuple[Wei
 
 
 def _observe(
-    subject: Subject, weights: Weights, inputs: tuple[Any, ...], convert: Callable[[Any], Any]
+    subject: Subject, weights: Weights, inputs: tuple[Any, ...], widens: bool = False
 ) -> Seen:
     """The outputs of a run on private copies, and whatever it changed in those copies."""
     given = {"weights": weights, "inputs": inputs}
-    private = with_tensors(given, lambda tensor: convert(copied_tensor(tensor)))
+    private = with_tensors(
+        given, lambda t: copied_tensor(t, None, widened(t.dtype) if widens else None)
+    )
     seen = dict(leaves(subject(private["weights"], private["inputs"]), "output"))
     for kind in given:
         pairs = zip(leaves(given[kind], kind), leaves(private[kind], kind), strict=False)
         for (path, before), (_, after) in pairs:
-            if isinstance(before, torch.Tensor) and not unchanged(convert(before), after):
+            if isinstance(before, torch.Tensor) and not unchanged(before, after):
                 seen[path] = after
     return seen
 
@@ -141,11 +143,11 @@ def verify(
 
         def exact() -> Seen:
             with cudnn_autotuning_off(), private_rng(device, seed):
-                return _observe(in_float64, weights, inputs, widened)
+                return _observe(in_float64, weights, inputs, widens=True)
 
         known, first = dict(limits.asked_for), exact()
         with private_rng(device, seed):
-            allowed = _observe(with_allowed_error, weights, inputs, lambda value: value)
+            allowed = _observe(with_allowed_error, weights, inputs)
         if limits.asked_for == known:
             return first, allowed
         del first
@@ -166,7 +168,7 @@ def verify(
                 continue
             try:
                 with private_rng(device, seed):
-                    got = _observe(candidate, varied, drawn, lambda value: value)
+                    got = _observe(candidate, varied, drawn)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -215,7 +217,7 @@ def repeats_exactly(
             for subject in (candidate, reference):
                 try:
                     with private_rng(device, seed):
-                        seen.append(_observe(subject, *given, lambda value: value))
+                        seen.append(_observe(subject, *given))
                 except Exception as error:
                     if is_out_of_memory(error):
                         raise

@@ -86,6 +86,11 @@ DEVICE float min_nan(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
+DEVICE float round_tf32(float x) {
+    unsigned rounded;
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+    return __uint_as_float(rounded);
+}
 DEVICE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -95,7 +100,7 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 """
-PRODUCT_WIDTHS = (8, 16, 32, 64, 128, 256)
+PRODUCT_WIDTHS = range(8, 257, 8)
 
 
 def _product(columns: int) -> str:
@@ -131,6 +136,25 @@ DEVICE long long matrix(unsigned at, int offset, int gap, int step) {
 DEVICE void store_pair(bool is_second, float& held, float* to, float x, bool inside) {
     if (!is_second) held = x;
     else if (inside) *(float2*)(to - 1) = make_float2(held, x);
+}
+
+// Four lanes hold eight neighbours. If those lie in two sectors, the lanes in the second store
+// theirs along with the next eight, so that each instruction fills a whole sector.
+struct Delay {
+    float2 waiting = make_float2(0, 0);
+    bool is_waiting = false;
+};
+template <class Index> DEVICE void store_sectors(bool is_second, bool ends, float& held,
+                                                 Delay& delay, float* out, Index at, float x,
+                                                 bool inside) {
+    if (!is_second) { held = x; return; }
+    float2 pair = make_float2(held, x);
+    bool is_late = (at & 6) < (threadIdx.x & 3) * 2;
+    float2* to = (float2*)(out + (at - 1));
+    float2 due = make_float2(is_late ? delay.waiting.x : held, is_late ? delay.waiting.y : x);
+    if (is_late ? delay.is_waiting : inside) to[is_late ? -4 : 0] = due;
+    if (ends && is_late && inside) *to = pair;
+    delay.waiting = pair, delay.is_waiting = inside && !ends;
 }
 
 DEVICE void stage_pair(bool is_second, float& held, unsigned at, float x, bool inside) {

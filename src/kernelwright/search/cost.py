@@ -144,7 +144,11 @@ class CostModel:
         elements = step.tile.block(Side.ROW) * channels
         pixels = elements / cell.size * cell.taps[0] * anchor.depth / cell.slide.size
         # L1 serves a line at a time.
-        adjacent = min(channels, anchor.groups) if anchor.image.strides[1] == 1 else 1
+        adjacent: float = min(channels, anchor.groups)
+        if anchor.image.strides[1] != 1:  # lanes may then lie along a row, from any place in a line
+            last = max(anchor.slides)
+            advance = cell.advance if last in cells else anchor.slides[last].stride
+            adjacent = max(16 / (channels * advance * anchor.image.strides[last]), 1)
         requests = max(pixels / min(adjacent, LINE_BYTES / self.size), pixels / (32 * vector))
         loads = requests * price.cached_load + anchor.depth * warps * price.weight_load
         if not schedule.pack_weight:

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.ir import Map, Reduce, Value, ancestry
-from kernelwright.compiler.schedule.halo import Halo
+from kernelwright.compiler.schedule.halo import SECTOR, Halo
 from kernelwright.compiler.schedule.passes import Pass
-
-SECTOR = 8  # elements
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,8 @@ def _broken_stores(halo: Halo, value: Value) -> tuple[float, float]:
         return value.numel * halo.phases[axis] / SECTOR, seams
     if halo.schedule.staged:
         run = min(halo.share[axis] * cell.size / grain, count)
+    elif halo.schedule.swap and count % 2 == 0 and cell.size == grain:
+        run = min(halo.patch[axis], count)
     else:
         is_paired = count % 2 == 0 and cell.size > grain
         run = 2 * SECTOR if is_paired else SECTOR / max(cell.size / grain, grain / cell.size)
@@ -79,14 +79,14 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
     share = 1 / target.multiprocessors
     boxes = math.ceil(math.prod(halo.boxes(step.tile).values()) * share)
     terms = sum(map(len, halo.products)) * halo.columns * halo.chunks
-    products = boxes * terms * halo.slice_planes / 2 * halo.patches * halo.groups
+    products = boxes * terms * halo.slice_planes / 2 * halo.patches * halo.bands * halo.groups
     fills = boxes * halo.fills
     tails = boxes * halo.turns * halo.groups
     results = tails * halo.accumulators * 128
     stores = [_broken_stores(halo, value) for value in step.stores]
     return Work(
-        tensor_cycles=products * halo.width / 2,
-        shared_cycles=products * (16 + halo.width / 4)
+        tensor_cycles=products * halo.right_rows / 2,
+        shared_cycles=products * (16 + halo.right_rows / 4)
         + boxes * halo.filter_units * halo.streams / 8,
         loaded=fills * halo.plane * halo.planes,
         rounds=fills * halo.rounds,
@@ -97,7 +97,7 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
         memory=memory,
         broken=sum(broken for broken, _ in stores) * share,
         seams=sum(seams for _, seams in stores) * share,
-        is_crowded=halo.accumulators == halo.most_accumulators and _keeps_a_second_tile(step),
+        is_crowded=2 * halo.accumulators > halo.most_accumulators and _keeps_a_second_tile(step),
     )
 
 

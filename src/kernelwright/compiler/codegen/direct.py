@@ -1,7 +1,7 @@
 """Writes a kernel that computes a depthwise convolution tap by tap, then its tail.
 
-No channel is summed, so tensor cores have nothing to do. Merged neighbours along the last axis have
-an accumulator each, and share the pixels that they load.
+No channel is summed, so tensor cores have nothing to do. Merged neighbours along one axis have an
+accumulator each, and share the pixels that they load.
 """
 
 import math
@@ -46,7 +46,7 @@ class DirectKernel:
         memory: Memory,
     ) -> None:
         self.writer, self.anchor, self.step, self.memory = writer, anchor, step, memory
-        [(self.last, self.cell)] = cells.items()
+        [(self.along, self.cell)] = cells.items()
         self.image, self.filter = factors.rows.buffer, factors.columns
         self.filter_strides = factors.tap_strides
         self.positions: dict[int, str] = {}  # in the image, of the pixels being loaded
@@ -58,7 +58,7 @@ class DirectKernel:
         merged = [
             dim
             for dim in vectors
-            if any(d.axis == self.last and d.grain < self.cell.size for d in dim.digits)
+            if any(d.axis == self.along and d.grain < self.cell.size for d in dim.digits)
         ]
         merged.sort(key=lambda dim: -dim.digits[0].grain)
         rows = [dim for dim in vectors if dim.side == Side.ROW and dim not in merged]
@@ -74,7 +74,7 @@ class DirectKernel:
         indexer = Indexer(writer, tile, axes, numbers, lanes, "row_", clamp=True)
         for axis in (0, *self.anchor.slides):
             term = Term(axis, 1, self.anchor.output.shape[axis], 1)
-            if axis == self.last:
+            if axis == self.along:
                 term = Term(axis, self.cell.size, self.cell.count, self.cell.advance)
             position = total([indexer.offset([term]), f"{lane} * 0"])
             self.positions[axis] = writer.let(f"{axes[axis]}_first", f"({position})[:, None]")
@@ -95,13 +95,13 @@ class DirectKernel:
 
     def _write_taps(self, sums: list[str], rows_in_flight: int, first_weight: str) -> None:
         writer, anchor = self.writer, self.anchor
-        leading = {axis: slide for axis, slide in anchor.slides.items() if axis != self.last}
-        below = math.prod(slide.size for slide in leading.values())
+        others = {axis: slide for axis, slide in anchor.slides.items() if axis != self.along}
+        below = math.prod(slide.size for slide in others.values())
         loop = "tl.static_range" if below <= rows_in_flight else "range"
         row = writer.names.fresh("filter_row")
         with writer.block(f"for {row} in {loop}({below}):"):
             weights = [f"{self.positions[1]} * {self.filter.stride}", first_weight]
-            for axis, slide in leading.items():
+            for axis, slide in others.items():
                 below //= slide.size
                 tap, name = digit_of(row, below, slide.size), f"{anchor.axes[axis]}_tap"
                 weights.append(times(tap, self.filter_strides[axis]))
@@ -121,7 +121,7 @@ class DirectKernel:
             self._write_row(sums, writer.let("weight_ptrs", pointer))
 
     def _write_row(self, sums: list[str], weights: str) -> None:
-        """One row of the filter. Each pixel is loaded once, for all the outputs that read it."""
+        """The taps along the merged axis. Each pixel is loaded once, for all that read it."""
         writer, slide = self.writer, self.cell.slide
         readers: dict[int, list[tuple[str, int]]] = {}
         for place, acc in enumerate(sums):
@@ -140,23 +140,23 @@ class DirectKernel:
         for offset in sorted(readers):
             pixels = self._load_pixels(pointers, offset)
             for acc, tap in readers[offset]:
-                address = total([weights, tap * self.filter_strides[self.last]])
+                address = total([weights, tap * self.filter_strides[self.along]])
                 load = f"tl.load({address}{masked(self.inside[1], '0.0')}).to(tl.float32)"
                 writer.line(f"{acc} += {pixels} * {writer.let('weights', load)}")
 
     def _bounds(self, offset: int) -> dict[int, str]:
-        first, size = self.positions[self.last], self.anchor.image.shape[self.last]
+        first, size = self.positions[self.along], self.anchor.image.shape[self.along]
         overhangs = (self.cell.count - 1) * self.cell.advance + offset >= size
         bounds = [f"{first} >= {-offset}" * (offset < 0), f"{first} < {size - offset}" * overhangs]
-        return {**self.inside, self.last: all_of(bounds)}
+        return {**self.inside, self.along: all_of(bounds)}
 
     def _load_pixels(self, pointers: str, offset: int) -> str:
         writer, anchor, inside = self.writer, self.anchor, self._bounds(offset)
         present = writer.let("present", all_of(inside.values()))
-        address = total([pointers, offset * anchor.image.strides[self.last]])
+        address = total([pointers, offset * anchor.image.strides[self.along]])
         loaded = writer.let("loaded", f"tl.load({address}{masked(present, '0.0')})")
         if anchor.prologue:
-            positions = {**self.positions, self.last: total([self.positions[self.last], offset])}
+            positions = {**self.positions, self.along: total([self.positions[self.along], offset])}
             pixels = Pixels(positions, inside, present)
             loaded = apply_prologue(writer, anchor, self.memory.inputs, loaded, pixels)
         return writer.let("pixels", f"{loaded}.to(tl.float32)")

@@ -10,6 +10,7 @@ from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention import match_attention
 from kernelwright.compiler.patterns.chain import match_chain
+from kernelwright.compiler.patterns.feedforward import match_feedforward
 from kernelwright.compiler.patterns.gated import match_gated
 from kernelwright.compiler.patterns.loss import match_loss
 from kernelwright.compiler.patterns.recurrent import match_recurrence
@@ -23,6 +24,7 @@ _MATCHERS = (
     match_gated,
     match_loss,
     match_chain,
+    match_feedforward,
     match_siblings,
 )
 

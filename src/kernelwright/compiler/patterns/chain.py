@@ -1,7 +1,9 @@
 """Small linear layers in a row. A tile of rows passes through all of them on the chip."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from torch.fx import Node
 
@@ -24,6 +26,7 @@ WIDEST_LAYER = 256
 LARGEST_WEIGHT_BYTES = 2**17
 # The first layer's loads are pipelined. With rows enough to fill a card it may be of any depth.
 LARGEST_FIRST_WEIGHT_BYTES, MANY_ROWS = 2**18, 4096
+Fits = Callable[[Linear, int], bool]  # whether a layer may follow so many
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Layer:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chain(Pattern):
     kind = "chain"
-    knobs = ("rows", "columns", "warps")
+    knobs: ClassVar[tuple[str, ...]] = ("rows", "columns", "warps")
     layers: tuple[Layer, ...]
 
     @property
@@ -121,17 +124,17 @@ class Chain(Pattern):
         return draft.finish(["out"])
 
 
-def _fits(linear: Linear, is_first: bool) -> bool:
+def _fits(linear: Linear, earlier: int) -> bool:
     weight = linear.weight
     size = weight.spec.numel * weight.spec.torch_dtype.itemsize
-    if is_first:
+    if not earlier:
         is_small = size <= LARGEST_FIRST_WEIGHT_BYTES or linear.x.count >= MANY_ROWS
         return weight.count <= WIDEST_LAYER and is_small
-    return weight.count <= WIDEST_LAYER and size <= LARGEST_WEIGHT_BYTES
+    return earlier < MOST_LAYERS and weight.count <= WIDEST_LAYER and size <= LARGEST_WEIGHT_BYTES
 
 
-def _next_layer(tail: Tail) -> Node | None:
-    """The layer that alone reads the tail's result, if it is small."""
+def _next_layer(tail: Tail, fits: Fits, earlier: int) -> Node | None:
+    """The layer that alone reads the tail's result, if it fits."""
     try:
         [node] = tail.waiting()
         x, _, linear = linear_factors(node)
@@ -140,13 +143,14 @@ def _next_layer(tail: Tail) -> Node | None:
     reads = [arg for arg in (*node.args, *node.kwargs.values()) if tail.holds(arg)]
     is_alone = reads == [x] == tail.nodes[-1:] and tail.is_closed() and tail.is_in_order(x)
     is_alike = tensor_of(x).dtype == tensor_of(tail.nodes[0]).dtype
-    return node if is_alone and is_alike and _fits(linear, is_first=False) else None
+    return node if is_alone and is_alike and fits(linear, earlier) else None
 
 
-def match_chain(first: Node, settings: Settings) -> Site | None:
+def follow_layers(first: Node, fits: Fits) -> tuple[tuple[Layer, ...], list[Node], dict[Node, str]]:
+    """As many as fit, with their nodes and the roles of their inputs."""
     x, _, linear = linear_factors(first)
-    if not _fits(linear, is_first=True):
-        return None
+    if not fits(linear, 0):
+        raise Unsupported("the first layer does not fit")
     layers: list[Layer] = []
     nodes: list[Node] = []
     roles, node = {x: "x"}, first
@@ -157,12 +161,16 @@ def match_chain(first: Node, settings: Settings) -> Site | None:
         product = tail.tile("product")
         tail.start(node, product)
         storable = tail.longest()
-        following = _next_layer(tail) if len(layers) + 1 < MOST_LAYERS else None
+        following = _next_layer(tail, fits, len(layers) + 1)
         nodes += tail.nodes if following else storable
         layers.append(Layer(linear, product, tail.value(nodes[-1])))
         if not following:
-            break
+            return tuple(layers), sorted(nodes), roles
         node = following
+
+
+def match_chain(first: Node, settings: Settings) -> Site | None:
+    layers, nodes, roles = follow_layers(first, _fits)
     if len(layers) < 2:
         return None
-    return cut(Chain, sorted(nodes), roles, settings.matmul_tf32, layers=tuple(layers))
+    return cut(Chain, nodes, roles, settings.matmul_tf32, layers=layers)

@@ -77,7 +77,7 @@ def trailing_merges(anchor: Convolution) -> list[tuple[int, ...]]:
 
 
 def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:
-    """Per spatial axis. Empty for a matrix product; only the last if it is direct."""
+    """Per spatial axis. Empty for a matrix product; only one if it is direct."""
     anchor = computation.anchor
     if not isinstance(anchor, Convolution):
         return {}
@@ -95,4 +95,7 @@ def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:
         outputs = anchor.spans[axis].count
         options = [_cells(slide, anchor.transposed, outputs, merge, shift) for shift in shifts]
         cells[axis] = min(options, key=lambda option: sum(option.taps) * option.count)
-    return dict([cells.popitem()]) if schedule.direct else cells
+    if schedule.direct:
+        axis = max(cells, key=lambda axis: (cells[axis].merged, axis))
+        return {axis: cells[axis]}
+    return cells

@@ -1,7 +1,7 @@
 """The geometry of a convolution that reads all of its taps from one tile of the image.
 
 A program holds a *box* of cells with its halo in shared memory, as planes of four channels. Tensor
-cores read 64 cells at a time from any place in a plane, so a tap is no more than an offset.
+cores read a *patch* of cells from any place in a plane, so a tap is no more than an offset.
 Sizes and offsets in shared memory count *units* of 16 bytes.
 """
 
@@ -20,6 +20,7 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import Dim, Side, Tile, digits_of, power_of_two
 
 UNIT_BYTES, UNIT_CHANNELS = 16, 4
+SECTOR = 8  # elements; a store that fills only a part of one costs several times as much
 SHARED_UNITS = Target.named("sm_90").shared_bytes // UNIT_BYTES
 BARRIER_UNITS, SCRATCH_UNITS = 32, 256  # the scratch is per warp group, for its reductions
 STAGING_UNITS = 2304  # of all warp groups; each has two buffers
@@ -28,6 +29,7 @@ PIECE_UNITS, MOST_PIECES = 1024, 12  # of the weights that stream through shared
 MOST_LOADED_UNITS = 16  # that a thread has in flight
 MOST_PRODUCTS = 512  # of taps and accumulators, each a line of the kernel
 CHANNELS = 1  # the axis
+LEFT_ROWS, MOST_RIGHT_ROWS = 64, 256  # of the two factors of one product
 
 
 class Bit(NamedTuple):
@@ -41,6 +43,14 @@ class Product(NamedTuple):
     slot: int  # the output within a cell
     tap: int  # counts slices
     pixel: int  # in a plane, from the cell's own corner
+
+
+class Placement(NamedTuple):
+    """Where tensor cores leave a warp group's results. Each list starts at the lowest bit."""
+
+    axes: dict[int, list[Bit]]
+    block: list[Bit]
+    within: list[Bit]  # a block
 
 
 def _bits(of_thread: bool, weight: int, count: int) -> list[Bit]:
@@ -75,8 +85,8 @@ class Halo:
         return dict(zip([last, *reversed(slower)], sizes, strict=False))
 
     @functools.cached_property
-    def patch(self) -> dict[int, int]:
-        """The 64 cells of one product: a square, or a row if the box is low."""
+    def _least_patch(self) -> dict[int, int]:
+        """64 cells: a square, or a row if the box is low."""
         last, *slower = self.box
         sizes = (8, 8, 1) if slower and self.box[slower[0]] >= 8 else (64, 1, 1)
         if self.box[last] < sizes[0]:
@@ -88,11 +98,47 @@ class Halo:
         """One warp group's part of the box. The slowest axes are cut first."""
         share, groups = dict(self.box), self.groups
         for axis in reversed(share):
-            cuts = min(share[axis] // self.patch[axis], groups)
+            cuts = min(share[axis] // self._least_patch[axis], groups)
             share[axis], groups = share[axis] // cuts, groups // cuts
         if groups > 1:
             raise IllegalSchedule("each four warps need 64 positions")
         return share
+
+    @functools.cached_property
+    def patch(self) -> dict[int, int]:
+        """The cells of one product. As its right factor they may be a row or a column of eights."""
+        if not self.schedule.swap:
+            return self._least_patch
+        across, down, *_ = *self.share.values(), 1
+        sizes = (across, 1, 1) if across >= 8 * down else (8, down, 1)
+        if not LEFT_ROWS <= math.prod(sizes) <= MOST_RIGHT_ROWS:
+            sizes = (min(across, MOST_RIGHT_ROWS), 1, 1) if across >= 64 else (8, 8, 1)
+        return dict(zip(self.box, sizes, strict=False))
+
+    @functools.cached_property
+    def used(self) -> dict[int, int]:
+        """The box, less what lies past the end of a row that one product takes whole."""
+        last = max(self.cells)
+        if not (self.schedule.swap and self.patch[last] == self.box[last] > 8):
+            return self.box
+        return self.box | {last: min(-(-self.cells[last].count // 8) * 8, self.box[last])}
+
+    @property
+    def right_rows(self) -> int:
+        """Of the right factor. A thread gets half as many results."""
+        if not self.schedule.swap:
+            return self.width
+        return math.prod(min(size, self.used[axis]) for axis, size in self.patch.items())
+
+    @property
+    def bands(self) -> int:
+        """The products that a tile's channels take."""
+        return self.width // LEFT_ROWS if self.schedule.swap else 1
+
+    @property
+    def blocks(self) -> int:
+        """Of a warp group's accumulators. One product adds to one of them."""
+        return self.bands * self.patches * self.slots
 
     @property
     def held(self) -> dict[int, int]:
@@ -110,12 +156,13 @@ class Halo:
     @property
     def patches(self) -> int:
         """Of a warp group."""
-        return math.prod(self.share.values()) // 64
+        return math.prod(self.share.values()) // math.prod(self.patch.values())
 
     @property
     def width(self) -> int:
         """The output channels of a tile."""
-        return max(min(self.schedule.tile[1], power_of_two(self.anchor.output.shape[1])), 8)
+        least = LEFT_ROWS if self.schedule.swap else 8
+        return max(min(self.schedule.tile[1], power_of_two(self.anchor.output.shape[1])), least)
 
     @property
     def columns(self) -> int:
@@ -123,11 +170,11 @@ class Halo:
 
     @property
     def accumulators(self) -> int:
-        return self.patches * self.slots * self.width // 2
+        return self.blocks * self.right_rows // 2
 
     @property
     def most_accumulators(self) -> int:
-        return 64 if self.groups > 2 else 128
+        return 72 if self.groups > 2 else 144
 
     @property
     def planes(self) -> int:
@@ -142,27 +189,36 @@ class Halo:
         return -(-self.anchor.image.shape[1] // (self.planes * UNIT_CHANNELS))
 
     @functools.cached_property
-    def bits(self) -> dict[int, list[Bit]]:
-        """Per axis, from the lowest, where tensor cores leave a warp group's results.
+    def placement(self) -> Placement:
+        """A thread numbers its accumulators by cell, slot, patch and channel, the first fastest."""
+        unused = (Bit(False, 1 << place) for place in itertools.count())
 
-        A thread numbers its accumulators by row, slot, patch and channel, the first fastest.
-        """
-        bits, weight = dict[int, list[Bit]](), 2
-        for axis, held in self.held.items():
-            bits[axis], weight = _bits(False, weight, held), weight * held
-        in_patch = iter([*_bits(True, 4, 8), Bit(False, 1), *_bits(True, 32, 4)])
+        def registers(count: int) -> list[Bit]:
+            return [*itertools.islice(unused, count.bit_length() - 1)]
+
+        def side(is_left: bool, rows: int) -> list[Bit]:
+            if is_left:
+                return [*_bits(True, 4, 8), *registers(2), *_bits(True, 32, 4)]
+            return [*registers(2), *_bits(True, 1, 4), *registers(rows // 8)]
+
+        swap = self.schedule.swap
+        cells = side(not swap, math.prod(self.patch.values()))
+        slots = {axis: registers(held) for axis, held in self.held.items()}
+        patches = {axis: registers(self.share[axis] // size) for axis, size in self.patch.items()}
+        channels, bands = side(swap, self.width), registers(self.bands)
+        in_patch, axes = iter(cells), {CHANNELS: channels + bands}
         for axis, size in self.patch.items():
-            bits[axis] += itertools.islice(in_patch, size.bit_length() - 1)
-            bits[axis] += _bits(False, weight, patches := self.share[axis] // size)
-            weight *= patches
-        low, high = Bit(False, weight), _bits(False, 2 * weight, self.width // 8)
-        return bits | {CHANNELS: [low, *_bits(True, 1, 4), *high]}
+            own = itertools.islice(in_patch, size.bit_length() - 1)
+            axes[axis] = [*slots[axis], *own, *patches[axis]]
+        (_, _, _, lower, *_), (odd, _, _, *eights) = (cells, channels)[:: -1 if swap else 1]
+        block = [*itertools.chain(*slots.values(), *patches.values(), bands)]
+        return Placement(axes, block, [odd, lower, *eights])
 
     @functools.cached_property
     def extents(self) -> dict[int, int]:
         """Of the box's pixels. Along the last axis, those of each remainder lie together."""
         extents: dict[int, int] = {}
-        for axis, size in self.box.items():
+        for axis, size in self.used.items():
             cell = self.cells[axis]
             reach = cell.reach + (size - cell.count) * cell.advance
             extents[axis] = reach if extents else -(-reach // cell.advance) * cell.advance
@@ -327,7 +383,7 @@ class Halo:
         """That of one warp group, with a dimension for each digit."""
         order = self.anchor.memory_order
         digits = digits_of(domain, order, [*local, *partial], self.cells)
-        left, dims = {axis: 1 << len(bits) for axis, bits in self.bits.items()}, {}
+        left, dims = {axis: 1 << len(bits) for axis, bits in self.placement.axes.items()}, {}
         for digit in reversed(digits):
             axis, block = digit.axis, left.get(digit.axis, 1)
             side = Side.COLUMN if axis == CHANNELS else Side.ROW

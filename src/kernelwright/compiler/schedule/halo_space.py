@@ -12,7 +12,7 @@ from kernelwright.compiler.schedule.tile import power_of_two
 from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 
 LEAST_BOXES = 2  # to a multiprocessor; with fewer, no tail or load is hidden
-RESULTS = (2**13, 2**15)  # of a box, at least and at most
+RESULTS = (2**13, 9 * 2**12)  # of a box, at least and at most
 WIDTHS = (8, 16, 32, 64, 128, 256)
 
 
@@ -27,6 +27,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
     inputs, (_, outputs, *_, columns) = anchor.image.shape[1], anchor.output.shape
     stores_much = any(4 * result.value.numel >= anchor.numel for result in computation.results)
     widest = min(max(power_of_two(outputs), 8), 256)
+    forms = [(False, False), *[(False, True)] * stores_much, *[(True, False)] * (outputs > 32)]
     choices = itertools.product(
         [(), *trailing_merges(anchor)],
         dict.fromkeys(min(widest, most) for most in (256, 128, 64)),
@@ -35,16 +36,19 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
         [width for width in WIDTHS if width < 2 * columns] if len(anchor.slides) > 1 else (0,),
         dict.fromkeys(min(max(power_of_two(inputs), 8), depth) for depth in (16, 32, 64)),
         (False, True) if any(isinstance(v, Reduce) for v in computation.values) else (False,),
-        (False, True) if stores_much else (False,),
+        forms,
     )
-    for merge, channels, positions, warps, width, depth, recompute, staged in choices:
+    for merge, channels, positions, warps, width, depth, recompute, (swap, staged) in choices:
         results = positions * channels * math.prod(merge)
+        if swap and width:  # its products end with the row
+            results = min(results, results * columns // (width * (merge or (1,))[-1]))
         is_large = anchor.numel >= results * LEAST_BOXES * target.multiprocessors
         if is_large and RESULTS[0] <= results <= RESULTS[1]:
             yield Schedule(
                 (positions, channels, depth),
                 warps,
                 pipeline=2 if depth > 16 else 3,
+                swap=swap,
                 merge=merge,
                 recompute=recompute,
                 persistent=target.multiprocessors,
@@ -60,6 +64,7 @@ def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[s
         {"pipeline": schedule.pipeline + 1},
         {"pipeline": schedule.pipeline - 1},
         {"staged": not schedule.staged},
+        {"swap": not schedule.swap, "staged": False},
         {"warps": 24 - schedule.warps},
         {"split": not schedule.split},
         {"recompute": not schedule.recompute},

@@ -101,7 +101,7 @@ def _is_power_of_two(number: int, low: int, high: int) -> bool:
 def validate(schedule: Schedule, computation: Computation) -> None:
     """Raise IllegalSchedule, with the reason, unless the generator can apply every step."""
     anchor = computation.anchor
-    low, high = (2, 2048) if schedule.direct else (8 if schedule.halo else 16, 512)
+    low, high = (1, 4096) if schedule.direct else (8 if schedule.halo else 16, 512)
     if len(schedule.tile) != 3 or not all(_is_power_of_two(n, low, high) for n in schedule.tile):
         raise IllegalSchedule(f"a tile has three sides, each a power of two from {low} to {high}")
     if not _is_power_of_two(schedule.warps, 1, 16):
@@ -150,9 +150,11 @@ def suits_halo(computation: Computation) -> bool:
 def _validate_halo(schedule: Schedule, computation: Computation) -> None:
     if not suits_halo(computation):
         raise IllegalSchedule("halo is for a convolution in TF32, without groups or a prologue")
-    others = schedule.swap, schedule.unpacked, schedule.direct, schedule.tma, schedule.pack_weight
+    others = schedule.unpacked, schedule.direct, schedule.tma, schedule.pack_weight
     if any(others) or schedule.resident > 1 or schedule.parts > 1:
-        raise IllegalSchedule("halo has its own way to load and to order the factors")
+        raise IllegalSchedule("halo has its own way to load the factors")
+    if schedule.swap and schedule.staged:
+        raise IllegalSchedule("with swap, a warp holds whole rows and stores them itself")
     if not _is_power_of_two(schedule.halo, 8, schedule.tile[0]):
         raise IllegalSchedule("the halo's width is a power of two, from 8 to the tile's positions")
     if schedule.warps < 8 or schedule.pipeline < 2:
@@ -164,8 +166,8 @@ def _validate_direct(schedule: Schedule, anchor: Convolution) -> None:
         raise IllegalSchedule("only a depthwise convolution is computed directly")
     if schedule.swap or schedule.unpacked or schedule.resident > 1:
         raise IllegalSchedule("swap, unpacked and resident are steps of a product")
-    *leading, last = schedule.merge or (1,)
-    if any(factor > 1 for factor in leading) or not _is_power_of_two(last, 1, 16):
-        raise IllegalSchedule("direct merges a power of two up to 16, along the last axis alone")
-    if anchor.transposed and last % [*anchor.slides.values()][-1].stride:
+    *others, most = sorted(factors := schedule.merge or (1,))
+    if any(factor > 1 for factor in others) or not _is_power_of_two(most, 1, 16):
+        raise IllegalSchedule("direct merges a power of two up to 16, along one axis alone")
+    if anchor.transposed and factors[-1] % [*anchor.slides.values()][-1].stride:
         raise IllegalSchedule("direct must merge the phases of the last axis")

@@ -62,7 +62,18 @@ def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int
                 yield (positions, channels, _step_depth(computation)), warps, triple
 
 
+def _plane_points(anchor: Convolution) -> Iterator[Schedule]:
+    """For a channels-first image: threads lie along a row, and each goes down a few rows."""
+    rank = len(anchor.slides)
+    for merged, cells in itertools.product((1, 4, 8, 16) if rank > 1 else (1,), (1, 2, 4, 8)):
+        if 4 <= merged * cells <= 32:
+            merge = (*[1] * (rank - 2), merged, 1) if merged > 1 else ()
+            yield Schedule((128 * merged * cells, 1, 16), 4, 8, merge=merge, direct=True)
+
+
 def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Schedule]:
+    if anchor.image.strides[-1] == 1 != anchor.image.strides[1]:
+        yield from _plane_points(anchor)
     widths = {16, 32, 64, 128}
     if any(isinstance(value, Reduce) and 1 in value.limits for value in computation.values):
         widths.add(power_of_two(anchor.groups))
@@ -145,7 +156,7 @@ def _may_stay_unpacked(computation: Computation) -> bool:
 
 def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]:
     positions, channels, depth = schedule.tile
-    merged = schedule.merge[-1] if schedule.merge else 1
+    merged, along = max((factor, at) for at, factor in enumerate(schedule.merge or (1,) * rank))
     changes: list[Mapping[str, object]] = [
         {"pack_weight": not schedule.pack_weight},
         {"pipeline": 1 if schedule.pipeline > 1 else 5},
@@ -154,7 +165,8 @@ def _direct_changes(schedule: Schedule, rank: int) -> list[Mapping[str, object]]
     ]
     for scale in (2.0, 0.5):
         taller, wider = (int(positions * scale), channels, depth), int(channels * scale)
-        merge = (*[1] * (rank - 1), int(merged * scale)) if merged * scale > 1 else ()
+        factors = (int(merged * scale) if at == along else 1 for at in range(rank))
+        merge = tuple(factors) if merged * scale > 1 else ()
         changes += [
             {"tile": taller},
             {"tile": taller, "warps": int(schedule.warps * scale)},

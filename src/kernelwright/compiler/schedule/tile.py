@@ -214,7 +214,7 @@ def product_tile(
     for which, budget in ((Side.ROW, schedule.tile[0]), (Side.COLUMN, schedule.tile[1])):
         dims = _fill(dims, which, budget)
         block = math.prod(dim.block for dim in dims if dim.side == which)
-        if block < smallest:
+        if block < smallest and not (schedule.direct and which == Side.COLUMN):
             dims.insert(0, Dim((), smallest // block, which))
     return Tile(tuple(dims), {axis: cell.shift for axis, cell in cells.items() if cell.shift})
 

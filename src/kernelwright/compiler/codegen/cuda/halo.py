@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from kernelwright.compiler.codegen.cuda.loaders import Loaders
 from kernelwright.compiler.codegen.cuda.loops import Loops, digits_by_axis
@@ -25,6 +25,7 @@ from kernelwright.compiler.codegen.writer import Buffer, Launch, all_of, digit_o
 from kernelwright.compiler.schedule.halo import (
     BARRIER_UNITS,
     CHANNELS,
+    LEFT_ROWS,
     SCRATCH_UNITS,
     UNIT_BYTES,
     UNIT_CHANNELS,
@@ -133,7 +134,7 @@ class HaloKernel:
             writer.line(f"Staging<{halo.buffer_units * UNIT_BYTES}> {STAGING}{{{start}}};")
         take_image = f"pixels = {total(['images.take()', expression_in_cpp(own)])};"
         writer.line("unsigned pixels, taps;")
-        writer.line(f"float acc[{halo.patches * halo.slots}][{halo.width // 2}];")
+        writer.line(f"float acc[{halo.blocks}][{1 << len(halo.placement.within)}] = {{}};")
         self._write_multiply()
         if not halo.streams:
             writer.line("const unsigned resident = filters.take();")
@@ -161,7 +162,7 @@ class HaloKernel:
         return divmod(max(lead, 1) - 1, pieces)
 
     def _each_accumulator(self, statement: str) -> None:
-        count = self.halo.width // 2
+        count = self.halo.right_rows // 2
         with self.writer.loop("each", self.halo.accumulators, True):
             self.writer.line(statement.format(f"acc[each / {count}][each % {count}]"))
 
@@ -177,15 +178,19 @@ class HaloKernel:
             writer.block(header, "};"),
             writer.loop("plane", halo.slice_planes, True, 2),
             writer.loop("patch", halo.patches, True),
+            writer.loop("band", halo.bands, True) if halo.bands > 1 else nullcontext(),
         ):
             places = digits_by_axis("patch", counts).items()
             offsets = (times(n, halo.patch[axis] * halo.cell_pitch(axis)) for axis, n in places)
             pixel = total(["pixel", f"plane * {halo.plane}", *offsets])
-            left = writer.let("left", f"matrix(pixels, {pixel}, pixel_gap, {step})")
+            cells = writer.let("cells", f"matrix(pixels, {pixel}, pixel_gap, {step})")
+            band = digit_of("band", 1, halo.bands)
             tap = f"(tap * {halo.slice_planes} + plane) * {halo.width}"
-            right = writer.let("right", f"matrix(taps, {tap}, tap_gap, 8)")
-            sums = f"acc[patch * {halo.slots} + slot]"
-            writer.line(f"add_product<{halo.width}>({sums}, {left}, {right});")
+            tap = total([tap, times(band, LEFT_ROWS)])
+            weights = writer.let("weights", f"matrix(taps, {tap}, tap_gap, 8)")
+            left, right = (weights, cells) if halo.schedule.swap else (cells, weights)
+            block = total([times(band, halo.patches * halo.slots), f"patch * {halo.slots} + slot"])
+            writer.line(f"add_product<{halo.right_rows}>(acc[{block}], {left}, {right});")
 
     def _write_products(self, products: Sequence[Product], take_image: str) -> None:
         """A stage is given back once the products after its own are under way."""
@@ -246,16 +251,14 @@ class HaloKernel:
 
     def _write_tail(self, shares: dict[int, str]) -> None:
         halo, bits = self.halo, dict[Dim, list[Bit]]()
-        unused = {axis: iter(own) for axis, own in halo.bits.items()}
+        unused = {axis: iter(own) for axis, own in halo.placement.axes.items()}
         for dim in sorted(self.step.tile.dims, key=lambda dim: dim.digits[0].grain):
             count = dim.block.bit_length() - 1
             bits[dim] = [*itertools.islice(unused.get(dim.digits[0].axis, iter(())), count)]
-        pair, _, _, *eights = halo.bits[CHANNELS]
-        tile = digit_of(REGISTER, 2, halo.patches * halo.slots)
-        within = number_of([pair, Bit(False, 1), *eights])
+        block, within = number_of(halo.placement.block), number_of(halo.placement.within)
         self.writer.section("The tail, on the tile in registers.")
         with self._placed(shares) as numbers:
             registers = Registers(self.writer, self.step.tile, self.axes, numbers, bits)
             stores = Stores(registers, halo.buffer_units * UNIT_CHANNELS)
             tail = CudaTail(stores, self.step, self.memory)
-            tail.write(self.anchor, f"acc[{tile}][{within}]")
+            tail.write(self.anchor, f"acc[{block}][{within}]")

@@ -10,6 +10,7 @@ from kernelwright.compiler.codegen.cuda.registers import (
     THREAD,
     WARP,
     Registers,
+    mask_of,
     number_from,
     number_of,
 )
@@ -19,7 +20,7 @@ from kernelwright.compiler.codegen.indexing import Indexer
 from kernelwright.compiler.codegen.tail import Place
 from kernelwright.compiler.codegen.writer import all_of, times, total
 from kernelwright.compiler.graph.ir import Span
-from kernelwright.compiler.schedule.halo import Bit
+from kernelwright.compiler.schedule.halo import SECTOR, Bit
 from kernelwright.compiler.schedule.tile import Dim
 
 RUN_LANES = 16  # that store a run together
@@ -48,6 +49,15 @@ class Stores:
             bit if is_vector and not (bit := self.registers.bits[order[-1]][0]).of_thread else None
         )
 
+    def _eights(self, place: Place, spans: Sequence[Span]) -> int:
+        """The registers' bits that count on along a row, if four lanes may straddle two sectors."""
+        order, width = self.indexer.access(place.terms, spans, SECTOR)
+        _, *higher = self.registers.bits[order[-1]]
+        lanes, registers = higher[:2], higher[2:]
+        is_in_a_row = registers == [Bit(False, 2 << place) for place in range(len(registers))]
+        straddles = width < SECTOR and lanes == [Bit(True, 1), Bit(True, 2)]
+        return mask_of(registers, False) if straddles and is_in_a_row else 0
+
     @contextmanager
     def _each_element(
         self, bits: Sequence[Bit], pair: Bit | None, start: str = ""
@@ -69,13 +79,20 @@ class Stores:
         writer, indexer, dims = self.writer, self.indexer, self.indexer.dims_of(spans)
         bits, pair = self.registers.bits_of(dims), None if parts else self._pair(place, spans)
         writer.section(f"Stores {place.buffer.name}.")
+        eights = self._eights(place, spans) if pair else None
+        if eights:
+            writer.line(f"Delay {(delay := writer.names.fresh('delay'))};")
         with self._each_element(bits, pair):
             result = element()
             offset = total([indexer.offset(place.terms), indexer.slot(parts)])
             offset = writer.let(f"{place.buffer.name}_at", offset)
             unique = [indexer.is_first_tile([*dims, *parts]), self.registers.is_first(bits)]
             inside, pointer = all_of([indexer.bounds(spans), *unique]), writer.pointer(place.buffer)
-            if pair:
+            if eights:
+                tests = f"{REGISTER} != first, ({REGISTER} & {eights}) == {eights}"
+                given = f"held, {delay}, {pointer}, {offset}, {result}, {inside or 1}"
+                writer.call(f"store_sectors({tests}, {given})")
+            elif pair:
                 given = f"held, {pointer} + {offset}, {result}, {inside or 1}"
                 writer.call(f"store_pair({REGISTER} != first, {given})")
             else:

@@ -29,7 +29,7 @@ _CASTS = {
     "tl.float32 bitcast": "__int_as_float",
     "tl.int32 bitcast": "__float_as_int",
 }
-_INSTRUCTIONS = ("max_nan", "min_nan")  # the card has them, so they are not translated
+_INSTRUCTIONS = ("max_nan", "min_nan", "round_tf32")  # the card has them, so none is translated
 _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.BitAnd, ast.BitOr)
 # Their divisors are at least one, so a quotient needs no scaling around its reciprocal.
 _LARGE_DIVISORS = ("sigmoid", "softplus", "tanh", "mish")
