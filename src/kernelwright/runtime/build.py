@@ -94,13 +94,21 @@ def preload(function: Any, kernel: Kernel) -> None:
         compiled_for_launch(function, kernel)._init_handles()
 
 
-def resources(compiled: Any) -> Resources:
+def _read_by(tool: str, option: str, compiled: Any) -> str:
     from triton import knobs
 
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", str(binary)]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [getattr(knobs.nvidia, tool).path, option, str(binary)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def machine_code(compiled: Any) -> str:
+    return _read_by("nvdisasm", "--print-code", compiled)
+
+
+def resources(compiled: Any) -> Resources:
+    usage = _read_by("cuobjdump", "-res-usage", compiled)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return Resources(compiled.metadata.shared, int(registers), int(stack))

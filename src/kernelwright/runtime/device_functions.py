@@ -32,6 +32,15 @@ def prefetch(pointer, BYTES: tl.constexpr):
 
 
 @triton.jit
+def awaited(acc):
+    # Before 3.8, Triton writes a loop's next left factor to registers that tensor cores may still
+    # be reading (its issue 9433). Any use of the sums makes it wait for them.
+    if triton.__version__ < "3.8":
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
+    return acc
+
+
+@triton.jit
 def max_nan(a, b):
     # tl.maximum drops NaN by default, where PyTorch keeps it.
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
@@ -52,9 +61,11 @@ def round_tf32(x):
 @triton.jit
 def high_part(x):
     # The nearest TF32 value. The largest are truncated, so that they stay finite.
-    half = tl.where(tl.abs(x) < 3.4e38, 0x1000, 0)
-    high = ((x.to(tl.int32, bitcast=True) + half) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, high, float("nan"))
+    bits = x.to(tl.int32, bitcast=True) + tl.where(tl.abs(x) < 3.4e38, 0x1000, 0)
+    # Infinity gets one with its sign, and so stays in the low part. That only meets a high part,
+    # which has its factor's sign where a low one may not.
+    kept = tl.where(tl.abs(x) < float("inf"), -0x2000, -0x40002000)
+    return (bits & kept).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -63,8 +74,6 @@ def triple_dot(a_high, a_low, b_high, b_low):
     # they accumulate, so the caller adds up these short sums itself.
     small = tl.dot(a_low, b_high, input_precision="tf32")
     small = tl.dot(a_high, b_low, small, input_precision="tf32")
-    # Of an infinite factor, only the high parts' product has the right sign.
-    small = tl.where(tl.abs(small) < float("inf"), small, 0.0)
     return tl.dot(a_high, b_high, small, input_precision="tf32")
 
 

@@ -38,6 +38,8 @@ def interpreting() -> Iterator[None]:
     def call(function: Any, *args: Any, **keywords: Any) -> Any:
         if function.fn.__name__ in ("await_previous_kernel", "prefetch"):
             return None  # assembly, which only matters where kernels overlap
+        if function.fn.__name__ == "awaited":
+            return args[0]
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **keywords)
 
     def cast_rounding(self: Any, source: Any, to: Any) -> Any:

@@ -18,7 +18,8 @@ from kernelwright.judge.workers import report_wait
 from kernelwright.measure.floor import measure_ceiling
 from kernelwright.measure.lock import DeviceLock, load_libraries
 from kernelwright.measure.timer import Call, peak_memory, time_calls, time_replays
-from kernelwright.runtime.build import compile_kernel, preload, resources
+from kernelwright.runtime.build import compile_kernel, machine_code, preload, resources
+from kernelwright.runtime.hazards import early_write, may_race
 from kernelwright.runtime.interpreter import interpreted
 from kernelwright.runtime.operators import FusedOperator
 from kernelwright.runtime.program import Program
@@ -55,6 +56,8 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
             return f"{kernel.name} needs {used.shared_bytes} bytes of shared memory"
         if used.spilled_bytes > MOST_SPILLED_BYTES and not kernel.seldom_runs:
             return f"{kernel.name} spills {used.spilled_bytes} bytes"
+        if may_race(compiled.asm["ptx"]) and (write := early_write(machine_code(compiled))):
+            return f"{kernel.name} overwrites a factor that tensor cores may be reading: {write}"
     return None
 
 

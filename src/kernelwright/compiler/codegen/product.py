@@ -400,6 +400,11 @@ class ProductKernel:
     def _rounded(self, factor: Factor, load: str) -> str:
         return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
 
+    def _computes(self, side: Side) -> bool:
+        """Whether the factor passes through registers on its way to the tensor cores."""
+        is_rounded_here = self.computation.tf32 and not self.factor[side].rounded
+        return is_rounded_here or (side == Side.ROW and self.prologue)
+
     def _loaded_in_parts(self, side: Side, high: str, low: str) -> str:
         name = self.writer.let(f"{side.value}s_high", high)
         self.low_parts[name] = self.writer.let(f"{side.value}s_low", low)
@@ -449,7 +454,9 @@ class ProductKernel:
             stated = f', input_precision="{precision}"' * (
                 self.computation.anchor.output.dtype == "float32"
             )
-            self.writer.line(f"{acc} = tl.dot({left}, {right}, {acc}{stated})")
+            product = f"tl.dot({left}, {right}, {acc}{stated})"
+            is_awaited = not weights and self._computes(self.sides[0])
+            self.writer.line(f"{acc} = awaited({product})" if is_awaited else f"{acc} = {product}")
 
         for first, size, columns in weights:
             rows = self._load(Side.ROW, starts[Side.ROW], str(first), size)

@@ -16,7 +16,7 @@ from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
-from kernelwright.compiler.patterns.products import Linear, linear_factors, stored
+from kernelwright.compiler.patterns.products import Linear, awaits, linear_factors, stored
 from kernelwright.compiler.patterns.tail import Tail, value_lines
 from kernelwright.runtime.program import Program
 
@@ -85,6 +85,8 @@ class Chain(Pattern):
             lines.append(f"{acc} = tl.zeros(({draft.choice['rows']}, {size}), tl.float32)")
             factor = weight.load(draft, n, "k[:, None]", below(n, weight.count, size), down)
             loop.append(f"{acc} = {draft.dot('left', factor, acc)}")
+        sums = (f"acc0_{start}" for start, _ in pieces(weight.count, draft.choice["columns"]))
+        loop += awaits(draft, x, sums)
         return [*lines, f"for start in range(0, {x.depth}, {step}):", loop]
 
     def write(self, choice: Choice) -> Program:

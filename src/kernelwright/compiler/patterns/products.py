@@ -1,7 +1,7 @@
 """The tiled matrix product that several patterns start with."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -127,6 +127,12 @@ def tile_indices(draft: Draft, rows: int, columns: int, tile: Choice) -> tuple[l
     return lines, down * across
 
 
+def awaits(draft: Draft, left: Matrix, accumulators: Iterable[str]) -> list[str]:
+    """The last lines of a loop, if its left factor is rounded in registers."""
+    is_rounded_here = draft.pattern.tf32 and not left.is_rounded
+    return [f"{acc} = awaited({acc})" for acc in accumulators if is_rounded_here]
+
+
 def product_loop(
     draft: Draft, x: Matrix, weights: Mapping[str, Matrix], columns: int, tile: Choice
 ) -> Lines:
@@ -141,6 +147,7 @@ def product_loop(
     for acc, weight in weights.items():
         body.append(f"{acc}_factor = {weight.load(draft, 'n', 'k[:, None]', columns_test, down)}")
     body += [f"{acc} = {draft.dot('left', f'{acc}_factor', acc)}" for acc in weights]
+    body += awaits(draft, x, weights)
     zeros = [f"{acc} = tl.zeros({shape}, tl.float32)" for acc in weights]
     return [*zeros, f"for start in range(0, {x.depth}, {step}):", body]
 

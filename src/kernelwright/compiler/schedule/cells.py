@@ -5,6 +5,7 @@ offsets that depend on ``r`` alone. Either each ``r`` is a *phase* with its own,
 offsets, or all are *merged* into extra output channels that share one list.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -50,6 +51,7 @@ def _offsets(slide: Slide, transposed: bool, r: int) -> list[int]:
     return sorted(offset for _, offset in taps_of(slide, transposed, r))
 
 
+@functools.lru_cache(1024)
 def _cells(slide: Slide, transposed: bool, outputs: int, merge: int, shift: int) -> Cells:
     size = merge if merge > 1 or not transposed else slide.stride
     lists = [_offsets(slide, transposed, r - shift) for r in range(size)]

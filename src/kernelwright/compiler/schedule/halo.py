@@ -123,7 +123,7 @@ class Halo:
             return self.box
         return self.box | {last: min(-(-self.cells[last].count // 8) * 8, self.box[last])}
 
-    @property
+    @functools.cached_property
     def right_rows(self) -> int:
         """Of the right factor. A thread gets half as many results."""
         if not self.schedule.swap:
@@ -140,12 +140,12 @@ class Halo:
         """Of a warp group's accumulators. One product adds to one of them."""
         return self.bands * self.patches * self.slots
 
-    @property
+    @functools.cached_property
     def held(self) -> dict[int, int]:
         """Per axis, the outputs of a cell that a thread holds. Other phases take turns."""
         return {a: self.cells[a].size if self.cells[a].merged else 1 for a in self.box}
 
-    @property
+    @functools.cached_property
     def phases(self) -> dict[int, int]:
         return {axis: self.cells[axis].size // held for axis, held in self.held.items()}
 
@@ -153,12 +153,12 @@ class Halo:
     def slots(self) -> int:
         return math.prod(self.held.values())
 
-    @property
+    @functools.cached_property
     def patches(self) -> int:
         """Of a warp group."""
         return math.prod(self.share.values()) // math.prod(self.patch.values())
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The output channels of a tile."""
         least = LEFT_ROWS if self.schedule.swap else 8
@@ -176,7 +176,7 @@ class Halo:
     def most_accumulators(self) -> int:
         return 72 if self.groups > 2 else 144
 
-    @property
+    @functools.cached_property
     def planes(self) -> int:
         """Of one chunk of the input channels. A product takes two."""
         needed = -(-self.anchor.image.shape[1] // UNIT_CHANNELS)
@@ -184,7 +184,7 @@ class Halo:
             max(self.schedule.tile[2] // UNIT_CHANNELS, 2), needed + needed % 2 * (needed > 1)
         )
 
-    @property
+    @functools.cached_property
     def chunks(self) -> int:
         return -(-self.anchor.image.shape[1] // (self.planes * UNIT_CHANNELS))
 
@@ -224,7 +224,7 @@ class Halo:
             extents[axis] = reach if extents else -(-reach // cell.advance) * cell.advance
         return extents
 
-    @property
+    @functools.cached_property
     def plane(self) -> int:
         return math.prod(self.extents.values())
 
@@ -246,12 +246,12 @@ class Halo:
         """With a single plane, one more of zeros partners a tap that is left over."""
         return math.prod(self.anchor.weight.shape[2:]) + (self.planes == 1)
 
-    @property
+    @functools.cached_property
     def slice_planes(self) -> int:
         sizes = range(2, min(self.planes, SLICE_UNITS // self.width) + 1, 2)
         return max((size for size in sizes if self.planes % size == 0), default=1)
 
-    @property
+    @functools.cached_property
     def slices(self) -> int:
         return self.planes // self.slice_planes
 
@@ -291,7 +291,7 @@ class Halo:
         """Of a stage of the image, for each box."""
         return 1 if self.keeps_image else self.turns * self.chunks
 
-    @property
+    @functools.cached_property
     def image_units(self) -> int:
         """Of one stage. A single plane is followed by one of zeros."""
         return self.plane * max(self.planes, 2)
@@ -300,7 +300,7 @@ class Halo:
     def tap_units(self) -> int:
         return self.slice_planes * self.width
 
-    @property
+    @functools.cached_property
     def filter_units(self) -> int:
         return self.columns * self.chunks * self.taps * self.slices * self.tap_units
 
@@ -317,7 +317,7 @@ class Halo:
     def images_start(self) -> int:
         return BARRIER_UNITS + self.groups * self.group_units
 
-    @property
+    @functools.cached_property
     def filters_start(self) -> int:
         return -(-(self.images_start + self.schedule.pipeline * self.image_units) // 8) * 8
 
