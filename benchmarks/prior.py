@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from benchmarks.drawn_regions import Drawn, drawn_region
-from benchmarks.search import random_candidates
+from benchmarks.search import random_candidates, searched
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
 from kernelwright.base.store import Example, Trial
@@ -35,12 +35,7 @@ def _measured(lab: Lab, drawn: Drawn, model: Model) -> Errand[dict[str, Trial]]:
     if len(trials) >= TRIALS:
         return trials
     proposer = GuidedProposer(region, lab.target, model, drawn.is_replayed)
-    while len(trials) < GUIDED_TRIALS:
-        timed = (name for name, trial in trials.items() if trial.ms)
-        leader = min(timed, key=lambda name: trials[name].ms or 0.0, default=None)
-        if not (candidate := proposer.propose(trials, leader)):
-            break
-        trials[candidate.name] = yield from lab.tried(region, candidate)
+    yield from searched(lab, proposer, trials, GUIDED_TRIALS)
     others = (c for c in random_candidates(region, lab, random.Random(0)) if c.name not in trials)
     for candidate in itertools.islice(others, max(TRIALS - len(trials), 0)):
         trials[candidate.name] = yield from lab.tried(region, candidate)

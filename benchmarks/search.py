@@ -1,11 +1,16 @@
 """How many measurements each way of searching needs, on regions that it has not learnt from."""
 
 import contextlib
+import functools
+import itertools
 import math
+import multiprocessing
 import random
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +19,7 @@ from benchmarks import speed
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
 from kernelwright.base.errors import BadInput, IllegalSchedule
-from kernelwright.base.settings import Settings
+from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM
@@ -24,11 +29,12 @@ from kernelwright.search.candidates import Candidate, Novelties, Proposer
 from kernelwright.search.cost import CostModel
 from kernelwright.search.guided import GuidedProposer
 from kernelwright.search.lab import Lab
-from kernelwright.search.models import MODELS, MOST_EXAMPLES, fitted
-from kernelwright.search.workshop import Errand, Workshop
+from kernelwright.search.models import DEFAULT, MODELS, Model, fitted
+from kernelwright.search.models.prior import prior
+from kernelwright.search.workshop import Errand, Workshop, usable_cores
 
 TARGET, NEAR = 4.0, 1.03
-EVERY_NTH_PROBLEM, FOLDS = 8, 3
+EVERY_NTH_PROBLEM, CORES_PER_REGION = 8, 6
 CHECKPOINTS = (16, 32, 64)
 RANDOM_DRAWS, LONGEST_WALK = 128, 3
 RANDOM, WALK = "random", "walk"
@@ -52,54 +58,43 @@ def random_candidates(region: Region, lab: Lab, rng: random.Random) -> Iterator[
                 yield candidate
 
 
-@dataclass(frozen=True)
-class Contest:
-    lab: Lab
-    regions: dict[str, Region]
+def measured(lab: Lab, region: Region, candidate: Candidate) -> Errand[Trial]:
+    known = lab.store.trials(region.key).get(candidate.name)
+    return known or (yield from lab.tried(region, candidate))
 
-    def _measured(self, region: Region, candidate: Candidate) -> Errand[Trial]:
-        """All searches see one time for a schedule."""
-        known = self.lab.store.trials(region.key).get(candidate.name)
-        return known or (yield from self.lab.tried(region, candidate))
 
-    def _sample(self, name: str) -> Curve:
-        region = self.regions[name]
-        drawn = zip(
-            range(RANDOM_DRAWS),
-            random_candidates(region, self.lab, random.Random(name)),
-            strict=False,
-        )
-        trials = self.lab.workshop.interleaved(self._measured(region, each) for _, each in drawn)
-        return [trial.ms or math.inf for trial in trials]
+def searched(
+    lab: Lab, proposer: Proposer | GuidedProposer, trials: dict[str, Trial], most: int
+) -> Errand[None]:
+    """Adds to ``trials``, one measurement after the other."""
+    while len(trials) < most:
+        timed = (name for name, trial in trials.items() if trial.ms)
+        leader = min(timed, key=lambda name: trials[name].ms or 0.0, default=None)
+        if not (candidate := proposer.propose(trials, leader)):
+            return
+        trials[candidate.name] = yield from measured(lab, proposer.region, candidate)
 
-    def _search(self, region: Region, proposer: Proposer | GuidedProposer) -> Errand[Curve]:
-        trials: dict[str, Trial] = {}
-        leader = None
-        while len(trials) < CHECKPOINTS[-1] and (candidate := proposer.propose(trials, leader)):
-            trials[candidate.name] = yield from self._measured(region, candidate)
-            timed = (name for name, trial in trials.items() if trial.ms)
-            leader = min(timed, key=lambda name: trials[name].ms or 0.0, default=None)
-        return [trial.ms or math.inf for trial in trials.values()]
 
-    def curves(self) -> dict[str, dict[str, Curve]]:
-        """By region and by the way of searching."""
-        lab, names = self.lab, [*self.regions]
-        curves = {name: {RANDOM: self._sample(name)} for name in names}
-        examples, proposers = lab.store.examples(MOST_EXAMPLES), dict[tuple[str, str], Any]()
-        for fold in (names[first::FOLDS] for first in range(FOLDS)):
-            held_out = tuple(self.regions[name].key for name in fold)
-            others = [each for each in examples if not each.group.startswith(held_out)]
-            models = {kind: fitted(kind, others) for kind in MODELS}
-            for name in fold:
-                proposers[name, WALK] = Proposer(self.regions[name], lab.target, True)
-                for kind, model in models.items():
-                    proposers[name, kind] = GuidedProposer(
-                        self.regions[name], lab.target, model, False
-                    )
-        errands = (self._search(self.regions[name], each) for (name, _), each in proposers.items())
-        for (name, kind), curve in zip(proposers, lab.workshop.interleaved(errands), strict=True):
-            curves[name][kind] = curve
-        return curves
+@functools.cache
+def _models() -> dict[str, Model]:
+    """They learn from the prior alone, which has none of the regions that are measured."""
+    return {kind: fitted(kind, prior()) for kind in MODELS}
+
+
+def curves_of(lab: Lab, region: Region, seed: str) -> dict[str, Curve]:
+    """By the way of searching. All of them see one time for a schedule."""
+    proposers: dict[str, Proposer | GuidedProposer] = {WALK: Proposer(region, lab.target, True)}
+    for kind, model in _models().items():
+        proposers[kind] = GuidedProposer(region, lab.target, model, lab.device_time)
+    drawn = random_candidates(region, lab, random.Random(seed))
+    sample = {each.name: each for each in itertools.islice(drawn, RANDOM_DRAWS)}
+    tried: dict[str, dict[str, Trial]] = {kind: {} for kind in proposers}
+    searches = [searched(lab, proposers[kind], tried[kind], CHECKPOINTS[-1]) for kind in tried]
+    errands: list[Errand[Any]] = [*searches, *(measured(lab, region, c) for c in sample.values())]
+    lab.workshop.interleaved(errands)
+    times = {name: trial.ms for name, trial in lab.store.trials(region.key).items()}
+    orders: dict[str, Iterable[str]] = {RANDOM: sample, **tried}
+    return {kind: [times.get(name) or math.inf for name in orders[kind]] for kind in orders}
 
 
 def _expected_best(times: Sequence[float], draws: int) -> float:
@@ -142,16 +137,22 @@ def result_of(rows: Sequence[dict[str, Any]], default: str) -> Result:
     return {"value": leads[default], "target": TARGET, **summary, "rows": rows}
 
 
+def _row(path: Path, device: torch.device) -> dict[str, Any]:
+    [region, *_], settings = regions_of(path, device, True)
+    release_unused_memory()
+    with Workshop(CORES_PER_REGION) as workshop:
+        # The other regions' compilers load the host, so its share is left out.
+        lab = Lab(device, settings, workshop, device_time=True)
+        return row_of(path.stem, curves_of(lab, region, path.stem))
+
+
 def measure(request: Request) -> Result:
     if (device := torch.device(request.device)).type != "cuda":
         raise BadInput("search is measured on a GPU")
     paths = speed.kernelbench_problems("level2", request)[::EVERY_NTH_PROBLEM]
-    regions = {path.stem: regions_of(path, device, True)[0][0] for path in paths}
-    torch.cuda.empty_cache()
-    with Workshop() as workshop:
-        lab = Lab(device, Settings(True, True, True), workshop)
-        curves = Contest(lab, regions).curves()
-    return result_of([row_of(*each) for each in curves.items()], lab.model or WALK)
+    jobs = request.jobs or max(usable_cores() // 2 - 1, 1)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as processes:
+        return result_of([*processes.map(_row, paths, itertools.repeat(device))], DEFAULT)
 
 
 def headline(result: Result) -> str:

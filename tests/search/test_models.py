@@ -11,15 +11,19 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import search as contest
+from benchmarks.drawn_regions import drawn_region
 from kernelwright.base.store import Example, Store
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import Worker
+from kernelwright.search import lab as lab_module
 from kernelwright.search.cost import CostModel
+from kernelwright.search.guided import GuidedProposer
 from kernelwright.search.lab import Lab
-from kernelwright.search.models import Analytic, fitted
-from kernelwright.search.models.features import features_of
+from kernelwright.search.models import DEFAULT, Analytic, fitted
+from kernelwright.search.models.features import features_of, importances, residuals
+from kernelwright.search.models.prior import prior
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.workshop import Workshop
 from tests.support import TF32, sites_of
@@ -89,10 +93,34 @@ def test_a_model_ranks_a_held_out_region_better_than_the_estimate(kind, regions,
     assert isinstance(fitted(kind, training[:100]), Analytic)
 
 
-def test_earlier_searches_improve_the_first_choices_of_a_new_one(regions, card):
+def test_the_prior_teaches_what_the_estimate_does_not_know():
+    held_out = [each for each in prior() if int(each.group.split()[1]) // 4 % 4 == 0]
+    groups = {each.group for each in held_out}
+    model = fitted(DEFAULT, [each for each in prior() if each.group not in groups])
+    errors, weights = residuals(held_out), importances(held_out)
+    left = errors - model.corrections(held_out)
+    assert weights @ left**2 < 0.9 * weights @ errors**2
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 16])
+def test_the_prior_has_the_features_that_this_code_gives(seed):
+    """If the estimate or a feature has changed, ``python -m benchmarks.prior`` mends that."""
+    drawn = drawn_region(seed, torch.device("cpu"))
+    costs = CostModel(drawn.region.computation, H100)
+    examples = [each for each in prior() if each.group == f"prior {seed}"]
+    schedules = [Schedule.parse(each.candidate) for each in examples]
+    assert len(examples) > 20
+    assert [e.features for e in examples] == [
+        features_of(costs, s, drawn.is_replayed) for s in schedules
+    ]
+
+
+def test_earlier_searches_improve_the_first_choices_of_a_new_one(regions, card, monkeypatch):
+    monkeypatch.setattr(lab_module, "prior", lambda: prior()[:500])
+
     def first_choice():
         with Workshop(2) as workshop:
-            tuner = Tuner(CARD, TF32, workshop, model="forest")
+            tuner = Tuner(CARD, TF32, workshop)
             return true_ms(
                 regions[0], Schedule.parse(tuner.proposer(regions[0]).propose({}, None).name)
             )
@@ -107,27 +135,35 @@ def test_earlier_searches_improve_the_first_choices_of_a_new_one(regions, card):
     assert first_choice() < 0.8 * cold
 
 
-def test_a_guided_search_finds_the_quirks_ends_by_itself_and_repeats_nothing(regions, card):
+def test_a_guided_search_finds_the_quirks_ends_by_itself_and_repeats_nothing(
+    regions, card, monkeypatch
+):
+    monkeypatch.setattr(lab_module, "prior", list)
     with Workshop(2) as workshop:
-        tuner = Tuner(CARD, TF32, workshop, model="analytic")
+        tuner = Tuner(CARD, TF32, workshop)
         tuner.search({regions[0]: 1}, 600)
         winner = Schedule.parse(tuner.winner(regions[0], guess=False).name)
     assert tuner.store.search(regions[0].key)[1] and len(card) == len(set(card))
     assert true_ms(regions[0], winner) <= min(each.ms for each in examples_of(regions[0], 200))
 
 
-def test_the_contest_keeps_each_region_from_its_own_models(regions, card, monkeypatch):
-    taught = []
+def test_a_search_goes_on_where_the_generator_refuses_every_halo(card):
+    given = torch.empty(64, 64, 128, 128), torch.empty(64, 64, 3, 3)
+    [site] = sites_of(lambda x, w: F.conv2d(x, w).abs().amin(1) ** 0.7, given, TF32)[1]
+    assert "halo" not in GuidedProposer(site.region, H100, Analytic(), False).propose({}, None).name
+
+
+def test_each_search_of_the_contest_has_its_own_measurements(regions, card, monkeypatch):
     monkeypatch.setattr(contest, "RANDOM_DRAWS", 6)
     monkeypatch.setattr(contest, "CHECKPOINTS", (2, 4))
-    monkeypatch.setattr(contest, "MODELS", ["forest"])
-    monkeypatch.setattr(contest, "fitted", lambda _, given: taught.append(given) or Analytic())
+    monkeypatch.setattr(contest, "_models", lambda: {"forest": Analytic()})
     with Workshop(3) as workshop:
-        named = dict(zip("abc", regions, strict=False))
-        curves = contest.Contest(Lab(CARD, TF32, workshop), named).curves()
-    for region, examples in zip(named.values(), taught, strict=True):
-        assert len(examples) == 12 and not any(region.key in each.group for each in examples)
-    result = contest.result_of([contest.row_of(*each) for each in curves.items()], "walk")
+        curves = contest.curves_of(Lab(CARD, TF32, workshop), regions[0], "a")
+    assert [*map(len, curves.values())] == [6, 4, 4]
+    assert {ms for curve in curves.values() for ms in curve} == {
+        true_ms(regions[0], s) for s in card
+    }
+    result = contest.result_of([contest.row_of("a", curves)], "walk")
     assert [*result["over_random"]] == ["random", "walk", "forest"]
     result |= {"device": "", "software": {}, "commit": ""}
     assert "walk (the default)" in "".join(contest.section([result]))

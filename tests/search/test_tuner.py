@@ -293,6 +293,13 @@ def lookalikes(region, count):
     return copies
 
 
+@pytest.fixture(autouse=True)
+def walking(request, monkeypatch):
+    """Fitting a model would take longer than these searches. test_models.py has the guided ones."""
+    if "card" in request.fixturenames:
+        monkeypatch.setattr(lab.Lab, "proposer", lambda self, r: lab.Proposer(r, self.target, True))
+
+
 @pytest.fixture
 def proposals(region, monkeypatch):
     """Limits each region to so many schedules that run, and spares the cost model's time."""
@@ -321,8 +328,7 @@ def proposals(region, monkeypatch):
             schedules.append(str(replace(first, **changes)))
         return ranked_for
 
-    for module in (lab, tuning):
-        monkeypatch.setattr(module, "Proposer", FewProposals)
+    monkeypatch.setattr(lab, "Proposer", FewProposals)
     monkeypatch.setattr(tuning, "candidate_named", named)
     return limit
 

@@ -33,9 +33,9 @@ def prefetch(pointer, BYTES: tl.constexpr):
 
 @triton.jit
 def awaited(acc):
-    # Before 3.8, Triton writes a loop's next left factor to registers that tensor cores may still
-    # be reading (its issue 9433). Any use of the sums makes it wait for them.
-    if triton.__version__ < "3.8":
+    # On sm_90, Triton writes a loop's next left factor to registers that tensor cores may still be
+    # reading (its issue 9433). Any use of the sums makes it wait for them.
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
         acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
     return acc
 

@@ -12,6 +12,7 @@ MOST_GROUPS = 16  # that are told apart; older ones count as one
 _INSTRUCTION = re.compile(r"^(?:(\.L_\w+):|\s+/\*[0-9a-f]+\*/\s+(@\S+ )?\s*([^;]+?)\s*;)", re.M)
 _PRODUCT = re.compile(r"[HIQ]GMMA\S* R\w+, (?:R(\d+),)?")
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)")
+_JUMP = re.compile(r"BRA.*`\((\S+)\)")
 _WRITE = re.compile(r"(?:((?:SHFL|LOP3|ATOM)\S*) P\w+,|(\S+)) R(\d+)")
 _WIDTHS = {r"\.128|^LDSM.*\.4$": 4, r"\.64|\.WIDE|^LDSM.*\.2$|^CS2R$": 2, "": 1}
 # The registers that unfinished products read: by group, oldest first. The last is still open.
@@ -38,11 +39,9 @@ def _after(instruction: str, pending: Pending) -> Pending:
     if not (product := _PRODUCT.match(instruction)):
         return pending
     read = range(int(product[1]), int(product[1]) + FACTOR_REGISTERS) if product[1] else ()
-    pending = (
-        *pending[:-1],
-        pending[-1].union(read),
-        *[frozenset[int]()] * ("gsb0" in instruction),
-    )
+    pending = *pending[:-1], pending[-1].union(read)
+    if "gsb0" in instruction:  # it ends its group
+        pending = *pending, frozenset()
     return (pending[0] | pending[1], *pending[2:]) if len(pending) > MOST_GROUPS else pending
 
 
@@ -63,11 +62,9 @@ def early_write(listing: str) -> str | None:
             if any(pending) and any(not p.isdisjoint(_written(instruction)) for p in pending):
                 return str(instruction)
             pending = _after(instruction, pending)
-            if jump := re.match(r"BRA\S* (.*, )?`\((\S+)\)", instruction):
-                following.append((places[jump[2]], pending))
-            if not condition and (
-                instruction == "EXIT" or (jump and not jump[1] and "DIV" not in instruction)
-            ):
+            if jump := _JUMP.match(instruction):
+                following.append((places[jump[1]], pending))
+            if not condition and instruction.startswith(("EXIT", "BRA `")):
                 break
         waiting += {*following} - seen
         seen.update(following)

@@ -1,6 +1,7 @@
 """A rough time for a schedule. It only decides what is measured first, and is never reported."""
 
 import math
+from collections import defaultdict
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import Target
@@ -19,11 +20,12 @@ from kernelwright.compiler.schedule.packing import VECTOR_BYTES, image_vector, p
 from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_passes
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side, Tile, step_size
-from kernelwright.search.halo_cost import HaloPrices, halo_picoseconds, work_of
+from kernelwright.search.halo_cost import HaloPrices, halo_terms, work_of
 from kernelwright.search.prices import Prices
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
 LINE_BYTES = 128
+Terms = dict[str, float]  # picoseconds: the "total", and some of what it is made from
 
 
 class CostModel:
@@ -51,23 +53,25 @@ class CostModel:
 
     def ms(self, schedule: Schedule) -> float:
         """Raises IllegalSchedule if the schedule does not fit the region or the card."""
+        return self.terms(schedule)["total"] / 1e9
+
+    def terms(self, schedule: Schedule) -> Terms:
         validate(schedule, self.computation)
         cells, passes = self.planned(schedule)
-        picoseconds = self._packing(schedule, cells)
+        anchor = self._halo if schedule.halo else self._direct if schedule.direct else self._product
+        terms = defaultdict(float, packing=self._packing(schedule, cells))
         for step in passes:
-            if not step.has_anchor:
-                picoseconds += self._sweep(schedule, step)
-            elif schedule.halo:
-                picoseconds += self._halo(schedule, cells, step)
-            elif schedule.direct:
-                picoseconds += self._direct(schedule, cells, step)
+            if step.has_anchor:
+                for name, time in anchor(schedule, cells, step).items():
+                    terms[name] += time
             else:
-                picoseconds += self._product(schedule, cells, step)
-            picoseconds += self.price.launch
+                terms["sweeps"] += self._sweep(schedule, step)
+            terms["launches"] += self.price.launch
             for group in step.partials:
                 partials = len(group) * group[0].numel * step.tile.parts(group[0])
-                picoseconds += self.price.combine + partials * self.price.partial
-        return picoseconds / 1e9
+                terms["combines"] += self.price.combine + partials * self.price.partial
+        terms["total"] += sum(terms[name] for name in ("packing", "sweeps", "launches", "combines"))
+        return dict(terms)
 
     def _memory(self, moved: float) -> float:
         """The more bytes a kernel moves, the fewer of them it finds in the cache."""
@@ -136,7 +140,7 @@ class CostModel:
         waits = programs * price.program + reductions * price.reduction_wait
         return math.hypot(work, self._memory(moved), waits) + price.sweep_wait
 
-    def _direct(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+    def _direct(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> Terms:
         anchor, price, [cell] = self.computation.anchor, self.price, cells.values()
         assert isinstance(anchor, Convolution)
         tiles, warps, vector = step.tile.programs, schedule.warps, image_vector(anchor)
@@ -164,13 +168,15 @@ class CostModel:
         is_unrolled = anchor.depth / cell.slide.size <= schedule.pipeline
         wait = price.row_wait * (1 if is_unrolled else anchor.depth / cell.slide.size)
         crowding = 1 + price.crowding * max(elements / (32 * warps) / 32 - 1, 0)
-        return math.hypot(work * crowding, self._memory(anchor.image.nbytes + moved)) + wait
+        memory, programs = self._memory(anchor.image.nbytes + moved), self._rounded_up(tiles)
+        terms = {"products": arithmetic * programs, "loads": loads * programs, "waits": wait}
+        return terms | {"memory": memory, "total": math.hypot(work * crowding, memory) + wait}
 
-    def _halo(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+    def _halo(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> Terms:
         arithmetic, moved = self._tail(schedule, step)
         (halo := halo_of(self.computation.anchor, cells, schedule)).check_loads()
         memory = self._memory(halo.anchor.image.nbytes + moved)
-        return halo_picoseconds(work_of(halo, step, self.target, arithmetic, memory), HaloPrices())
+        return halo_terms(work_of(halo, step, self.target, arithmetic, memory), HaloPrices())
 
     def _programs_at_once(self, schedule: Schedule, rows: int, columns: int, depth: float) -> float:
         """On one multiprocessor."""
@@ -190,7 +196,7 @@ class CostModel:
             min(self.target.shared_bytes // shared, REGISTERS_PER_MULTIPROCESSOR // registers), 1
         )
 
-    def _product(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> float:
+    def _product(self, schedule: Schedule, cells: dict[int, Cells], step: Pass) -> Terms:
         anchor, price, size = self.computation.anchor, self.price, self.size
         rows, columns = step.tile.block(Side.ROW), step.tile.block(Side.COLUMN)
         depth: float = math.ceil(anchor.depth * size / VECTOR_BYTES) * VECTOR_BYTES / size
@@ -242,4 +248,6 @@ class CostModel:
         busy = (work + waits / at_once) * programs * schedule.resident
         factors = (self.computation.inputs[name].nbytes for name in (anchor.rows, anchor.columns))
         memory = self._memory(sum(factors) + moved)
-        return float((busy**3 + memory**3) ** (1 / 3))
+        each = {"products": product, "loads": loads, "tail": tail, "waits": waits / at_once}
+        terms = {name: time * programs * schedule.resident for name, time in each.items()}
+        return terms | {"memory": memory, "total": (busy**3 + memory**3) ** (1 / 3)}

@@ -10,24 +10,36 @@ from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Example, Trial
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
+from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, STEP_NAMES, Schedule
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.search.candidates import Candidate, Novelties, is_library
 from kernelwright.search.cost import CostModel
 from kernelwright.search.models import Model
-from kernelwright.search.models.features import FAILED, Array, features_of, schedule_numbers
+from kernelwright.search.models.features import (
+    FAILED,
+    Array,
+    features_of,
+    numbers_by_step,
+    schedule_numbers,
+)
 
-LEADERS = 3  # whose neighbours are considered
-MOST_STARTS = 256
-# The model's error as a Gaussian process, in log2 of time. These are assumptions.
-SPREAD, NOISE = 0.25, 0.02
-REACH = 4.0  # changed numbers of a schedule, over which errors stop being alike
-OPTIMISM = 1.5  # standard deviations by which a schedule must be able to beat the fastest
+LEADERS = 5  # whose neighbours are considered
+MOST_STARTS = 128  # with a halo, and as many without, since the generator may refuse all of those
+# The model's error as a Gaussian process, in log2 of time. These are near the likeliest values
+# for the forest's errors on held-out regions of the prior.
+SPREAD, NOISE = 0.24, 0.015
+DECAYS = {  # of two errors' likeness, for each number of a step that is doubled or switched
+    **dict.fromkeys(STEP_NAMES, 0.2),
+    **{"tile": 0.3, "resident": 1.0, "persistent": 0.7},
+    **{"sweep": 0.02, "split": 0.07, "unpacked": 0.06, "parts": 0.1, "recompute": 0.12},
+}
+_DECAYS = np.array([DECAYS[name] for name, own in numbers_by_step(Schedule()).items() for _ in own])
+# In standard deviations: how well a schedule is hoped to do, and how well it could.
+OPTIMISM, UTMOST = 1.0, 2.0
 
 
 def _alike(some: Array, others: Array) -> Array:
-    distances = np.minimum(np.abs(some[:, None] - others), 1.5).sum(-1)
-    return SPREAD**2 * np.exp(-distances / REACH)
+    return SPREAD**2 * np.exp(-np.minimum(np.abs(some[:, None] - others), 1.5) @ _DECAYS)
 
 
 class GuidedProposer:
@@ -40,10 +52,11 @@ class GuidedProposer:
         self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
         self._expanded: set[Schedule] = set()
         self._novelties = Novelties(region)
-        self._consider(starting_points(region.computation, target))
-        best = sorted(self._expected, key=self._expected.__getitem__)[:MOST_STARTS]
-        self._expected = {schedule: self._expected[schedule] for schedule in best}
-        self._consider(later for schedule in best[:16] for later in later_passes(schedule))
+        self._consider(starting_points(region.computation, None if region.varies else target))
+        ranked = sorted(self._expected, key=self._expected.__getitem__)
+        kinds = [s for s in ranked if s.halo], [s for s in ranked if not s.halo]
+        self._expected = {s: self._expected[s] for kind in kinds for s in kind[:MOST_STARTS]}
+        self._consider(later for kind in kinds for s in kind[:16] for later in later_passes(s))
 
     def _consider(self, schedules: Iterable[Schedule]) -> None:
         examples = {}
@@ -66,15 +79,16 @@ class GuidedProposer:
         failed = [s for s in times if s not in timed and s in self._expected]
         known = {s: 0.0 for s, is_real in self._asked.items() if is_real and s not in times}
         known |= dict.fromkeys(failed, FAILED / 4) | {s: e - offset for s, e in errors.items()}
-        hopes = np.array([self._expected[s] + offset for s in waiting])
+        means, doubts = np.array([self._expected[s] + offset for s in waiting]), np.zeros(1)
         if known and waiting:
             old, new = (np.array([self._points[s] for s in each]) for each in (known, waiting))
             across = _alike(new, old)
             weights = np.linalg.solve(_alike(old, old) + NOISE**2 * np.eye(len(old)), across.T).T
             doubts = np.sqrt(np.maximum(SPREAD**2 - (weights * across).sum(1), 0))
-            hopes += weights @ np.array([*known.values()]) - OPTIMISM * doubts
-        fastest = min(timed.values(), default=np.inf)
-        return [waiting[at] for at in np.argsort(hopes, kind="stable") if hopes[at] < fastest]
+            means += weights @ np.array([*known.values()])
+        could_win = means - UTMOST * doubts < min(timed.values(), default=np.inf)
+        order = np.argsort(means - OPTIMISM * doubts, kind="stable")
+        return [waiting[at] for at in order if could_win[at]]
 
     def propose(self, trials: Mapping[str, Trial], leader: str | None) -> Candidate | None:
         """None if nothing is left that could beat the ``leader``."""

@@ -101,12 +101,21 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
     )
 
 
-def halo_picoseconds(work: Work, price: HaloPrices) -> float:
+def halo_terms(work: Work, price: HaloPrices) -> dict[str, float]:
     shared = work.shared_cycles * price.cycle + work.loaded * price.loaded
     products = max(work.tensor_cycles * price.cycle, shared)
     tail = work.arithmetic * price.arithmetic + work.results * price.result
     tail += work.tails * price.tail + work.staged * price.staged
-    memory = work.memory * price.memory + work.broken * price.broken + work.seams * price.seam
+    broken = work.broken * price.broken + work.seams * price.seam
+    memory = work.memory * price.memory + broken
     rivals = products + tail, work.rounds * price.round, memory
     busy = sum(time**3 for time in rivals) ** (1 / 3)
-    return price.start + busy * (price.crowded if work.is_crowded else 1)
+    return {
+        "total": price.start + busy * (price.crowded if work.is_crowded else 1),
+        "products": work.tensor_cycles * price.cycle,
+        "shared": shared,
+        "loads": work.rounds * price.round,
+        "tail": tail,
+        "memory": work.memory,
+        "broken": broken,
+    }

@@ -40,8 +40,9 @@ from kernelwright.search.candidates import (
 )
 from kernelwright.search.cost import CostModel
 from kernelwright.search.guided import GuidedProposer
-from kernelwright.search.models import MOST_EXAMPLES, Model, fitted
+from kernelwright.search.models import DEFAULT, MOST_EXAMPLES, Model, fitted
 from kernelwright.search.models.features import features_of
+from kernelwright.search.models.prior import prior
 from kernelwright.search.trials import describe_region
 from kernelwright.search.workshop import Errand, Workshop
 
@@ -97,7 +98,6 @@ class Lab:
     force: bool = False  # only generated kernels may win
     most_bytes: float = math.inf  # that a winner may allocate
     device_time: bool = False  # on a card, trials are replayed from a CUDA graph
-    model: str | None = None  # that guides the search, in place of a walk by the analytic one
     out_of_memory: dict[str, str] = field(default_factory=dict)  # the message, by candidate
 
     def __post_init__(self) -> None:
@@ -124,11 +124,10 @@ class Lab:
 
     @functools.cached_property
     def _fitted(self) -> Model:
-        assert self.model
-        return fitted(self.model, self.store.examples(MOST_EXAMPLES))
+        return fitted(DEFAULT, [*prior(), *self.store.examples(MOST_EXAMPLES)])
 
     def proposer(self, region: Region) -> Proposer | GuidedProposer:
-        if self.model is None or isinstance(region, Pattern):
+        if isinstance(region, Pattern):
             return Proposer(region, self.target, self.on_card)
         return GuidedProposer(region, self.target, self._fitted, self._replays)
 

@@ -12,7 +12,7 @@ from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.search.campaign import Campaign
-from kernelwright.search.candidates import Candidate, Proposer, candidate_named, is_library
+from kernelwright.search.candidates import Candidate, candidate_named, is_library
 from kernelwright.search.lab import VERIFY_TIMEOUT, Lab, announce, compile_trial, software
 from kernelwright.search.prospects import baseline_name
 from kernelwright.search.workshop import Errand
@@ -141,7 +141,7 @@ class Tuner(Lab):
         for _ in range(MOST_VERIFICATIONS):
             if self.ranked(region, library=False):
                 return
-            proposer = proposer or Proposer(region, self.target, self.on_card)
+            proposer = proposer or self.proposer(region)
             if (candidate := proposer.propose(self.store.trials(region.key), None)) is None:
                 return
             if (trial := (yield from self.tried(region, candidate))).outcome != "pruned":

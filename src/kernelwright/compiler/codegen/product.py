@@ -403,7 +403,8 @@ class ProductKernel:
     def _computes(self, side: Side) -> bool:
         """Whether the factor passes through registers on its way to the tensor cores."""
         is_rounded_here = self.computation.tf32 and not self.factor[side].rounded
-        return is_rounded_here or (side == Side.ROW and self.prologue)
+        is_reshaped = side in self.boxes and len(self.boxes[side].edges) > 1
+        return is_rounded_here or is_reshaped or (side == Side.ROW and self.prologue)
 
     def _loaded_in_parts(self, side: Side, high: str, low: str) -> str:
         name = self.writer.let(f"{side.value}s_high", high)

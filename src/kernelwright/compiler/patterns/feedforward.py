@@ -9,10 +9,10 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.writer import times
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.chain import Chain, follow_layers
+from kernelwright.compiler.patterns.chain import Chain, Layer, follow_layers
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
 from kernelwright.compiler.patterns.pattern import Choice, cut
-from kernelwright.compiler.patterns.products import Linear, packed, stored
+from kernelwright.compiler.patterns.products import Linear, Matrix, packed, stored
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program
 
@@ -39,57 +39,55 @@ class FeedForward(Chain):
                 found.append((rows, hidden, warps, stages))
         return [dict(zip(self.knobs, knobs, strict=True)) for knobs in dict.fromkeys(found)]
 
+    def _weights(self, draft: Draft, layer: Layer) -> Matrix:
+        weight = layer.linear.weight
+        weight = replace(weight, name=self.names[weight.name])
+        return packed(draft, weight) if self.tf32 else weight
+
+    def _widen(self, draft: Draft, rows_test: str) -> tuple[list[str], list[str]]:
+        """The lines before the loop, and those in it that make a slice of ``activations``."""
+        layer, before, loop = self.layers[0], [], []
+        x, weight = layer.linear.inputs_of(self).x, self._weights(draft, layer)
+        n = "hidden[None, :]"
+        test = below(n, weight.count, draft.choice["hidden"])
+        for start, size in pieces(x.depth, WIDEST_PIECE):
+            left, across, down = f"left_{start}", f"k_{start}[None, :]", f"k_{start}[:, None]"
+            in_row, in_column = (
+                f"{k} < {x.depth}" * (start + size > x.depth) for k in (across, down)
+            )
+            before.append(f"k_{start} = {draft.arange(size, start)}")
+            before.append(f"{left} = {x.load(draft, 'm', across, rows_test, in_row)}")
+            factor = weight.load(draft, n, down, test, in_column)
+            loop.append(f"product = {draft.dot(left, factor, 'product' if start else None)}")
+        given = {layer.product: "product"}, ("m", n), (rows_test, test)
+        lines, value = value_lines(draft, layer.result, *given)
+        # The padding may hold NaN, which a weight of zero would not remove.
+        value = f"tl.where({test}, {value}, 0.0)" if test else value
+        return before, [*loop, *lines, f"activations = {draft.narrowed(value)}"]
+
     def write(self, choice: Choice) -> Program:
         draft, block, step = Draft(self, choice), choice["rows"], choice["hidden"]
-        first, second = self.layers
-        x = first.linear.inputs_of(self).x
-        up, down = (
-            replace(w := each.linear.weight, name=self.names[w.name]) for each in self.layers
-        )
-        if self.tf32:
-            up, down = packed(draft, up), packed(draft, down)
+        rows_test, layer = below("m", self.rows, block), self.layers[1]
+        before, loop = self._widen(draft, rows_test)
+        weight, after = self._weights(draft, layer), []
         draft.allocate("out", self.outputs[0])
-        rows_test = below("m", self.rows, block)
-        across, along = (
-            below(f"hidden{axes}", up.count, step) for axes in ("[None, :]", "[:, None]")
-        )
-
-        body: list[str | Lines] = [draft.program_id]
-        body.append(f"m = ({draft.arange(block, times('program', block))})[:, None]")
-        loop = [f"hidden = {draft.arange(step, 'start')}"]
-        for start, size in pieces(x.depth, WIDEST_PIECE):
-            k, left = f"k_{start}", f"left_{start}"
-            tests = [
-                f"{k}{axes} < {x.depth}" * (start + size > x.depth)
-                for axes in ("[None, :]", "[:, None]")
-            ]
-            body.append(f"{k} = {draft.arange(size, start)}")
-            body.append(f"{left} = {x.load(draft, 'm', f'{k}[None, :]', rows_test, tests[0])}")
-            factor = up.load(draft, "hidden[None, :]", f"{k}[:, None]", across, tests[1])
-            loop.append(f"product = {draft.dot(left, factor, 'product' if start else None)}")
-        lines, value = value_lines(
-            draft,
-            first.result,
-            {first.product: "product"},
-            ("m", "hidden[None, :]"),
-            (rows_test, across),
-        )
-        # The padding may hold NaN, which a weight of zero would not remove.
-        value = f"tl.where({across}, {value}, 0.0)" if across else value
-        loop += [*lines, f"activations = {draft.narrowed(value)}"]
-
-        ending = []
-        for start, size in pieces(down.count, WIDEST_PIECE):
-            n, acc = f"n_{start}[None, :]", f"acc_{start}"
-            test = f"{n} < {down.count}" * (start + size > down.count)
-            body.append(f"n_{start} = {draft.arange(size, start)}")
-            body.append(f"{acc} = tl.zeros(({block}, {size}), tl.float32)")
-            factor = down.load(draft, n, "hidden[:, None]", test, along)
+        for start, size in pieces(weight.count, WIDEST_PIECE):
+            n, k, acc = f"n_{start}[None, :]", "hidden[:, None]", f"acc_{start}"
+            tests = rows_test, f"{n} < {weight.count}" * (start + size > weight.count)
+            before.append(f"n_{start} = {draft.arange(size, start)}")
+            before.append(f"{acc} = tl.zeros(({block}, {size}), tl.float32)")
+            factor = weight.load(draft, n, k, tests[1], below(k, weight.depth, step))
             loop.append(f"{acc} = {draft.dot('activations', factor, acc)}")
-            given = {second.product: acc}, ("m", n), (rows_test, test)
-            lines, value = value_lines(draft, second.result, *given)
-            ending += [*lines, stored(draft, value, n, (rows_test, test))]
-        body += [f"for start in range(0, {up.count}, {step}):", loop, *ending]
+            lines, value = value_lines(draft, layer.result, {layer.product: acc}, ("m", n), tests)
+            after += [*lines, stored(draft, value, n, tests)]
+        body: Lines = [
+            draft.program_id,
+            f"m = ({draft.arange(block, times('program', block))})[:, None]",
+            *before,
+            f"for start in range(0, {weight.depth}, {step}):",
+            [f"hidden = {draft.arange(step, 'start')}", *loop],
+            *after,
+        ]
         summary = "A tile of rows passes through both layers, a slice of the hidden one at a time."
         programs = ceil_div(self.rows, block)
         draft.launch("layers", summary, body, programs, choice["warps"], choice["pipeline"])

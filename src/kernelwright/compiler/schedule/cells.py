@@ -73,9 +73,9 @@ def _cells(slide: Slide, transposed: bool, outputs: int, merge: int, shift: int)
 
 
 def trailing_merges(anchor: Convolution) -> list[tuple[int, ...]]:
-    """Along the last axis, the last two, and so on: all phases, or else pairs of outputs."""
+    """None, along the last axis, the last two, and so on: all phases, or else pairs of outputs."""
     steps = [s.stride if anchor.transposed and s.stride > 1 else 2 for s in anchor.slides.values()]
-    return [(*[1] * first, *steps[first:]) for first in reversed(range(len(steps)))]
+    return [(), *((*[1] * first, *steps[first:]) for first in reversed(range(len(steps))))]
 
 
 def cells_of(computation: Computation, schedule: Schedule) -> dict[int, Cells]:

@@ -29,7 +29,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
     widest = min(max(power_of_two(outputs), 8), 256)
     forms = [(False, False), *[(False, True)] * stores_much, *[(True, False)] * (outputs > 32)]
     choices = itertools.product(
-        [(), *trailing_merges(anchor)],
+        trailing_merges(anchor),
         dict.fromkeys(min(widest, most) for most in (256, 128, 64)),
         (128, 256, 512),
         (8, 16),
@@ -69,7 +69,7 @@ def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[s
         {"split": not schedule.split},
         {"recompute": not schedule.recompute},
     ]
-    for merge in [(), *trailing_merges(anchor)]:
+    for merge in trailing_merges(anchor):
         same_results = positions * math.prod(schedule.merge) // math.prod(merge)
         changes += [{"merge": merge}, {"merge": merge, "tile": (same_results, channels, depth)}]
     for scale in (2.0, 0.5):

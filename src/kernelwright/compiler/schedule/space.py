@@ -27,8 +27,8 @@ def _merges(computation: Computation) -> list[tuple[int, ...]]:
     if not isinstance(anchor, Convolution):
         return [()]
     options = trailing_merges(anchor)
-    *idle, last = options[0]
-    return [(), *options, (*idle, 2 * last)]
+    *idle, last = options[1]
+    return [*options, (*idle, 2 * last)]
 
 
 def suits_triple(computation: Computation) -> bool:

@@ -13,7 +13,8 @@ from kernelwright.search.models.features import Array
 from kernelwright.search.models.forest import Forest
 from kernelwright.search.models.latent import LatentDynamics
 
-LEAST_EXAMPLES, MOST_EXAMPLES = 200, 8000  # with more, fitting would take a share of the budget
+MOST_EXAMPLES = 5000  # from the store; with more, fitting would take a share of the budget
+LEAST_EXAMPLES = 200
 LEAST_IN_A_GROUP = 4
 
 
@@ -35,6 +36,9 @@ MODELS: dict[str, Callable[[Sequence[Example]], Model]] = {
     "forest": Forest,
     "latent": LatentDynamics,
 }
+
+
+DEFAULT = "forest"  # by the benchmark ``search``
 
 
 def _is_readable(example: Example) -> bool:

@@ -16,13 +16,21 @@ Array = NDArray[np.float64]
 REGION = (
     *("results", "depth", "channels", "input_bytes", "weight_bytes", "output_bytes", "item_bytes"),
     *("tf32", "taps", "stride", "transposed", "groups", "channels_last", "prologue"),
-    *("maps", "reductions", "windows"),
+    *("maps", "reductions", "windows", "across_channels", "along_rows", "row", "row_alignment"),
 )
 HARDWARE = ("capability", "multiprocessors", "shared_bytes", "replayed")
 # These follow from lowering the schedule.
-LOWERED = ("estimate", "programs", "last_wave", "rows", "columns", "passes", "partials")
+SHARES = (  # of the estimate
+    *("products", "shared", "loads", "tail", "waits", "memory", "broken"),
+    *("packing", "sweeps", "launches", "combines"),
+)
+LOWERED = (
+    *("estimate", "programs", "last_wave", "rows", "columns", "passes", "partials", "filled"),
+    *("accumulators", "left_side", "right_side", "steps", "stage_bytes", "merged", *SHARES),
+)
 MOST_NUMBERS = 3  # of a step
-FAILED = 1.0  # the residual of a schedule that could not run, which ranks it behind the others
+FAILED = 0.7  # the residual of a schedule that could not run, and the largest of any
+LEAST_IMPORTANCE = 0.1
 
 
 def _log(number: float) -> float:
@@ -31,14 +39,21 @@ def _log(number: float) -> float:
 
 def features_of(costs: CostModel, schedule: Schedule, replayed: bool) -> dict[str, float]:
     """Raises IllegalSchedule if the schedule does not fit."""
-    computation, target, estimate = costs.computation, costs.target, costs.ms(schedule)
+    computation, target, terms = costs.computation, costs.target, costs.terms(schedule)
     anchor, inputs, passes = computation.anchor, computation.inputs, costs.planned(schedule)[1]
     tile = costs.anchor_tile(schedule)
     waves = tile.programs * schedule.parts / schedule.resident / target.multiprocessors
+    rows, columns = tile.block(Side.ROW), tile.block(Side.COLUMN)
+    left, right = (columns, rows) if schedule.swap else (rows, columns)
+    channels, row = (
+        1 if isinstance(anchor, Convolution) else anchor.rank - 1,
+        anchor.output.shape[-1],
+    )
+    reduced = {axis for v in computation.values if isinstance(v, Reduce) for axis in v.limits}
     sizes = {
         "results": anchor.numel,
         "depth": anchor.depth,
-        "channels": anchor.output.shape[1 if isinstance(anchor, Convolution) else -1],
+        "channels": anchor.output.shape[min(channels, len(anchor.output.shape) - 1)],
         "input_bytes": inputs[anchor.rows].nbytes,
         "weight_bytes": inputs[anchor.columns].nbytes,
         "output_bytes": sum(result.spec.nbytes for result in computation.results),
@@ -46,8 +61,16 @@ def features_of(costs: CostModel, schedule: Schedule, replayed: bool) -> dict[st
         "multiprocessors": target.multiprocessors,
         "shared_bytes": target.shared_bytes,
         "programs": waves * target.multiprocessors,
-        "rows": tile.block(Side.ROW),
-        "columns": tile.block(Side.COLUMN),
+        "rows": rows,
+        "columns": columns,
+        "row": row,
+        "row_alignment": math.gcd(row, 8),
+        "accumulators": rows * columns / (128 if schedule.halo else 32 * schedule.warps),
+        "left_side": left / schedule.warps,
+        "right_side": right,
+        "steps": anchor.depth / schedule.tile[2] / schedule.parts,
+        "stage_bytes": (rows + columns) * schedule.tile[2] * schedule.pipeline * costs.size,
+        "merged": math.prod(schedule.merge),
     }
     for name, kind in (("maps", Map), ("reductions", Reduce), ("windows", Window)):
         sizes[name] = 1 + sum(isinstance(value, kind) for value in computation.values)
@@ -55,7 +78,11 @@ def features_of(costs: CostModel, schedule: Schedule, replayed: bool) -> dict[st
         "tf32": computation.tf32,
         "capability": target.capability / 10,
         "replayed": replayed,
-        "estimate": math.log2(estimate),
+        "estimate": math.log2(terms["total"] / 1e9),
+        "across_channels": channels in reduced,
+        "along_rows": bool(reduced - {channels}),
+        "filled": anchor.numel / (tile.programs * rows * columns),
+        **{name: terms.get(name, 0.0) / terms["total"] for name in SHARES},
         "last_wave": waves / math.ceil(waves),
         "passes": len(passes),
         "partials": sum(len(step.partials) for step in passes),
@@ -80,15 +107,31 @@ def step_numbers(step: Step) -> list[float]:
     return [0.0] * (MOST_NUMBERS - len(numbers)) + numbers
 
 
-def schedule_numbers(schedule: Schedule) -> list[float]:
+def numbers_by_step(schedule: Schedule) -> dict[str, list[float]]:
     steps = (Step(name, getattr(schedule, name)) for name in STEP_NAMES)
-    return [x for s in steps for x in step_numbers(s)[0 if isinstance(s.value, tuple) else -1 :]]
+    return {s.name: step_numbers(s)[0 if isinstance(s.value, tuple) else -1 :] for s in steps}
+
+
+def schedule_numbers(schedule: Schedule) -> list[float]:
+    return [number for numbers in numbers_by_step(schedule).values() for number in numbers]
+
+
+def _groups(examples: Sequence[Example]) -> NDArray[np.intp]:
+    return np.unique([each.group for each in examples], return_inverse=True)[1]
+
+
+def importances(examples: Sequence[Example]) -> Array:
+    """The order among a region's fastest is all that matters."""
+    groups, times = _groups(examples), np.array([each.ms or np.inf for each in examples])
+    fastest = np.full(groups.max() + 1, 1e9)
+    np.minimum.at(fastest, groups, times)
+    return np.maximum((fastest[groups] / times) ** 2, LEAST_IMPORTANCE)
 
 
 def residuals(examples: Sequence[Example]) -> Array:
     """Time over the estimate, less what its group's have in common, which ranks nothing."""
-    ran = np.array([each.ms is not None for each in examples])
+    ran, groups = np.array([each.ms is not None for each in examples]), _groups(examples)
     excess = np.log2([each.ms or 1.0 for each in examples]) - named(examples, ["estimate"])[:, 0]
-    _, groups = np.unique([each.group for each in examples], return_inverse=True)
-    means = np.bincount(groups, excess * ran) / np.maximum(np.bincount(groups, ran), 1)
-    return np.where(ran, excess - means[groups], FAILED)
+    weights = importances(examples) * ran
+    means = np.bincount(groups, excess * weights) / np.maximum(np.bincount(groups, weights), 1)
+    return np.where(ran, excess - means[groups], FAILED).clip(-FAILED, FAILED)

@@ -11,10 +11,13 @@ from kernelwright.search.models.features import (
     LOWERED,
     REGION,
     Array,
+    importances,
     named,
     residuals,
     schedule_numbers,
 )
+
+THREADS = 4
 
 
 def _table(examples: Sequence[Example]) -> Array:
@@ -26,8 +29,11 @@ class Forest:
     def __init__(self, examples: Sequence[Example]) -> None:
         from sklearn.ensemble import ExtraTreesRegressor  # its import takes a second
 
-        trees = ExtraTreesRegressor(48, min_samples_leaf=2, max_features=0.5, random_state=0)
-        self._trees = trees.fit(_table(examples), residuals(examples))
+        trees = ExtraTreesRegressor(64, min_samples_leaf=2, max_features=0.3, random_state=0)
+        trees.set_params(n_jobs=THREADS).fit(
+            _table(examples), residuals(examples), importances(examples)
+        )
+        self._trees = trees.set_params(n_jobs=1)  # threads would add the trees up in any order
 
     def corrections(self, examples: Sequence[Example]) -> Array:
         return self._trees.predict(_table(examples))

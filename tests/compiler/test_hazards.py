@@ -1,0 +1,82 @@
+"""Factors that tensor cores read from registers must not be overwritten meanwhile."""
+
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.runtime.hazards import early_write
+from kernelwright.search.trials import compile_program
+from tests.compiler.patterns_support import H100
+from tests.support import TF32, region_of
+
+PRODUCT = "HGMMA.64x128x8.F32.TF32 R24, R{}, gdesc[UR4], R24, gsb0"
+WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x{}"
+AGAIN = "@P0 BRA `(.L_x_0)"
+
+
+def listing(*instructions):
+    lines = (f"        /*{16 * at:04x}*/      {each} ;" for at, each in enumerate(instructions))
+    return "\n".join([".L_x_0:", *lines])
+
+
+@pytest.mark.parametrize(
+    ("write", "unfinished", "races"),
+    [
+        ("FSEL R15, R1, +QNAN , P0", 1, True),
+        ("FSEL R15, R1, +QNAN , P0", 0, False),
+        ("FSEL R8, R1, +QNAN , P0", 1, False),  # the first product has finished
+        ("FSEL R8, R1, +QNAN , P0", 2, True),
+        ("LDSM.16.M88.4 R9, [R2]", 1, True),
+        ("LDS.64 R10, [R2]", 1, False),
+        ("SHFL.BFLY PT, R12, R1, 0x1, 0x1f", 1, True),
+        ("ISETP.LT.AND P0, PT, R12, 0x1, PT", 1, False),
+    ],
+)
+def test_a_write_races_with_the_products_that_the_last_turn_left(write, unfinished, races):
+    loop = write, PRODUCT.format(8), PRODUCT.format(12), WAIT.format(unfinished)
+    assert early_write(listing(*loop, AGAIN, "EXIT")) == (write if races else None)
+    assert early_write(listing(*loop, "EXIT", AGAIN)) is None
+
+
+def flaw(program):
+    return compile_program(asdict(program), H100.capability, H100.shared_bytes)
+
+
+def left_factors():
+    image = torch.empty(4, 64, 32, 32, dtype=torch.float16).to(memory_format=torch.channels_last)
+    filters = torch.empty(64, 64, 3, 3, dtype=torch.float16)
+    return {
+        "rounded": (F.linear, (torch.empty(256, 1024), torch.empty(64, 1024)), "pack_weight tma"),
+        "a prologue": (lambda x, w: F.conv2d(x.relu(), w), (image, filters), "unpacked"),
+        "a reshaped box": (F.conv2d, (image.float(), filters.float()), "tma"),
+    }
+
+
+@pytest.mark.parametrize("name", left_factors())
+def test_a_loop_that_computes_its_left_factor_waits_for_each_product(name):
+    function, inputs, steps = left_factors()[name]
+    region, _ = region_of(function, inputs, TF32)
+    program = generate(region, Schedule.parse(f"tile(128,64,32) pipeline(4) {steps}"))
+    product = program.kernels[-1]
+    assert "awaited(" in product.source and flaw(replace(program, kernels=(product,))) is None
+    if name == "a reshaped box":  # Triton 3.6 to 3.8 all get this one wrong
+        hasty = replace(product, source=product.source.replace("awaited(", "("))
+        assert "overwrites a factor" in flaw(replace(program, kernels=(hasty,)))
+
+
+@pytest.mark.gpu
+def test_two_programs_on_a_multiprocessor_give_the_same_result_every_time():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs tma")
+    given = torch.randn(2**18, 256, device="cuda"), torch.randn(768, 256, device="cuda")
+    region, inputs = region_of(F.linear, given, TF32)
+    steps = "tile(128,128,32) warps(4) pipeline(4) pack_weight tma"
+    launcher, exact = (
+        generate(region, Schedule.parse(steps)).load(),
+        F.linear(*map(torch.Tensor.double, given)),
+    )
+    assert all((launcher(*inputs)[0] - exact).abs().max() < 0.1 for _ in range(20))
