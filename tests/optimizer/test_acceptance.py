@@ -325,9 +325,9 @@ def test_a_lead_that_does_not_repeat_is_dropped(optimized):
 
 
 def test_a_plan_that_needs_more_memory_is_dropped(optimized):
-    peaks = {EAGER: 2**26, COMPILE: 50, PER_REGION: 2**26 + 1}
+    peaks = {EAGER: 2**26, COMPILE: 50, PER_REGION: 2**26 + 2**21 + 1}
     report = kw.report(optimized({EAGER: 3, COMPILE: 4, PER_REGION: 1}, 1, peaks=peaks))
-    assert f"{2**26 + 1} bytes" in report["rejected"][PER_REGION]
+    assert f"{peaks[PER_REGION]} bytes" in report["rejected"][PER_REGION]
 
 
 def test_a_small_peak_is_no_reason_to_drop_a_plan(optimized):

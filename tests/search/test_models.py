@@ -153,6 +153,16 @@ def test_a_search_goes_on_where_the_generator_refuses_every_halo(card):
     assert "halo" not in GuidedProposer(site.region, H100, Analytic(), False).propose({}, None).name
 
 
+@pytest.mark.parametrize(("spare_bytes", "in_place"), [(2**26, False), (2**21, True), (-1, False)])
+def test_an_image_is_read_in_place_where_only_that_fits(spare_bytes, in_place):
+    given = torch.empty(16, 32, 96, 96), torch.empty(32, 8, 3, 3)
+    [site] = sites_of(lambda x, w: F.conv2d(x, w, groups=4), given, TF32)[1]
+    most_bytes = site.region.outputs[0].nbytes + spare_bytes
+    first = GuidedProposer(site.region, H100, Analytic(), False, most_bytes).propose({}, None)
+    assert ("packed_image" not in first.program.launcher) == in_place
+    assert "sweep" not in first.name
+
+
 def test_each_search_of_the_contest_has_its_own_measurements(regions, card, monkeypatch):
     monkeypatch.setattr(contest, "RANDOM_DRAWS", 6)
     monkeypatch.setattr(contest, "CHECKPOINTS", (2, 4))

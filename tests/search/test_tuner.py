@@ -150,7 +150,9 @@ def test_the_library_wins_where_it_is_faster_unless_kernels_are_forced(card, reg
 
 
 def test_a_winner_keeps_within_the_memory_limit(card, region):
-    assert "pipeline(3)" in searched(region, most_bytes=300)[1]
+    assert not searched(region)[0].is_kept_from_winning(region)
+    tuner, winner = searched(region, most_bytes=300)
+    assert "pipeline(3)" in winner and tuner.is_kept_from_winning(region)
 
 
 def test_without_a_budget_the_cost_model_picks(card, region):

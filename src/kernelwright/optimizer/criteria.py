@@ -15,6 +15,7 @@ RANKING_ROUNDS, FINAL_ROUNDS = 5, 15
 # A card's clock wanders by a few percent under load, so a close race gets more rounds.
 CLOSE_RACE, CLOSE_RACE_ROUNDS = 1.1, 45
 NEGLIGIBLE_BYTES = 2**25  # at a call's peak; cuBLAS keeps as much for its workspace
+BLOCK_BYTES = 2**21  # the steps in which PyTorch takes memory from a card; a packed filter fits
 Samples = dict[str, list[float]]  # ms
 Peaks = dict[str, int | None]  # bytes
 
@@ -42,9 +43,13 @@ def require_gain(name: str, rivals: Collection[str], samples: Samples) -> None:
         raise Rejected(f"no gain: it runs at {gain:.2f} times the speed of {rival}")
 
 
+def allowed_bytes(*peaks: int | None) -> int:
+    return max(*((peak or 0) + BLOCK_BYTES for peak in peaks), NEGLIGIBLE_BYTES)
+
+
 def memory_excess(needed: int | None, peaks: Peaks, best: str) -> str | None:
     # Where the best peer needs more than eager, refusing this plan would save nothing.
-    if (needed or 0) > max(peaks[EAGER] or 0, peaks[best] or 0, NEGLIGIBLE_BYTES):
+    if (needed or 0) > allowed_bytes(peaks[EAGER], peaks[best]):
         return f"it needs {needed} bytes at its peak, and eager {peaks[EAGER]}"
     return None
 

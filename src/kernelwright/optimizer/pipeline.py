@@ -25,7 +25,7 @@ from kernelwright.measure.timer import peak_memory
 from kernelwright.optimizer import report
 from kernelwright.optimizer.accept import Acceptance
 from kernelwright.optimizer.cases import cases_of
-from kernelwright.optimizer.criteria import NEGLIGIBLE_BYTES
+from kernelwright.optimizer.criteria import allowed_bytes
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import ModelSize
 from kernelwright.optimizer.graphs import capture
@@ -122,7 +122,7 @@ class _Run:
         progress(f"captured {len(found.graphs)} graph(s) with {regions} distinct region(s)")
         # The libraries follow the user's flags, so only our kernels can use a TF32 that is off.
         force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
-        most_bytes = max(eager_bytes or math.inf, NEGLIGIBLE_BYTES)
+        most_bytes = allowed_bytes(eager_bytes) if eager_bytes and not options.force else math.inf
         tuner = Tuner(job.device, job.settings, self.workshop, force, most_bytes)
         tuner.device_time = is_large = planner.written_uses.total() > FEW_REGIONS
         extra: list[Plan] = []

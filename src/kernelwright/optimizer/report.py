@@ -129,6 +129,8 @@ def _why_no_gain(job: Job, planner: Planner, tuner: Tuner, rejections: Mapping[s
         return next(iter(planner.omissions), "the model has no convolution or matrix product")
     if job.device.type != "cuda":
         return "generated kernels need a GPU, and no other layout was found for the CPU"
+    if any(map(tuner.is_kept_from_winning, planner.uses)):
+        return "the faster kernels need more memory than eager; force would use them"
     if any(tuner.ranked(region) for region in planner.uses):
         return "no generated kernel beat the vendor's library"
     return "no candidate was timed within the budget"

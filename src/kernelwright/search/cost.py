@@ -82,6 +82,17 @@ class CostModel:
         """The last wave takes as long as a full one."""
         return math.ceil(programs / self.target.multiprocessors) * self.target.multiprocessors
 
+    def least_bytes(self, schedule: Schedule) -> int:
+        """That a call allocates: its results, and the copies of its factors."""
+        anchor, inputs = self.computation.anchor, self.computation.inputs
+        rows, columns = int(schedule.pack_input), int(schedule.pack_weight)
+        if not isinstance(anchor, Convolution):
+            rows, columns = (is_packed * (1 + schedule.triple) for is_packed in (rows, columns))
+        elif not (schedule.direct or schedule.halo):
+            rows = packing_of(self.computation, schedule, self.planned(schedule)[0]).image
+        copies = rows * inputs[anchor.rows].nbytes + columns * inputs[anchor.columns].nbytes
+        return copies + sum(result.spec.nbytes for result in self.computation.results)
+
     def _packing(self, schedule: Schedule, cells: dict[int, Cells]) -> float:
         anchor, inputs, price = self.computation.anchor, self.computation.inputs, self.price
         if schedule.halo:

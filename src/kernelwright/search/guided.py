@@ -1,7 +1,8 @@
 """Proposes what a cost model expects most of, once this region's own trials have corrected it."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Example, Trial
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, STEP_NAMES, Schedule
+from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, STEP_NAMES, Schedule, validate
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.search.candidates import Candidate, Novelties, is_library
 from kernelwright.search.cost import CostModel
@@ -43,8 +44,18 @@ def _alike(some: Array, others: Array) -> Array:
 
 
 class GuidedProposer:
-    def __init__(self, region: Region, target: Target, model: Model, replayed: bool) -> None:
+    """It proposes nothing that is known to allocate over ``most_bytes``, unless all would."""
+
+    def __init__(
+        self,
+        region: Region,
+        target: Target,
+        model: Model,
+        replayed: bool,
+        most_bytes: float = math.inf,
+    ) -> None:
         self.region, self.model, self.replayed = region, model, replayed
+        self._most_bytes = most_bytes
         self._costs = CostModel(region.computation, target)
         self._overlap = target.capability >= OVERLAPS_FROM
         self._expected: dict[Schedule, float] = {}  # by the model alone
@@ -52,11 +63,28 @@ class GuidedProposer:
         self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
         self._expanded: set[Schedule] = set()
         self._novelties = Novelties(region)
-        self._consider(starting_points(region.computation, None if region.varies else target))
+        starts = [*starting_points(region.computation, None if region.varies else target)]
+        self._consider(self._useful(starts))
+        if not self._expected:  # so that the report can say what more memory would buy
+            self._most_bytes = math.inf
+            self._consider(starts)
         ranked = sorted(self._expected, key=self._expected.__getitem__)
         kinds = [s for s in ranked if s.halo], [s for s in ranked if not s.halo]
         self._expected = {s: self._expected[s] for kind in kinds for s in kind[:MOST_STARTS]}
-        self._consider(later for kind in kinds for s in kind[:16] for later in later_passes(s))
+        best = (schedule for kind in kinds for schedule in kind[:16])
+        self._consider(self._useful(later for each in best for later in later_passes(each)))
+
+    def _useful(self, schedules: Iterable[Schedule]) -> Iterator[Schedule]:
+        """Where there is no room for a copy of the image, it is read in place."""
+        for schedule in schedules:
+            with contextlib.suppress(IllegalSchedule):
+                validate(schedule, self.region.computation)
+                if all(step.has_anchor for step in self._costs.planned(schedule)[1]):
+                    schedule = replace(schedule, sweep=Schedule.sweep)
+                if self._costs.least_bytes(schedule) > self._most_bytes and self.region.convolves:
+                    schedule = replace(schedule, unpacked=True, pack_weight=True)
+                if self._costs.least_bytes(schedule) <= self._most_bytes:
+                    yield schedule
 
     def _consider(self, schedules: Iterable[Schedule]) -> None:
         examples = {}
@@ -100,7 +128,8 @@ class GuidedProposer:
         times = {s: ms if s in ranked else None for s, ms in times.items()}
         for schedule in (s for s in ranked[:LEADERS] if s not in self._expanded):
             self._expanded.add(schedule)
-            self._consider(neighbours(self.region.computation, schedule, self._costs.target))
+            around = neighbours(self.region.computation, schedule, self._costs.target)
+            self._consider(self._useful(around))
         for schedule in self._promising(times):
             candidate = self._novelties.candidate(schedule)
             self._asked[schedule] = candidate is not None

@@ -129,7 +129,7 @@ class Lab:
     def proposer(self, region: Region) -> Proposer | GuidedProposer:
         if isinstance(region, Pattern):
             return Proposer(region, self.target, self.on_card)
-        return GuidedProposer(region, self.target, self._fitted, self._replays)
+        return GuidedProposer(region, self.target, self._fitted, self._replays, self.most_bytes)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
         return floor(amounts, self._ceiling)
@@ -155,6 +155,12 @@ class Lab:
             if self.could_win(trial) and library in (None, is_library(trial.candidate))
         ]
         return sorted(trials, key=lambda trial: trial.ms or 0.0)
+
+    def is_kept_from_winning(self, region: Region) -> bool:
+        """Whether the fastest trial allocates too much."""
+        timed = (t for t in self.store.trials(region.key).values() if t.outcome == "timed" and t.ms)
+        fastest = min([*timed, *self.ranked(region)], key=lambda t: t.ms or 0.0, default=None)
+        return fastest is not None and not self.could_win(fastest)
 
     def lost_share(self, region: Region) -> float:
         """Of a search, to a lack of memory. The library may need all of one to compile."""

@@ -175,9 +175,9 @@ def _matmul_factors(
             to_low_part = steps.pop(0) if schedule.triple else 0
         terms = [Term(a, 1, n, step) for (a, n), step in zip(sizes.items(), steps, strict=False)]
         factors.append(Factor(source, tuple(terms), steps[-1], pack, to_low_part))
-    return Factors(
-        factors[0], factors[1], anchor.depth, {}, None, packs.get("weight"), packs.get("input")
-    )
+    # A mask that ends within a vector makes Triton load every element on its own.
+    run = length if len(packs) == 2 else anchor.depth
+    return Factors(factors[0], factors[1], run, {}, None, packs.get("weight"), packs.get("input"))
 
 
 def prepare_factors(
