@@ -19,7 +19,7 @@ from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.folding import freeze
 from kernelwright.compiler.graph.regions import Region, Site, find_regions
 from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
-from kernelwright.compiler.patterns import find_patterns
+from kernelwright.compiler.patterns import find_patterns, find_streams
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
@@ -204,6 +204,7 @@ class Planner:
                 aten, settings, claimed, reorder=not whole, concatenate=whole, split_norms=whole
             )
             sites += ordinary
+            sites += find_streams(aten, sites, constant) if whole else []
         self.sites[aten] = sites
         self.omissions += [*skipped, *filter(None, (site.stopped_by for site in sites))]
         return self.sites[aten]

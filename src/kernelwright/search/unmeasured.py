@@ -13,8 +13,9 @@ from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import Region, find_regions
-from kernelwright.compiler.patterns import find_patterns
+from kernelwright.compiler.patterns import find_patterns, find_streams
 from kernelwright.compiler.patterns.pattern import Pattern
+from kernelwright.compiler.patterns.stream import Stream
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import WorkerError
 from kernelwright.runtime.program import Program
@@ -101,7 +102,9 @@ def shrunk(region: Region, settings: Settings) -> Region:
                 raise Unsupported("too large for the interpreter, and its sizes are fixed")
             shapes = halved or shapes
         aten = to_aten(reference, tensors(shapes, "cpu"))
-        if isinstance(region, Pattern):
+        if isinstance(region, Stream):
+            sites = find_streams(aten, any_size=True)
+        elif isinstance(region, Pattern):
             sites = find_patterns(aten, settings)
         else:
             sites, _ = find_regions(aten, settings)

@@ -32,6 +32,11 @@ _RULES: dict[str, Rule] = {}
 RESHAPES = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 PERMUTES = ("permute", "transpose", "t")
 ALIASES = ("alias", "detach", "contiguous")
+SLIDING_POOLS = tuple(
+    form.format(rank)
+    for form in ("max_pool{}d", "max_pool{}d_with_indices", "avg_pool{}d")
+    for rank in (1, 2, 3)
+)
 
 
 def lower(builder: Builder, node: Node) -> Lowered:
@@ -227,14 +232,17 @@ def _pool(x: View, slides: dict[int, Slide], shape: Sequence[int], kind: Any) ->
     return View(value, tuple(dims))
 
 
-@_rule(*(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)))
-@_rule(*(f"max_pool{rank}d_with_indices" for rank in (1, 2, 3)))
-def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
-    name, x = operation(node), builder.view(given.input)
-    rank = pool_rank(name)
+def pool_slides(node: Node) -> list[Slide]:
+    given, rank = arguments(node), pool_rank(operation(node))
     settings = (given.kernel_size, given.stride or given.kernel_size, given.padding)
     columns = [per_axis(setting, rank) for setting in (*settings, getattr(given, "dilation", 1))]
-    slides = {dim - rank: Slide(*row) for dim, row in enumerate(zip(*columns, strict=True))}
+    return [Slide(*row) for row in zip(*columns, strict=True)]
+
+
+@_rule(*SLIDING_POOLS)
+def _sliding_pool(builder: Builder, node: Node, given: Arguments) -> Lowered:
+    name, x = operation(node), builder.view(given.input)
+    slides = dict(enumerate(pool_slides(node), -pool_rank(name)))
     if name.startswith("max"):
         peaks = _pool(x, slides, _shape(node), "max")
         return [peaks, None] if name.endswith("_with_indices") else peaks

@@ -1,4 +1,4 @@
-"""A region of several anchors, which brings its own candidates instead of a schedule."""
+"""A region of several anchors or of none, which brings its own candidates instead of a schedule."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -30,7 +30,7 @@ def is_passive(node: Node) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Tile(Value):
-    """A product, which the kernel holds in registers."""
+    """What the kernel holds in registers, such as a product."""
 
 
 class Tail:
@@ -77,8 +77,12 @@ class Tail:
     def waiting(self) -> set[Node]:
         return {user for node in self.nodes for user in node.users} - set(self.nodes)
 
+    def admits(self, view: View) -> bool:
+        is_map = all(isinstance(each, (Tile, Map, Operand)) for each in ancestry([view.value]))
+        return is_map and math.prod(view.shape) == math.prod(self.sizes)
+
     def absorb(self, node: Node, permutes: bool = False) -> bool:
-        """Whether the node is pointwise or a view, and so has joined."""
+        """Whether the node's value is admitted, and so it has joined."""
         if not operation(node) or (operation(node) in PERMUTES and not permutes):
             return False
         if any(user in self.nodes for user in node.users):  # a later product reads it from memory
@@ -87,9 +91,7 @@ class Tail:
             view = lower(self.builder, node)
         except Unsupported:
             return False
-        if not isinstance(view, View) or math.prod(view.shape) != math.prod(self.sizes):
-            return False
-        if not all(isinstance(each, (Tile, Map, Operand)) for each in ancestry([view.value])):
+        if not isinstance(view, View) or not self.admits(view):
             return False
         self.builder.views[node] = view
         self.nodes.append(node)
@@ -134,6 +136,8 @@ def value_lines(
     """Lines that compute a value, and its name. Each axis has its indices, and a test of them."""
     names, lines = dict(tiles), []
     for each in ancestry([value], lambda other: other in tiles):
+        if each in tiles:
+            continue
         if isinstance(each, Operand):
             name, spec = draft.pattern.operand(each.tensor)
             offsets = total(

@@ -1,0 +1,114 @@
+"""What the patterns without a product share. Memory bounds them, so they take large tensors."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from kernelwright.compiler.graph import views
+from kernelwright.compiler.graph.builder import is_pointwise, operation, tensor_of
+from kernelwright.compiler.graph.ir import Map, Operand, Reduce, Value, ancestry
+from kernelwright.compiler.graph.views import View
+from kernelwright.compiler.patterns.pattern import Draw, Pattern
+from kernelwright.compiler.patterns.tail import Tail, Tile, is_passive
+
+MOST_PRODUCERS = 8  # pointwise nodes in front of a scan or a reduction
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stream(Pattern):
+    """Its first input, ``x``, is contiguous, and so is its result."""
+
+    @property
+    def products(self) -> int:
+        return 0
+
+    @property
+    def elements(self) -> int:
+        return self.inputs["x"].numel
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """Whether the shape gives these kernels a chance against Inductor's."""
+        return True
+
+    def draws(self) -> dict[str, Draw]:
+        return {}
+
+
+def is_dense(node: Node) -> bool:
+    """Whether it is a contiguous tensor of floats."""
+    tensor = tensor_of(node)
+    return tensor.is_floating_point() and tensor.is_contiguous()
+
+
+def reductions_in(*values: Value) -> list[Reduce]:
+    return [each for each in ancestry(values) if isinstance(each, Reduce)]
+
+
+def roots_of(node: Node, claimed: Collection[Node]) -> list[Node]:
+    """The dense tensors from which pointwise work leads to this one, the earliest first."""
+    roots, size = [node], tensor_of(node).numel()
+    while len(roots) <= MOST_PRODUCERS and node not in claimed:
+        if not (is_pointwise(node) or is_passive(node)):
+            break
+        values = ((source, source.meta.get("val")) for source in node.all_input_nodes)
+        floats = (
+            source
+            for source, value in values
+            if isinstance(value, torch.Tensor) and value.is_floating_point()
+            if value.numel() == size
+        )
+        if (source := next(floats, None)) is None:
+            break
+        roots.append(node := source)
+    return [root for root in reversed(roots) if is_dense(root)]
+
+
+class Rows(Tail):
+    """Follows the users of a tensor that is cut into rows. Values may also be one to a row."""
+
+    def __init__(self, root: Node, length: int, claimed: Collection[Node]) -> None:
+        tensor = tensor_of(root)
+        super().__init__((tensor.numel() // length, length), tensor.device)
+        self.root, self.claimed, self.loaded = root, claimed, self.tile("x")
+        self.builder.views[root] = View(self.loaded, views.reshaped(self.dims, tensor.shape))
+
+    def admits(self, view: View) -> bool:
+        return all(
+            isinstance(each, (Tile, Map, Operand, Reduce))
+            and all(span.count == 1 for span in each.spans[len(self.sizes) :])
+            for each in ancestry([view.value])
+        )
+
+    def join(self, node: Node) -> bool:
+        return self.absorb(node)
+
+    def is_whole(self, node: Node) -> bool:
+        """Whether the node has an element for each of the root's, in the same order."""
+        view = self.builder.views[node]
+        is_full = views.size_of(p for dim in view.dims for p in dim) == self.loaded.numel
+        return is_full and view.dims == views.reshaped(self.dims, view.shape)
+
+    def endings(self, seed: Node) -> Iterator[tuple[list[Node], Value]]:
+        """The ways to cut a site around the seed, each with its result. The longest come first."""
+        waiting = set(self.root.users)
+        while waiting:
+            waiting.remove(node := min(waiting))
+            if node not in self.claimed and (self.holds(node) or self.join(node)):
+                waiting.update(node.users)
+        for last in sorted(self.nodes, reverse=True):
+            if is_passive(last) and operation(last) != "_to_copy":  # it costs nothing outside
+                continue
+            inside = self._behind(last)
+            is_closed = all(inside.issuperset(node.users) for node in inside - {last})
+            if seed in inside and is_closed and is_dense(last) and self.is_whole(last):
+                yield sorted(inside), self.value(last)
+
+    def _behind(self, last: Node) -> set[Node]:
+        inside = {last}
+        for node in sorted(self.nodes, reverse=True):
+            if not inside.isdisjoint(node.users):
+                inside.add(node)
+        return inside
