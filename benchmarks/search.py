@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import random
 import statistics
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -17,9 +18,10 @@ import torch
 
 from benchmarks import speed
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import Request, Result, require_every_row
 from kernelwright.base.errors import BadInput, IllegalSchedule
 from kernelwright.base.memory import release_unused_memory
+from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM
@@ -75,23 +77,26 @@ def searched(
         trials[candidate.name] = yield from measured(lab, proposer.region, candidate)
 
 
-@functools.cache
-def _models() -> dict[str, Model]:
-    """They learn from the prior alone, which has none of the regions that are measured."""
-    return {kind: fitted(kind, prior()) for kind in MODELS}
+def _until(deadline: float, errand: Errand[Any]) -> Errand[None]:
+    for task in errand:
+        if time.time() > deadline:
+            raise TimeoutError
+        yield task
 
 
-def curves_of(lab: Lab, region: Region, seed: str) -> dict[str, Curve]:
+def curves_of(
+    lab: Lab, region: Region, models: dict[str, Model], seed: str, deadline: float = math.inf
+) -> dict[str, Curve]:
     """By the way of searching. All of them see one time for a schedule."""
     proposers: dict[str, Proposer | GuidedProposer] = {WALK: Proposer(region, lab.target, True)}
-    for kind, model in _models().items():
+    for kind, model in models.items():
         proposers[kind] = GuidedProposer(region, lab.target, model, lab.device_time)
     drawn = random_candidates(region, lab, random.Random(seed))
     sample = {each.name: each for each in itertools.islice(drawn, RANDOM_DRAWS)}
     tried: dict[str, dict[str, Trial]] = {kind: {} for kind in proposers}
     searches = [searched(lab, proposers[kind], tried[kind], CHECKPOINTS[-1]) for kind in tried]
     errands: list[Errand[Any]] = [*searches, *(measured(lab, region, c) for c in sample.values())]
-    lab.workshop.interleaved(errands)
+    lab.workshop.interleaved(_until(deadline, errand) for errand in errands)
     times = {name: trial.ms for name, trial in lab.store.trials(region.key).items()}
     orders: dict[str, Iterable[str]] = {RANDOM: sample, **tried}
     return {kind: [times.get(name) or math.inf for name in orders[kind]] for kind in orders}
@@ -137,13 +142,23 @@ def result_of(rows: Sequence[dict[str, Any]], default: str) -> Result:
     return {"value": leads[default], "target": TARGET, **summary, "rows": rows}
 
 
-def _row(path: Path, device: torch.device) -> dict[str, Any]:
+def _row(
+    device: torch.device, models: dict[str, Model], deadline: float, path: Path
+) -> dict[str, Any]:
+    """Its trials stay in the store, so a row that was cut short goes on from them."""
+    pending = {"problem": path.stem, "status": "pending"}
+    if time.time() > deadline:
+        return pending
     [region, *_], settings = regions_of(path, device, True)
     release_unused_memory()
     with Workshop(CORES_PER_REGION) as workshop:
         # The other regions' compilers load the host, so its share is left out.
         lab = Lab(device, settings, workshop, device_time=True)
-        return row_of(path.stem, curves_of(lab, region, path.stem))
+        try:
+            curves = curves_of(lab, region, models, path.stem, deadline)
+        except TimeoutError:
+            return pending
+    return row_of(path.stem, curves) | {"status": "done"}
 
 
 def measure(request: Request) -> Result:
@@ -151,8 +166,15 @@ def measure(request: Request) -> Result:
         raise BadInput("search is measured on a GPU")
     paths = speed.kernelbench_problems("level2", request)[::EVERY_NTH_PROBLEM]
     jobs = request.jobs or max(usable_cores() // 2 - 1, 1)
+    deadline = math.inf if request.timeout is None else time.time() + request.timeout
+    # They learn from the prior alone, which has none of the regions that are measured.
+    models, rows = {kind: fitted(kind, prior()) for kind in MODELS}, []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as processes:
-        return result_of([*processes.map(_row, paths, itertools.repeat(device))], DEFAULT)
+        for row in processes.map(functools.partial(_row, device, models, deadline), paths):
+            rows.append(row)
+            progress(f"[{len(rows)}/{len(paths)}] {row['problem']}: {row['status']}")
+    require_every_row(rows)
+    return result_of([{k: v for k, v in row.items() if k != "status"} for row in rows], DEFAULT)
 
 
 def headline(result: Result) -> str:

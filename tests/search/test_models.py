@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 import random
 from dataclasses import replace
 
@@ -78,10 +79,11 @@ def examples_of(region, count):
 @pytest.mark.parametrize("kind", ["forest", "latent"])
 def test_a_model_ranks_a_held_out_region_better_than_the_estimate(kind, regions, card):
     training = [example for region in regions[1:] for example in examples_of(region, 60)]
-    state = torch.get_rng_state()
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
     with torch.inference_mode():
         model = fitted(kind, [*training, replace(training[0], candidate="a_later_step")])
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, torch.get_rng_state()) and threads == torch.get_num_threads()
+    model = pickle.loads(pickle.dumps(model))  # as the benchmark sends it to its processes
     held_out = examples_of(regions[0], 60)
     truth = np.log2([each.ms for each in held_out])
     estimates = np.array([each.features["estimate"] for each in held_out])
@@ -166,9 +168,12 @@ def test_an_image_is_read_in_place_where_only_that_fits(spare_bytes, in_place):
 def test_each_search_of_the_contest_has_its_own_measurements(regions, card, monkeypatch):
     monkeypatch.setattr(contest, "RANDOM_DRAWS", 6)
     monkeypatch.setattr(contest, "CHECKPOINTS", (2, 4))
-    monkeypatch.setattr(contest, "_models", lambda: {"forest": Analytic()})
     with Workshop(3) as workshop:
-        curves = contest.curves_of(Lab(CARD, TF32, workshop), regions[0], "a")
+        given = Lab(CARD, TF32, workshop), regions[0], {"forest": Analytic()}, "a"
+        with pytest.raises(TimeoutError):
+            contest.curves_of(*given, deadline=0)
+        curves, measurements = contest.curves_of(*given), len(card)
+        assert contest.curves_of(*given) == curves and len(card) == measurements
     assert [*map(len, curves.values())] == [6, 4, 4]
     assert {ms for curve in curves.values() for ms in curve} == {
         true_ms(regions[0], s) for s in card

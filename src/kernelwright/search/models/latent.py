@@ -4,7 +4,8 @@ The idea is that of the published "compiler world model". The networks and losse
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,9 +115,21 @@ def _descend(parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor], upd
         optimizer.step()
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """More gain nothing at this size, and on a busy host they spin: a fit then takes minutes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class LatentDynamics:
     def __init__(self, examples: Sequence[Example]) -> None:
         with (
+            _one_thread(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.device("cpu"),
@@ -158,5 +171,5 @@ class LatentDynamics:
         _descend(network.parameters(), loss, UPDATES)
 
     def corrections(self, examples: Sequence[Example]) -> Array:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with _one_thread(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             return self._network(_trajectories(examples, with_states=False))[0].double().numpy()
