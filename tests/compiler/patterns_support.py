@@ -19,12 +19,17 @@ def patterns_of(function, inputs, settings=STRICT):
     return aten, find_patterns(aten, settings)
 
 
+def values_of(aten, inputs):
+    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
+    runner.run(*inputs)
+    return runner.env
+
+
 def pattern_of(function, inputs, settings=STRICT):
     """The function's one pattern, and the values of that pattern's inputs."""
     aten, [site] = patterns_of(function, inputs, settings)
-    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
-    runner.run(*inputs)
-    return site.region, tuple(runner.env[node] for node in site.inputs)
+    values = values_of(aten, inputs)
+    return site.region, tuple(values[node] for node in site.inputs)
 
 
 def favourite(region):

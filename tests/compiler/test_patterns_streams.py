@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import nn
 
 from kernelwright.compiler import patterns
 from kernelwright.compiler.graph.capture import to_aten
@@ -19,6 +19,7 @@ from tests.compiler.patterns_support import (
     compiled_for_h100,
     favourite,
     optimized_kinds,
+    values_of,
 )
 from tests.support import STRICT, Function, sites_of
 
@@ -32,9 +33,8 @@ def stream_of(function, inputs):
     """The function's one stream, which must reach to its end, and that stream's inputs."""
     aten, [site] = streams_of(function, inputs)
     assert site.outputs == tuple(aten.graph.output_node().all_input_nodes)
-    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
-    runner.run(*inputs)
-    return site.region, tuple(runner.env[node] for node in site.inputs)
+    values = values_of(aten, inputs)
+    return site.region, tuple(values[node] for node in site.inputs)
 
 
 def drawn_pool(draw):
@@ -120,6 +120,48 @@ def test_long_rows_keep_what_is_not_finite(name, device):
     x[0, 0, :200], x[0, 1], x[1, 0, 7] = -math.inf, -math.inf, math.inf
     x.view(torch.int32)[2, 0] = -1  # the NaN that marks an empty slot
     check(*stream_of(NORMS[name], (x, weight)), "chunk(128) warps(4) lead(0)")
+
+
+STEPS = [
+    lambda x, earlier, other: x * other.flatten()[: x.shape[-1]],
+    lambda x, earlier, other: x + other.reshape(x.shape)[..., :1],
+    lambda x, earlier, other: x - earlier.reshape(x.shape),
+    lambda x, earlier, other: torch.where(other.reshape(x.shape) > 0, x, 0.5),
+    lambda x, earlier, other: x.tanh(),
+    lambda x, earlier, other: x.reshape(-1, 4, 6),
+    lambda x, earlier, other: x.reshape(2, -1),
+    lambda x, earlier, other: x.mT.contiguous(),
+    lambda x, earlier, other: x.flip(-1),
+    lambda x, earlier, other: x.cumsum(-1),
+    lambda x, earlier, other: x.flip(-1).cumsum(-1).flip(-1),
+    lambda x, earlier, other: x.softmax(-1),
+    lambda x, earlier, other: x - x.mean((-1, -2), True),
+    lambda x, earlier, other: x - earlier.reshape(x.shape).amax(-1, True),
+    lambda x, earlier, other: x * x.logsumexp(-1).unsqueeze(-1),
+    lambda x, earlier, other: x + x.sum(0),
+    lambda x, earlier, other: x + x.reshape(-1, 2).sum(-1).mean(),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_stream_of_a_drawn_graph_is_right(seed):
+    draw = random.Random(seed)
+    steps = [(draw.choice(STEPS), draw.randint(0, at)) for at in range(6)]
+
+    def function(x, other):
+        values = [x]
+        for step, earlier in steps:
+            values.append(step(values[-1], values[earlier], other))
+        return values[-1].softmax(-1)
+
+    inputs = torch.randn(2, 3, 4, 4), torch.randn(96)
+    aten, sites = streams_of(function, inputs)
+    values = values_of(aten, inputs)
+    nodes = [node for site in sites for node in site.nodes]
+    assert nodes and len(nodes) == len(set(nodes))
+    for site in sites:
+        knobs = {"scan": "block(8) warps(1)", "long_rows": "chunk(8) warps(1) lead(1)"}
+        check(site.region, tuple(values[node] for node in site.inputs), knobs[site.region.kind])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

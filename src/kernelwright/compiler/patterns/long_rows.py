@@ -176,7 +176,7 @@ def match_long_rows(node: Node, claimed: Collection[Node]) -> Site | None:
     length = reductions[0].length
     if length == 1 or flat.loaded.numel % length:
         return None
-    for root in roots_of(terms, claimed):
+    for root in roots_of(terms, length, claimed):
         rows = Rows(root, length, claimed)
         for nodes, result in rows.endings(node):
             if _is_one_round(rows, result):

@@ -118,7 +118,7 @@ def match_scan(node: Node, claimed: Collection[Node]) -> Site | None:
     if not (is_backwards and all(_turns_rows(n) and n not in claimed for n in steps[::2])):
         steps = [node]
     terms = arguments(steps[0]).input
-    for root in roots_of(terms, claimed):
+    for root in roots_of(terms, result.shape[-1], claimed):
         rows = _ScannedRows(root, steps, claimed)
         for nodes, value in rows.endings(steps[-1]):
             if reductions_in(rows.value(terms), value):

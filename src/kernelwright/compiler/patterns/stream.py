@@ -1,5 +1,7 @@
 """What the patterns without a product share. Memory bounds them, so they take large tensors."""
 
+import itertools
+import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -47,8 +49,14 @@ def reductions_in(*values: Value) -> list[Reduce]:
     return [each for each in ancestry(values) if isinstance(each, Reduce)]
 
 
-def roots_of(node: Node, claimed: Collection[Node]) -> list[Node]:
-    """The dense tensors from which pointwise work leads to this one, the earliest first."""
+def _has_rows_of(length: int, node: Node) -> bool:
+    """Whether a row is some last dimensions, and perhaps an even part of the one before."""
+    sizes = itertools.accumulate(reversed(tensor_of(node).shape), operator.mul)
+    return all(length % size == 0 or size % length == 0 for size in sizes)
+
+
+def roots_of(node: Node, length: int, claimed: Collection[Node]) -> list[Node]:
+    """The tensors of such rows from which pointwise work leads to this one, the earliest first."""
     roots, size = [node], tensor_of(node).numel()
     while len(roots) <= MOST_PRODUCERS and node not in claimed:
         if not (is_pointwise(node) or is_passive(node)):
@@ -63,7 +71,7 @@ def roots_of(node: Node, claimed: Collection[Node]) -> list[Node]:
         if (source := next(floats, None)) is None:
             break
         roots.append(node := source)
-    return [root for root in reversed(roots) if is_dense(root)]
+    return [root for root in reversed(roots) if is_dense(root) and _has_rows_of(length, root)]
 
 
 class Rows(Tail):
