@@ -165,6 +165,7 @@ def test_a_model_that_magnifies_rounding_keeps_eagers_very_values(device, monkey
 
     def measure(self, calls, rounds):
         ms = {name: 9 if name == EAGER else 1 if "CUDA graphs" in name else 2 for name in calls}
+        ms[OURS] = 1
         return {name: [ms[name]] * rounds for name in calls}, dict.fromkeys(calls)
 
     def eager_alone(self, size, options):
@@ -191,7 +192,8 @@ def test_a_tie_between_replays_on_a_busy_host_goes_by_the_card(monkeypatch, on_t
     """The times are made up."""
 
     def measure(self, calls, rounds):
-        return {n: [1 if "CUDA" in n else 9] * rounds for n in calls}, dict.fromkeys(calls)
+        samples = {n: [1 if "CUDA" in n or n == OURS else 9] * rounds for n in calls}
+        return samples, dict.fromkeys(calls)
 
     def queued(calls, device, rounds):
         return {n: [1 if "as a plan" in n else on_the_card] * rounds for n in calls}

@@ -173,14 +173,14 @@ def test_weights_that_keep_moving_end_the_recording(replayer, device):
 
 
 @pytest.mark.parametrize("device", [torch.device("cpu")])
-@pytest.mark.parametrize("replay_ms", [1, 9])
-def test_cuda_graphs_are_chosen_on_whole_model_time(replayer, monkeypatch, replay_ms):
-    """The card is made up, and so are the times."""
+@pytest.mark.parametrize(("replay_ms", "final_ms"), [(1, 2), (9, 3), (2.9, 3.1)])
+def test_cuda_graphs_are_chosen_on_whole_model_time(replayer, monkeypatch, replay_ms, final_ms):
+    """The card is made up, and so are the times. The last replay's lead does not repeat."""
 
     def measure(self, calls, rounds):
         for call in calls.values():
             call()
-        ms = {"eager": 5, "reduce-overhead": 2, "torch.compile as a plan": 3, accept.OURS: 2}
+        ms = {"eager": 5, "reduce-overhead": 2, "torch.compile as a plan": 3, accept.OURS: final_ms}
         ms[f"torch.compile{accept.REPLAYED} as a plan"] = replay_ms
         return {name: [ms.get(name, 4) / 100] * rounds for name in calls}, dict.fromkeys(calls)
 

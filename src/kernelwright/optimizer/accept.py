@@ -242,6 +242,9 @@ class Acceptance(Prover):
                 to_beat = {key: calls[key] for key in left if must_win}
                 if must_win and self._leads_on_the_card(entry, rival, calls):
                     del to_beat[rival.key]
+                # A replay copies inputs and outputs, which a busy host can hide in the ranking.
+                if entry is rival and rival.direct and rival.direct in calls:
+                    to_beat[rival.direct] = calls[rival.direct]
                 if accepted := self._tried(entry, peers, to_beat, samples, peaks, must_win):
                     self.rejections.pop(entry.plan.name, None)
                     return accepted
