@@ -38,7 +38,7 @@ MODELS: dict[str, Callable[[Sequence[Example]], Model]] = {
 }
 
 
-DEFAULT = "forest"  # by the benchmark ``search``
+DEFAULT = "forest"  # the benchmark ``search`` compares them
 
 
 def _is_readable(example: Example) -> bool:
