@@ -19,6 +19,7 @@ def pytest_collection_finish():
     exporting._materialize_cpp_cia_ops = functools.cache(exporting._materialize_cpp_cia_ops)
     torch._ops.Callable = typing.Callable  # which remembers its subscripts
     gc.freeze()
+    gc.set_threshold(50_000, 20)  # tracing makes many objects, and few of them are in cycles
 
 
 def pytest_collection_modifyitems(items):
