@@ -9,6 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/kernelwright optimize examples/conv_block.py --out out/demo --budget 30
 
+# Inductor's C++ compiles sooner without vectors, and no test depends on its speed.
+test: export TORCHINDUCTOR_VEC_ISA_OK = 0
 test: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

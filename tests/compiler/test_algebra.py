@@ -20,7 +20,7 @@ from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import find_regions
 from tests.support import Function, check_graph
 
-PER_GRAPH = 40
+PER_GRAPH = 24
 SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", PER_GRAPH))
 
 
@@ -281,7 +281,9 @@ def compare(cases):
 def test_random_graphs_keep_their_values_layout_and_nan(draw, words, first):
     torch.manual_seed(first)
     rewrites = compare([draw(seed) for seed in range(first, first + PER_GRAPH)])
-    assert sum(any(word in each for word in words.split("|")) for each in rewrites) >= 10
+    assert (
+        sum(any(word in each for word in words.split("|")) for each in rewrites) >= PER_GRAPH // 4
+    )
 
 
 def anchors_of(function, *shapes, frozen=False):

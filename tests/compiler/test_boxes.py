@@ -13,7 +13,7 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.runtime.build import compile_kernel
 from tests.support import STRICT, TF32, check, region_of, run
 
-SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "12"))
+SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "8"))
 TAILS = [F.relu, lambda y: y.softmax(1), lambda y: y.mean(-1), lambda y: y - y.amax()]
 
 

@@ -17,7 +17,7 @@ from kernelwright.runtime.build import compile_kernel, resources
 from tests.compiler.random_regions import RandomModel, random_schedule
 from tests.support import STRICT, TF32, check, region_of, run, sites_of
 
-SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "40"))
+SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "24"))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

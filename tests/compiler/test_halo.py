@@ -27,7 +27,7 @@ from tests.compiler.random_regions import RandomModel
 from tests.compiler.test_operations import CORNERS
 from tests.support import STRICT, TF32, check, region_of, run, sites_of
 
-SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "5"))
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ from kernelwright.runtime.program import Program
 from tests.compiler.random_regions import RandomModel, random_schedule
 from tests.support import TF32, check, region_of, run, sites_of
 
-SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "8"))
+SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "5"))
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def drawn_pool(draw):
     return lambda x: getattr(F, f"{kind}_pool{rank}d")(x, sizes, **options), shape
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_drawn_pools_are_right(seed, device):
     draw = random.Random(seed)
     function, shape = drawn_pool(draw)

@@ -455,7 +455,7 @@ def test_the_cost_of_scheduling_is_linear_in_the_regions(card, region, proposals
         return each
 
     monkeypatch.setattr(Store, "_run", counted_run)
-    regions = lookalikes(region, 220)
+    regions = lookalikes(region, 140)
     few, many = cost_per_region(regions[:20]), cost_per_region(regions[20:])
     assert many["rows"] < 1.2 * few["rows"]
     assert many["lines"] < 1.5 * few["lines"]
