@@ -32,13 +32,18 @@ def sites_of(function, inputs, settings=STRICT, **options):
     return aten, *find_regions(aten, settings, **options)
 
 
+def values_of(aten, inputs):
+    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
+    runner.run(*inputs)
+    return runner.env
+
+
 def region_of(function, inputs, settings=STRICT):
     """The function's one region, which must reach to its end, and the region's inputs."""
     aten, sites, skipped = sites_of(function, inputs, settings)
     assert (len(sites), skipped, sites[0].stopped_by) == (1, [], None)
-    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
-    runner.run(*(tensor.clone() if tensor.is_contiguous() else tensor for tensor in inputs))
-    return sites[0].region, tuple(runner.env[node] for node in sites[0].inputs)
+    values = values_of(aten, [each.clone() if each.is_contiguous() else each for each in inputs])
+    return sites[0].region, tuple(values[node] for node in sites[0].inputs)
 
 
 def check_graph(graph, inputs, sites, schedule=None):

@@ -1,7 +1,6 @@
 """Finds patterns in plain functions and modules, and checks their programs."""
 
 import torch
-from torch import fx
 
 import kernelwright as kw
 from kernelwright.base.target import Target
@@ -9,7 +8,7 @@ from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.patterns import find_patterns
 from kernelwright.runtime.build import compile_kernel, resources
 from kernelwright.search.candidates import Proposer, candidate_named
-from tests.support import STRICT, Function, verified
+from tests.support import STRICT, Function, values_of, verified
 
 H100 = Target.named("sm_90")
 
@@ -17,12 +16,6 @@ H100 = Target.named("sm_90")
 def patterns_of(function, inputs, settings=STRICT):
     aten = to_aten(Function(function), inputs)
     return aten, find_patterns(aten, settings)
-
-
-def values_of(aten, inputs):
-    runner = fx.Interpreter(fx.GraphModule({}, aten.graph), garbage_collect_values=False)
-    runner.run(*inputs)
-    return runner.env
 
 
 def pattern_of(function, inputs, settings=STRICT):

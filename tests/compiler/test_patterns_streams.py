@@ -19,9 +19,8 @@ from tests.compiler.patterns_support import (
     compiled_for_h100,
     favourite,
     optimized_kinds,
-    values_of,
 )
-from tests.support import STRICT, Function, sites_of
+from tests.support import STRICT, Function, sites_of, values_of
 
 
 def streams_of(function, inputs, any_size=True):

@@ -14,7 +14,7 @@ from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded
 from kernelwright.compiler.patterns.pattern import Choice, cut
-from kernelwright.compiler.patterns.stream import Rows, Stream, reductions_in, roots_of
+from kernelwright.compiler.patterns.stream import Rows, RowStream, reductions_in, roots_of
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program
 
@@ -31,7 +31,7 @@ def _reduced(kind: str, values: str, test: str) -> str:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LongRows(Stream):
+class LongRows(RowStream):
     """Each program publishes the statistics of one chunk, and finishes an earlier chunk from L2.
 
     Chunks are dealt out in the order in which programs start, and a program waits only for chunks
@@ -40,13 +40,6 @@ class LongRows(Stream):
 
     kind = "long_rows"
     knobs = ("chunk", "warps", "lead")
-    length: int
-    loaded: Value  # the tile of ``x``
-    result: Value
-
-    @property
-    def rows(self) -> int:
-        return self.elements // self.length
 
     @property
     def is_worthwhile(self) -> bool:

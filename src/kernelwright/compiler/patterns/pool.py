@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from torch.fx import Node
 
@@ -63,7 +64,7 @@ class Pool(Stream):
     kind = "pool"
     knobs = ("strip", "spread", "warps")
     slides: tuple[Slide, ...]
-    is_max: bool
+    reduction: Literal["max", "sum"]
     with_padding: bool
     divisor: int | None
 
@@ -130,7 +131,7 @@ class Pool(Stream):
     def _loads(self, line: int, choice: Choice, test: str) -> Iterator[str]:
         """Of all that the windows hold at one tap along the strip's axis."""
         *outer, down, across = self.axes
-        strip, neutral = choice["strip"], NEUTRAL["max" if self.is_max else "sum"]
+        strip, neutral = choice["strip"], NEUTRAL[self.reduction]
         last = (down.count - 1) // strip * strip
         for *slabs, tap in itertools.product(
             *(axis.taps for axis in outer), [0] if choice["spread"] else across.taps
@@ -145,13 +146,13 @@ class Pool(Stream):
             yield f"tl.load({address}{masked(all_of(tests), neutral)}).to(tl.float32)"
 
     def _result(self, ahead: int, spread: bool) -> list[str]:
-        down, kind = self.axes[-2], "max" if self.is_max else "sum"
+        down, kind = self.axes[-2], self.reduction
         first = ahead * down.slide.stride - down.taps[0]
         parts = (f"line_{first + tap}" for tap in down.taps)
         lines = [f"result = {functools.reduce(functools.partial(combined, kind), parts)}"]
         if spread:
             lines.append(f"result = {reduce_call(kind, 'result', 1)}")
-        if self.is_max:
+        if kind == "max":
             return lines
         counts = [a.counted(ahead * (a is down), self.with_padding) for a in self.axes]
         fixed = math.prod(count for count in counts if isinstance(count, int))
@@ -162,7 +163,7 @@ class Pool(Stream):
 
     def write(self, choice: Choice) -> Program:
         draft, (*_, down, across) = Draft(self, choice), self.axes
-        strip, kind, width = choice["strip"], "max" if self.is_max else "sum", 1
+        strip, kind, width = choice["strip"], self.reduction, 1
         if choice["spread"]:
             width = padded(across.slide.size, 1)
         # With more than an element to a thread, Triton may put neighbours into the same one.
@@ -210,7 +211,7 @@ def match_pool(node: Node, claimed: Collection[Node]) -> Site | None:
         {given.input: "x"},
         False,
         slides=tuple(pool_slides(node)),
-        is_max=operation(node).startswith("max"),
+        reduction="max" if operation(node).startswith("max") else "sum",
         with_padding=getattr(given, "count_include_pad", False),
         divisor=getattr(given, "divisor_override", None),
     )

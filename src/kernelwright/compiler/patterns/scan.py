@@ -12,7 +12,7 @@ from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, padded
 from kernelwright.compiler.patterns.pattern import Choice, cut
-from kernelwright.compiler.patterns.stream import Rows, Stream, reductions_in, roots_of
+from kernelwright.compiler.patterns.stream import Rows, RowStream, reductions_in, roots_of
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program
 
@@ -20,20 +20,13 @@ LEAST_ROWS, LEAST_LENGTH = 256, 256  # a program takes a row, and must have enou
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Scan(Stream):
+class Scan(RowStream):
     kind = "scan"
     knobs = ("block", "warps")
-    length: int
     multiplies: bool
     backwards: bool
-    loaded: Value  # the tile of ``x``
     terms: Value
     running: Value  # the tile that the scan gives
-    result: Value
-
-    @property
-    def rows(self) -> int:
-        return self.elements // self.length
 
     @property
     def is_worthwhile(self) -> bool:
@@ -95,9 +88,9 @@ class _ScannedRows(Rows):
         super().__init__(root, tensor_of(steps[0]).shape[-1], claimed)
         self.steps, self.running = steps, self.tile("running")
 
-    def join(self, node: Node) -> bool:
+    def absorb(self, node: Node, permutes: bool = False) -> bool:
         if node is not self.steps[0]:
-            return super().join(node)
+            return super().absorb(node, permutes)
         if not self.is_whole(arguments(node).input):
             return False
         for step in self.steps:

@@ -1,6 +1,7 @@
 """What the patterns without a product share. Memory bounds them, so they take large tensors."""
 
 import itertools
+import math
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -33,10 +34,23 @@ class Stream(Pattern):
     @property
     def is_worthwhile(self) -> bool:
         """Whether the shape gives these kernels a chance against Inductor's."""
-        return True
+        raise NotImplementedError
 
     def draws(self) -> dict[str, Draw]:
         return {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowStream(Stream):
+    """Takes ``x`` as rows of one length, and gives an element for each of theirs."""
+
+    length: int
+    loaded: Value  # the tile of ``x``
+    result: Value
+
+    @property
+    def rows(self) -> int:
+        return self.elements // self.length
 
 
 def is_dense(node: Node) -> bool:
@@ -90,13 +104,10 @@ class Rows(Tail):
             for each in ancestry([view.value])
         )
 
-    def join(self, node: Node) -> bool:
-        return self.absorb(node)
-
     def is_whole(self, node: Node) -> bool:
         """Whether the node has an element for each of the root's, in the same order."""
         view = self.builder.views[node]
-        is_full = views.size_of(p for dim in view.dims for p in dim) == self.loaded.numel
+        is_full = math.prod(view.shape) == self.loaded.numel
         return is_full and view.dims == views.reshaped(self.dims, view.shape)
 
     def endings(self, seed: Node) -> Iterator[tuple[list[Node], Value]]:
@@ -104,7 +115,7 @@ class Rows(Tail):
         waiting = set(self.root.users)
         while waiting:
             waiting.remove(node := min(waiting))
-            if node not in self.claimed and (self.holds(node) or self.join(node)):
+            if node not in self.claimed and (self.holds(node) or self.absorb(node)):
                 waiting.update(node.users)
         for last in sorted(self.nodes, reverse=True):
             if is_passive(last) and operation(last) != "_to_copy":  # it costs nothing outside
