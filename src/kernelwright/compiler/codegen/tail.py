@@ -52,10 +52,11 @@ class Memory:
         return Place(place.buffer, terms)
 
 
-def reduce_call(kind: str, operand: str, axis: int) -> str:
+def reduce_call(kind: str, operand: str, axis: int, keep_dims: bool = True) -> str:
+    kept = ", keep_dims=True" if keep_dims else ""
     if kind == "sum":
-        return f"tl.sum({operand}, {axis}, keep_dims=True)"
-    return f"tl.reduce({operand}, {axis}, {kind}_nan, keep_dims=True)"
+        return f"tl.sum({operand}, {axis}{kept})"
+    return f"tl.reduce({operand}, {axis}, {kind}_nan{kept})"
 
 
 def combined(kind: str, first: str, second: str) -> str:

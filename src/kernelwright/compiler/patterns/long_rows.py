@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
-from kernelwright.compiler.codegen.tail import NEUTRAL
+from kernelwright.compiler.codegen.tail import NEUTRAL, reduce_call
 from kernelwright.compiler.codegen.writer import masked
 from kernelwright.compiler.graph.builder import is_pointwise, tensor_of
 from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Value
@@ -27,7 +27,7 @@ NAN = 0x7FC00000  # the only one that is published
 def _reduced(kind: str, values: str, test: str) -> str:
     kind = kind if kind in NEUTRAL else "sum"
     values = f"tl.where({test}, {values}, {NEUTRAL[kind]})" if test else values
-    return f"tl.sum({values}, 0)" if kind == "sum" else f"tl.reduce({values}, 0, {kind}_nan)"
+    return reduce_call(kind, values, 0, keep_dims=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
