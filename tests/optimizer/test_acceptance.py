@@ -345,6 +345,20 @@ def test_the_best_pytorch_mode_is_returned_and_draws_as_eager_does(optimized):
     Pair(fast, model).planned(images())
 
 
+@pytest.mark.parametrize(("is_wrong", "plan"), [(False, COMPILE), (True, EAGER)])
+def test_a_mode_that_led_only_in_a_busy_moment_gives_way(optimized, monkeypatch, is_wrong, plan):
+    verified, ms = accept.Acceptance.verified, {EAGER: 4, COMPILE: 6, PER_REGION: 9}
+
+    def calming(self, plan, built):
+        ms[COMPILE] = 3
+        if is_wrong and plan.name == COMPILE:
+            raise accept.Rejected("wrong")
+        return verified(self, plan, built)
+
+    monkeypatch.setattr(accept.Acceptance, "verified", calming)
+    assert kw.report(optimized(ms, 4))["plan"] == plan
+
+
 def test_wrong_kernels_are_never_returned(monkeypatch):
     generate = candidates.generate
 

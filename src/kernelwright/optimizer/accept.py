@@ -11,6 +11,7 @@ from kernelwright.judge.verify import UNJUDGED
 from kernelwright.measure.timer import Call, peak_memory, speedup, time_calls, time_queued
 from kernelwright.optimizer.criteria import (
     DECISIVE_GAIN,
+    FINAL_ROUNDS,
     LEAST_GAIN,
     OURS,
     RANKING_ROUNDS,
@@ -246,11 +247,28 @@ class Acceptance(Prover):
                 if entry is rival and rival.direct and rival.direct in calls:
                     to_beat[rival.direct] = calls[rival.direct]
                 if accepted := self._tried(entry, peers, to_beat, samples, peaks, must_win):
-                    self.rejections.pop(entry.plan.name, None)
+                    if entry is rival and rivals[at + 1 :]:
+                        accepted = self._reconsidered(accepted, rivals[at:], peers, calls)
+                    self.rejections.pop(accepted.plan.name, None)
                     return accepted
                 if gives_up():
                     return None
         return None
+
+    def _reconsidered(
+        self, first: Accepted, rivals: list[_Entry], peers: dict[str, Call], calls: dict[str, Call]
+    ) -> Accepted:
+        """A busy moment can misrank PyTorch's modes, so if the first one trails they race again."""
+        final = first.samples
+        if speedup(final[OURS], final[best_peer(final)]).median < LEAST_GAIN:
+            return first
+        samples, peaks = self._measure(calls, FINAL_ROUNDS)
+        leader = _ranked(rivals, samples)[0]
+        leads = speedup(samples[rivals[0].key], samples[leader.key]).median >= LEAST_GAIN
+        if leads and (better := self._tried(leader, peers, {}, samples, peaks, False)):
+            return better
+        first.built.dispatchers[0].replayed = first.plan.guards.replayed  # its twin has run since
+        return first
 
     def _leads_on_the_card(self, entry: _Entry, rival: _Entry, calls: dict[str, Call]) -> bool:
         """Two replays cost the host the same, so a host that is busy just now shows a tie."""
