@@ -52,6 +52,21 @@ def test_its_error_is_that_of_float32(steps, draw, device):
     assert error < 5e-7  # one pass in TF32 has 3e-4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", PACKS[:3])
+def test_its_results_do_not_all_shrink(steps):
+    x, weight = torch.randn(512, 2048, device="cuda"), torch.randn(512, 2048, device="cuda")
+    exact = F.linear(x.double(), weight.double())
+    error = product(x, weight, f"triple {steps}") - exact
+    assert abs((error * exact).sum() / exact.square().sum()) < 2**-24
+
+
+@pytest.mark.parametrize("steps", PACKS)
+def test_picking_values_of_23_bits_is_exact(steps, device):
+    x = torch.randint(-(2**23), 2**23, (70, 40), device=device).float()
+    assert torch.equal(product(x, torch.eye(40, device=device), f"triple {steps}"), x)
+
+
 @pytest.mark.parametrize("steps", PACKS)
 def test_infinity_keeps_its_sign_and_the_largest_value_stays_finite(steps, device):
     x, weight = torch.randn(4, 40, device=device), torch.rand(40, 40, device=device) - 0.5

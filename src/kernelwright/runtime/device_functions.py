@@ -69,6 +69,15 @@ def high_part(x):
 
 
 @triton.jit
+def low_part(x, high):
+    # Two parts hold 23 bits. Rounding the 24th away from zero offsets the tensor cores' truncation,
+    # which would otherwise shrink every result alike, and so survive in sums of them.
+    bits = x.to(tl.int32, bitcast=True)
+    bits += bits & tl.where(tl.abs(x) < 3.4e38, 1, 0)
+    return bits.to(tl.float32, bitcast=True) - high
+
+
+@triton.jit
 def triple_dot(a_high, a_low, b_high, b_low):
     # A float32 product, less the two low parts' share of under 2**-22. Tensor cores truncate as
     # they accumulate, so the caller adds up these short sums itself.

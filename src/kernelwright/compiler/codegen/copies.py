@@ -149,7 +149,7 @@ def write_copy(
     if in_parts:
         whole, value = value, writer.let("high", f"high_part({value})")
         low = f"{address} + {positions * inner.length}"
-        writer.line(f"tl.store({low}, {whole} - {value}{masked(stored)})")
+        writer.line(f"tl.store({low}, low_part({whole}, {value}){masked(stored)})")
     writer.line(f"tl.store({address}, {f'round_tf32({value})' if tf32 else value}{masked(stored)})")
     layout = ", ".join(extent.name for extent in extents)
     form = ", rounded to TF32" * tf32 + ", in a high and a low part" * in_parts

@@ -415,7 +415,7 @@ class ProductKernel:
         if loaded in self.low_parts:
             return f"{loaded}, {self.low_parts[loaded]}"
         high = self.writer.let(f"{side.value}s_high", f"high_part({loaded})")
-        return f"{high}, {loaded} - {high}"
+        return f"{high}, low_part({loaded}, {high})"
 
     def _load_resident(self, columns: str) -> list[tuple[int, int, str]]:
         """All of the program's weights, as (first step, steps, variable)."""
