@@ -77,6 +77,19 @@ def test_infinity_keeps_its_sign_and_the_largest_value_stays_finite(steps, devic
     torch.testing.assert_close(got, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.parametrize("steps", PACKS)
+def test_factors_of_any_bits_come_through(steps, device):
+    draws = torch.Generator().manual_seed(0)
+    bits = torch.randint(-(2**31), 2**31, (200,), generator=draws).int()
+    edges = [0x7F7FE000, 0x7F7FEFFF, 0x7F7FF000, 0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FC00000]
+    edges += [0x7FFFFFFF] * (device.type == "cuda")  # a card's own NaN, which would carry
+    bits[: len(edges)] = torch.tensor(edges)
+    x, weight = torch.zeros(400, 40, device=device), torch.ones(40, 40, device=device) / 2
+    x[:, 5] = torch.cat([bits, bits ^ -(2**31)]).view(torch.float32)
+    got = product(x, weight, f"triple {steps}")
+    torch.testing.assert_close(got[:, 0], x[:, 5] / 2, rtol=2**-21, atol=1e-37, equal_nan=True)
+
+
 def test_it_is_not_offered_for_a_sum_that_float32_does_better():
     region, _ = region_of(F.linear, (torch.empty(1024, 64), torch.empty(1024, 64)))
     assert not any(schedule.triple for schedule in starting_points(region.computation))

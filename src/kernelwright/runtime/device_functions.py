@@ -59,21 +59,25 @@ def round_tf32(x):
 
 
 @triton.jit
+def roundable_bits(x):
+    # Held to the largest TF32 value, which no rounding carries further. Splitting a factor can set
+    # a loop's pace, and this is one instruction where a comparison and a choice are two.
+    return tl.clamp(x, -3.4011621342146535e38, 3.4011621342146535e38).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def high_part(x):
-    # The nearest TF32 value. The largest are truncated, so that they stay finite.
-    bits = x.to(tl.int32, bitcast=True) + tl.where(tl.abs(x) < 3.4e38, 0x1000, 0)
-    # Infinity gets one with its sign, and so stays in the low part. That only meets a high part,
-    # which has its factor's sign where a low one may not.
-    kept = tl.where(tl.abs(x) < float("inf"), -0x2000, -0x40002000)
-    return (bits & kept).to(tl.float32, bitcast=True)
+    # The nearest TF32 value. Infinity gets about one with its sign, and so stays in the low part.
+    # That only meets a high part, which has its factor's sign where a low one may not.
+    unless_finite = (x - x).to(tl.int32, bitcast=True) & 0x40000000  # the exponent's top bit
+    return ((roundable_bits(x) + 0x1000) & ~(unless_finite | 0x1FFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def low_part(x, high):
     # Two parts hold 23 bits. Rounding the 24th away from zero offsets the tensor cores' truncation,
     # which would otherwise shrink every result alike, and so survive in sums of them.
-    bits = x.to(tl.int32, bitcast=True)
-    bits += bits & tl.where(tl.abs(x) < 3.4e38, 1, 0)
+    bits = x.to(tl.int32, bitcast=True) + (roundable_bits(x) & 1)
     return bits.to(tl.float32, bitcast=True) - high
 
 
