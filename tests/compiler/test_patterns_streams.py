@@ -1,5 +1,6 @@
-"""Pools, scans and norms of long rows, which no product precedes."""
+"""Pools, scans and norms, which no product precedes."""
 
+import functools
 import math
 import random
 
@@ -72,6 +73,14 @@ SCANS = {
     "masked": lambda x, mask: (mask * x).cumsum(-1) / 3 - x,
     "backwards": lambda x, mask: x.flip(-1).cumsum(-1).flip(-1),
     "backwards product": lambda x, mask: (x / 20).exp().flip(2).cumprod(2).flip(2) * mask[0, 0],
+    "exclusive": lambda x, mask: torch.cat([mask[..., :1] * 3.0, x[..., :-1].cumsum(2)], 2),
+    "exclusive by padding": lambda x, mask: F.pad((x * mask).cumsum(-1), (1, -1), value=2.0) - x,
+    "transmittance": lambda x, mask: (
+        x * torch.cat([torch.ones_like(x[..., :1]), 1 - x / 20], -1).cumprod(-1)[..., :-1]
+    ),
+    "seeded backwards": lambda x, mask: (
+        F.pad((x * mask).flip(-1)[..., :-1], (1, 0), value=2.0).cumsum(-1).flip(-1)
+    ),
 }
 
 
@@ -80,6 +89,42 @@ def test_scans_are_right(name, device):
     x = torch.randn(2, 2, 600, device=device)
     x[0, 0, 300], x[0, 1, 255] = math.nan, math.inf
     check(*stream_of(SCANS[name], (x, torch.rand_like(x) < 0.5)), "block(256) warps(1)")
+
+
+DROPS = [
+    lambda x: x[..., :-1],
+    lambda x: F.pad(x, (0, -1)),
+    lambda x: x[..., 1:],
+]
+ADDITIONS = [
+    lambda x: F.pad(x, (1, 0), value=0.5),
+    lambda x: torch.cat([torch.arange(len(x))[:, None] + 3.0, x], -1),
+    lambda x: torch.cat([x.amax(-1, True), x], -1),
+    lambda x: torch.cat([x, torch.full((len(x), 1), 3.0)], -1),
+    lambda x: F.pad(x, (1, 0), mode="replicate"),
+]
+OTHER_MOVES = [lambda x: x.flip(-1), lambda x: x[:-1], lambda x: F.pad(x, (1, -1, 1, -1))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scans_between_drawn_moves_are_right(seed):
+    draw, orders = random.Random(seed), []
+    for _ in range(16):
+        moves = [
+            *map(draw.choice, (DROPS, ADDITIONS)),
+            *draw.sample(OTHER_MOVES, draw.randint(0, 1)),
+        ]
+        orders.append(draw.sample([*moves, lambda x: x.cumsum(-1)], len(moves) + 1))
+
+    def function(x):
+        return [functools.reduce(lambda y, step: step(y), order, x * 2) for order in orders]
+
+    inputs = (torch.randn(4, 11),)
+    aten, sites = streams_of(function, inputs)
+    values = values_of(aten, inputs)
+    assert any(site.region.head is not None for site in sites)
+    for site in sites:
+        check(site.region, tuple(values[node] for node in site.inputs), "block(8) warps(1)")
 
 
 def test_a_running_product_survives_a_part_that_overflows(device):
@@ -121,6 +166,30 @@ def test_long_rows_keep_what_is_not_finite(name, device):
     check(*stream_of(NORMS[name], (x, weight)), "chunk(128) warps(4) lead(0)")
 
 
+def channel_norm(x, weight):
+    centred = x - x.mean(1, True)
+    return centred / (centred.square().mean(1, True) + 1e-6).sqrt() * weight[:, :1, :1]
+
+
+STRIDED = {
+    "softmax": lambda x, weight: (x + weight).softmax(1),
+    "log_softmax of the first": lambda x, weight: x.log_softmax(0),
+    "two rounds": channel_norm,
+    "normalize": lambda x, weight: F.normalize(x, dim=2),
+    "two dimensions": lambda x, weight: (x + 100) / (x + 100).std((1, 2), keepdim=True),
+    "range": lambda x, weight: (x - x.amin(1, True)) / x.amax(1).unsqueeze(1),
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_strided_rows_are_right(name, device):
+    x, weight = torch.randn(3, 5, 4, 21, device=device), torch.randn(5, 4, 21, device=device)
+    x[0, :, 0, 0], x[1, 2, 1, 1], x[2, 4, 3, 20] = -math.inf, math.inf, math.nan
+    region, inputs = stream_of(STRIDED[name], (x, weight))
+    assert region.kind == "strided_rows"
+    check(region, inputs, "width(16) warps(1)")
+
+
 STEPS = [
     lambda x, earlier, other: x * other.flatten()[: x.shape[-1]],
     lambda x, earlier, other: x + other.reshape(x.shape)[..., :1],
@@ -138,6 +207,7 @@ STEPS = [
     lambda x, earlier, other: x - earlier.reshape(x.shape).amax(-1, True),
     lambda x, earlier, other: x * x.logsumexp(-1).unsqueeze(-1),
     lambda x, earlier, other: x + x.sum(0),
+    lambda x, earlier, other: x.softmax(1),
     lambda x, earlier, other: x + x.reshape(-1, 2).sum(-1).mean(),
 ]
 
@@ -159,7 +229,11 @@ def test_every_stream_of_a_drawn_graph_is_right(seed):
     nodes = [node for site in sites for node in site.nodes]
     assert nodes and len(nodes) == len(set(nodes))
     for site in sites:
-        knobs = {"scan": "block(8) warps(1)", "long_rows": "chunk(8) warps(1) lead(1)"}
+        knobs = {
+            "scan": "block(8) warps(1)",
+            "long_rows": "chunk(8) warps(1) lead(1)",
+            "strided_rows": "width(8) warps(1)",
+        }
         check(site.region, tuple(values[node] for node in site.inputs), knobs[site.region.kind])
 
 
@@ -170,6 +244,7 @@ def test_streams_take_16_bits(dtype, device):
         lambda x: x.cumsum(-1),
         lambda x: x.float().softmax(-1).to(dtype),
         lambda x: F.avg_pool1d(x, 3, 2, 1),
+        lambda x: x.softmax(1),
     ):
         check(*stream_of(function, (x,)))
 
@@ -180,7 +255,7 @@ def test_streams_take_16_bits(dtype, device):
         lambda x: x.cumsum(1),
         lambda x: x.cumsum(-1, dtype=torch.float64),
         lambda x: (x > 0).cumsum(-1),
-        lambda x: x.softmax(1),
+        lambda x: x - x.mean((0, 2), True),
         lambda x: x.sum(-1),
         lambda x: x.mT.softmax(-1),
         lambda x: (x / (total := x.sum(-1, True)), total),
@@ -216,6 +291,7 @@ LARGE = {
     "pool": (lambda x: F.max_pool2d(x, 3, 2, 1), (8, 2**11, 512, 512)),
     "scan": (lambda x: x.cumprod(-1), (2**17, 2**15)),
     "long_rows": (lambda x: F.layer_norm(x, x.shape[1:]), (2**15, 2**17 + 1)),
+    "strided_rows": (lambda x: x.softmax(1), (2**7, 150, 2**18)),
 }
 
 

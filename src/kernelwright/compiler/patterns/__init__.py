@@ -21,6 +21,7 @@ from kernelwright.compiler.patterns.recurrent import match_recurrence
 from kernelwright.compiler.patterns.scan import match_scan
 from kernelwright.compiler.patterns.siblings import match_siblings
 from kernelwright.compiler.patterns.stream import Stream
+from kernelwright.compiler.patterns.strided_rows import match_strided_rows
 
 # Each is given a node that its pattern could start from. It returns None, or raises Unsupported,
 # if the pattern is not there.
@@ -33,7 +34,7 @@ _MATCHERS = (
     match_feedforward,
     match_siblings,
 )
-_STREAM_MATCHERS = (match_scan, match_long_rows, match_pool)
+_STREAM_MATCHERS = (match_scan, match_long_rows, match_strided_rows, match_pool)
 # A smaller tensor mostly stays in L2, and gains more from Inductor's fusion with its neighbours.
 LEAST_STREAM_BYTES = 2**26
 

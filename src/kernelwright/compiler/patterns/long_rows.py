@@ -7,14 +7,20 @@ from torch.fx import Node
 
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
-from kernelwright.compiler.codegen.tail import NEUTRAL, reduce_call
 from kernelwright.compiler.codegen.writer import masked
 from kernelwright.compiler.graph.builder import is_pointwise, tensor_of
-from kernelwright.compiler.graph.ir import UNIFORM, Reduce, Value
+from kernelwright.compiler.graph.ir import Reduce, Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded
 from kernelwright.compiler.patterns.pattern import Choice, cut
-from kernelwright.compiler.patterns.stream import Rows, RowStream, reductions_in, roots_of
+from kernelwright.compiler.patterns.stream import (
+    Rows,
+    RowStream,
+    reduced,
+    reduction_lines,
+    reductions_in,
+    roots_of,
+)
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program
 
@@ -22,12 +28,6 @@ from kernelwright.runtime.program import Program
 LEAST_ROW_BYTES, MOST_ROW_BYTES = 2**16, 2**24
 EMPTY = -1  # the bits of a slot that is not written yet, which are those of a NaN
 NAN = 0x7FC00000  # the only one that is published
-
-
-def _reduced(kind: str, values: str, test: str) -> str:
-    kind = kind if kind in NEUTRAL else "sum"
-    values = f"tl.where({test}, {values}, {NEUTRAL[kind]})" if test else values
-    return reduce_call(kind, values, 0, keep_dims=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,17 +73,10 @@ class LongRows(RowStream):
         known = {self.loaded: "x"}
         count = f"tl.minimum({self.length} - first, {draft.choice['chunk']})"
         for reduction, slot in slots.items():
-            source, *earlier = reduction.args
-            lines, terms = value_lines(draft, source, known, ("row", "column"), ("", test))
-            yield from lines
-            known[source] = terms
-            if reduction.kind == "squares":
-                yield f"centred = {terms} - {known[earlier[0]]} / {count}"
-                terms = "centred * centred"
-            elif reduction.kind == "exps":
-                terms = f"exp({terms} - finite_or_zero({known[earlier[0]]}))"
-            name = known[reduction] = draft.names.fresh(f"own_{reduction.name}")
-            yield f"{name} = {_reduced(reduction.kind, terms, test)}"
+            yield from reduction_lines(
+                draft, reduction, known, ("row", "column"), ("", test), count
+            )
+            name = known[reduction]
             bits = f"tl.where({name} == {name}, {name}.to(tl.int32, bitcast=True), {NAN:#x})"
             yield f"tl.store({slot} + ticket, {bits})"
 
@@ -111,7 +104,7 @@ class LongRows(RowStream):
                 terms += " + count * drift * drift"
             elif reduction.kind == "exps":
                 terms += f" * exp({first}_parts - finite_or_zero({first}))"
-            merges.append(f"{name} = {_reduced(reduction.kind, terms, inside)}")
+            merges.append(f"{name} = {reduced(reduction.kind, terms, inside)}")
         known = names | {self.loaded: "x"}
         lines, result = value_lines(draft, self.result, known, ("row", "column"), ("", test))
         return [
@@ -147,16 +140,9 @@ class LongRows(RowStream):
         return draft.finish(["out"])
 
 
-def _is_one_round(rows: Rows, result: Value) -> bool:
-    """Whether all reductions take whole rows, and none needs another's result."""
-    reductions = reductions_in(result)
-    return bool(reductions) and all(
-        each.length == rows.sizes[1]
-        and each.spans == (rows.spans[0], *[UNIFORM] * (len(rows.spans) - 1))
-        and each.args[0].spans == rows.spans
-        and not reductions_in(each.args[0])
-        for each in reductions
-    )
+def _is_one_round(result: Value) -> bool:
+    """Whether no reduction needs another's result."""
+    return not any(reductions_in(each.args[0]) for each in reductions_in(result))
 
 
 def match_long_rows(node: Node, claimed: Collection[Node]) -> Site | None:
@@ -169,10 +155,10 @@ def match_long_rows(node: Node, claimed: Collection[Node]) -> Site | None:
     length = reductions[0].length
     if length == 1 or flat.loaded.numel % length:
         return None
-    for root in roots_of(terms, length, claimed):
+    for root in roots_of(terms, (length,), claimed):
         rows = Rows(root, length, claimed)
         for nodes, result in rows.endings(node):
-            if _is_one_round(rows, result):
+            if rows.reduces_whole_rows(result) and _is_one_round(result):
                 fields = {"loaded": rows.loaded, "result": result}
                 return cut(LongRows, nodes, {root: "x"}, False, (), length=length, **fields)
     return None

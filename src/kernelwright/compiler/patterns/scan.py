@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from kernelwright.base.target import Target
-from kernelwright.compiler.codegen.writer import masked
-from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
+from kernelwright.compiler.codegen.writer import all_of, masked
+from kernelwright.compiler.graph.builder import Input, arguments, literal, operation, tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, padded
 from kernelwright.compiler.patterns.pattern import Choice, cut
+from kernelwright.compiler.patterns.scan_steps import ScanSteps, steps_around
 from kernelwright.compiler.patterns.stream import Rows, RowStream, reductions_in, roots_of
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program
@@ -25,6 +26,8 @@ class Scan(RowStream):
     knobs = ("block", "warps")
     multiplies: bool
     backwards: bool
+    head: Input | None  # an exclusive scan's first result
+    is_seeded: bool  # the head is a term of the later results, too
     terms: Value
     running: Value  # the tile that the scan gives
 
@@ -37,25 +40,51 @@ class Scan(RowStream):
         fitting = (shape for shape in shapes if shape[0] <= max(padded(self.length), 256))
         return [dict(zip(self.knobs, shape, strict=True)) for shape in fitting]
 
+    def _read(self, draft: Draft, suffix: str, position: str, test: str) -> list[str]:
+        """Lines that set ``column``, ``offsets`` and ``x``, each with the suffix."""
+        # Triton's own reverse scan takes twice the shuffles.
+        column = f"{self.length - 1} - {position}" if self.backwards else position
+        return [
+            f"column{suffix} = {column}",
+            f"offsets{suffix} = program * {self.length} + column{suffix}",
+            f"x{suffix} = tl.load(x_ptr + offsets{suffix}{masked(test, '0.0')}).to(tl.float32)",
+        ]
+
+    def _terms(self, draft: Draft, test: str, neutral: float) -> tuple[list[str], str]:
+        """An exclusive scan takes each term from the position before."""
+        lines, suffix = [], ""
+        if self.head is not None:
+            suffix, test = "_before", all_of([test, "position > 0"])
+            lines = self._read(draft, suffix, "(position - 1)", test)
+        tiles, indices = {self.loaded: f"x{suffix}"}, ("program", f"column{suffix}")
+        computed, terms = value_lines(draft, self.terms, tiles, indices, ("", test))
+        return lines + computed, f"tl.where({test}, {terms}, {neutral})" if test else terms
+
+    def _head(self, draft: Draft) -> list[str]:
+        if not isinstance(self.head, Value):
+            return [] if self.head is None else [f"head = {literal(self.head)}"]
+        lines, head = value_lines(draft, self.head, {}, ("program", ""), ("", ""))
+        return [*lines, f"head = {head}"]
+
     def write(self, choice: Choice) -> Program:
         draft, block = Draft(self, choice), choice["block"]
         draft.allocate("out", self.outputs[0])
         test = below("position", self.length, block)
-        place, tiles = (("program", "column"), ("", test)), {self.loaded: "x"}
-        before, terms = value_lines(draft, self.terms, tiles, *place)
-        after, result = value_lines(draft, self.result, tiles | {self.running: "running"}, *place)
         neutral, sign = (1.0, "*") if self.multiplies else (0.0, "+")
-        terms = f"tl.where({test}, {terms}, {neutral})" if test else terms
+        before, terms = self._terms(draft, test, neutral)
+        tiles = {self.loaded: "x", self.running: "running"}
+        after, result = value_lines(draft, self.result, tiles, ("program", "column"), ("", test))
+        if self.is_seeded:
+            terms = f"tl.where(position == 0, head, {terms})"
+        elif self.head is not None:
+            after.insert(0, "running = tl.where(position == 0, head, running)")
         # The product of a part may leave float32's range although no result does.
         wide = ".to(tl.float64)" * self.multiplies
         scan = f"tl.{'cumprod' if self.multiplies else 'cumsum'}"
         last = f"tl.arange(0, {block}) == {block - 1}"
         loop = [
             f"position = {draft.arange(block, 'start')}",
-            # Triton's own reverse scan takes twice the shuffles.
-            f"column = {self.length - 1} - position" if self.backwards else "column = position",
-            f"offsets = program * {self.length} + column",
-            f"x = tl.load(x_ptr + offsets{masked(test, '0.0')}).to(tl.float32)",
+            *self._read(draft, "", "position", test),
             *before,
             f"part = {scan}({terms}{wide}, 0)",
             f"running = (carry.to(part.dtype) {sign} part).to(tl.float32)",
@@ -65,6 +94,7 @@ class Scan(RowStream):
         ]
         body: Lines = [
             draft.program_id,
+            *self._head(draft),
             f"carry = tl.full((), {neutral}, tl.float64)",
             f"for start in range(0, {self.length}, {block}):",
             loop,
@@ -74,27 +104,27 @@ class Scan(RowStream):
         return draft.finish(["out"])
 
 
-def _turns_rows(node: Node) -> bool:
-    if operation(node) != "flip":
-        return False
-    rank = tensor_of(node).dim()
-    return [dim % rank for dim in arguments(node).dims] == [rank - 1]
-
-
 class _ScannedRows(Rows):
-    """``steps`` is the scan alone, or the scan between two flips."""
+    """Takes all steps of the scan as one."""
 
-    def __init__(self, root: Node, steps: list[Node], claimed: Collection[Node]) -> None:
-        super().__init__(root, tensor_of(steps[0]).shape[-1], claimed)
+    def __init__(self, root: Node, steps: ScanSteps, claimed: Collection[Node]) -> None:
+        super().__init__(root, tensor_of(steps.source).shape[-1], claimed)
         self.steps, self.running = steps, self.tile("running")
+        self.head: Input | None = None
 
     def absorb(self, node: Node, permutes: bool = False) -> bool:
-        if node is not self.steps[0]:
-            return super().absorb(node, permutes)
-        if not self.is_whole(arguments(node).input):
+        steps = self.steps
+        if node is not steps.nodes[0]:
+            return node not in steps.nodes and super().absorb(node, permutes)
+        if not self.holds(steps.source) or not self.is_whole(steps.source):
             return False
-        for step in self.steps:
-            self.place(step, self.running)
+        self.place(steps.nodes[-1], self.running)
+        # The steps between may have other lengths, but only the next step reads them.
+        view = self.builder.views[steps.nodes[-1]]
+        self.builder.views |= dict.fromkeys(steps.nodes, view)
+        self.nodes += steps.nodes[:-1]
+        if steps.head is not None:
+            self.head = self.builder.term(steps.head, view.dims)
         return True
 
 
@@ -106,27 +136,25 @@ def match_scan(node: Node, claimed: Collection[Node]) -> Site | None:
         return None
     if tensor_of(given.input).dtype != result.dtype:
         return None
-    steps = [given.input, node, *node.users]
-    is_backwards = len(steps) == 3 and len(given.input.users) == 1
-    if not (is_backwards and all(_turns_rows(n) and n not in claimed for n in steps[::2])):
-        steps = [node]
-    terms = arguments(steps[0]).input
-    for root in roots_of(terms, result.shape[-1], claimed):
-        rows = _ScannedRows(root, steps, claimed)
-        for nodes, value in rows.endings(steps[-1]):
-            if reductions_in(rows.value(terms), value):
-                continue
-            return cut(
-                Scan,
-                nodes,
-                {root: "x"},
-                False,
-                length=rows.sizes[1],
-                multiplies=operation(node) == "cumprod",
-                backwards=len(steps) > 1,
-                loaded=rows.loaded,
-                terms=rows.value(terms),
-                running=rows.running,
-                result=value,
-            )
+    for steps in steps_around(node, claimed):
+        for root in roots_of(steps.source, tensor_of(steps.source).shape[-1:], claimed):
+            rows = _ScannedRows(root, steps, claimed)
+            for nodes, value in rows.endings(steps.nodes[-1]):
+                if rows.holds(steps.head) or reductions_in(rows.value(steps.source), value):
+                    continue
+                return cut(
+                    Scan,
+                    nodes,
+                    {root: "x"},
+                    False,
+                    length=rows.sizes[1],
+                    multiplies=operation(node) == "cumprod",
+                    backwards=steps.backwards,
+                    head=rows.head,
+                    is_seeded=steps.is_seeded,
+                    loaded=rows.loaded,
+                    terms=rows.value(steps.source),
+                    running=rows.running,
+                    result=value,
+                )
     return None

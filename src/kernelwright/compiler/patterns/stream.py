@@ -3,18 +3,20 @@
 import itertools
 import math
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
+from kernelwright.compiler.codegen.tail import NEUTRAL, reduce_call
 from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.builder import is_pointwise, operation, tensor_of
-from kernelwright.compiler.graph.ir import Map, Operand, Reduce, Value, ancestry
+from kernelwright.compiler.graph.ir import UNIFORM, Map, Operand, Reduce, Value, ancestry
 from kernelwright.compiler.graph.views import View
+from kernelwright.compiler.patterns.draft import Draft
 from kernelwright.compiler.patterns.pattern import Draw, Pattern
-from kernelwright.compiler.patterns.tail import Tail, Tile, is_passive
+from kernelwright.compiler.patterns.tail import Tail, Tile, is_passive, value_lines
 
 MOST_PRODUCERS = 8  # pointwise nodes in front of a scan or a reduction
 
@@ -63,13 +65,41 @@ def reductions_in(*values: Value) -> list[Reduce]:
     return [each for each in ancestry(values) if isinstance(each, Reduce)]
 
 
+def reduced(kind: str, values: str, test: str) -> str:
+    """Along a tile's first dimension, where the test holds."""
+    kind = kind if kind in NEUTRAL else "sum"
+    values = f"tl.where({test}, {values}, {NEUTRAL[kind]})" if test else values
+    return reduce_call(kind, values, 0, keep_dims=False)
+
+
+def reduction_lines(
+    draft: Draft,
+    reduction: Reduce,
+    known: dict[Value, str],
+    indices: Sequence[str],
+    tests: Sequence[str],
+    count: str,
+) -> list[str]:
+    """Reduces the ``count`` columns that a tile has of its rows. ``known`` gets the name."""
+    source, *earlier = reduction.args
+    lines, terms = value_lines(draft, source, known, indices, tests)
+    known[source] = terms
+    if reduction.kind == "squares":
+        lines.append(f"centred = {terms} - {known[earlier[0]]} / {count}")
+        terms = "centred * centred"
+    elif reduction.kind == "exps":
+        terms = f"exp({terms} - finite_or_zero({known[earlier[0]]}))"
+    known[reduction] = draft.names.fresh(f"own_{reduction.name}")
+    return [*lines, f"{known[reduction]} = {reduced(reduction.kind, terms, tests[1])}"]
+
+
 def _has_rows_of(length: int, node: Node) -> bool:
     """Whether a row is some last dimensions, and perhaps an even part of the one before."""
     sizes = itertools.accumulate(reversed(tensor_of(node).shape), operator.mul)
     return all(length % size == 0 or size % length == 0 for size in sizes)
 
 
-def roots_of(node: Node, length: int, claimed: Collection[Node]) -> list[Node]:
+def roots_of(node: Node, lengths: Sequence[int], claimed: Collection[Node]) -> list[Node]:
     """The tensors of such rows from which pointwise work leads to this one, the earliest first."""
     roots, size = [node], tensor_of(node).numel()
     while len(roots) <= MOST_PRODUCERS and node not in claimed:
@@ -85,15 +115,17 @@ def roots_of(node: Node, length: int, claimed: Collection[Node]) -> list[Node]:
         if (source := next(floats, None)) is None:
             break
         roots.append(node := source)
-    return [root for root in reversed(roots) if is_dense(root) and _has_rows_of(length, root)]
+    dense = filter(is_dense, reversed(roots))
+    return [root for root in dense if all(_has_rows_of(length, root) for length in lengths)]
 
 
 class Rows(Tail):
     """Follows the users of a tensor that is cut into rows. Values may also be one to a row."""
 
-    def __init__(self, root: Node, length: int, claimed: Collection[Node]) -> None:
+    def __init__(self, root: Node, length: int, claimed: Collection[Node], stride: int = 1) -> None:
         tensor = tensor_of(root)
-        super().__init__((tensor.numel() // length, length), tensor.device)
+        sizes = (tensor.numel() // (length * stride), length, stride)
+        super().__init__(sizes if stride > 1 else sizes[:2], tensor.device)
         self.root, self.claimed, self.loaded = root, claimed, self.tile("x")
         self.builder.views[root] = View(self.loaded, views.reshaped(self.dims, tensor.shape))
 
@@ -109,6 +141,16 @@ class Rows(Tail):
         view = self.builder.views[node]
         is_full = math.prod(view.shape) == self.loaded.numel
         return is_full and view.dims == views.reshaped(self.dims, view.shape)
+
+    def reduces_whole_rows(self, result: Value) -> bool:
+        """Whether there are reductions behind the value, and each takes every row whole."""
+        reductions = reductions_in(result)
+        return bool(reductions) and all(
+            each.length == self.sizes[1]
+            and each.spans == (self.spans[0], UNIFORM, *self.spans[2:])
+            and each.args[0].spans == self.spans
+            for each in reductions
+        )
 
     def endings(self, seed: Node) -> Iterator[tuple[list[Node], Value]]:
         """The ways to cut a site around the seed, each with its result. The longest come first."""
