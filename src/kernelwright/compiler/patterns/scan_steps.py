@@ -17,10 +17,14 @@ MOST_MOVES = 3  # on either side of the scan
 @dataclass(frozen=True)
 class ScanSteps:
     nodes: list[Node]  # in running order
-    source: Node  # what the first one reads
     backwards: bool
     head: Node | float | None  # each row's first result, if the scan is exclusive
     is_seeded: bool  # the head is a term of all results, too
+
+    @property
+    def source(self) -> Node:
+        """What the first node reads."""
+        return _source(self.nodes[0])
 
 
 def _source(node: Node) -> Node:
@@ -83,4 +87,4 @@ def steps_around(scan: Node, claimed: Collection[Node]) -> Iterator[ScanSteps]:
         if moves in ([], ["drop", "prepend"], ["shift"]):
             adds = next((node for node in inner if _move(node) in ("prepend", "shift")), None)
             head = _head(adds) if adds else None
-            yield ScanSteps(nodes, _source(nodes[0]), backwards, head, adds in before)
+            yield ScanSteps(nodes, backwards, head, adds in before)
