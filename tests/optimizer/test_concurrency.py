@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import kernelwright as kw
+from kernelwright.base.errors import describe
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.optimizer import accept, api, first_calls, peers
 from kernelwright.optimizer.dropin import build_drop_in
@@ -58,10 +59,44 @@ def test_kernels_are_compiled_in_threads_but_loaded_by_one(monkeypatch):
     assert loading == [threading.current_thread()] * 3
 
 
-def test_a_dead_graph_outlives_a_recording(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
-        monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+@pytest.fixture
+def recorder(device, monkeypatch):
+    """On the CPU, a stand-in that ends a spoilt capture as PyTorch does."""
+    if device.type != "cpu":
+        return
+    card = SimpleNamespace(stream="default")
+
+    @contextlib.contextmanager
+    def graph(*_, **__):
+        before, card.stream = card.stream, "side"
+        try:
+            yield
+        except RuntimeError:
+            raise RuntimeError("operation failed due to a previous error during capture")  # noqa: B904
+        card.stream = before
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: card.stream)
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: vars(card).update(stream=stream))
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: None)
+
+
+def test_a_spoilt_recording_tells_its_cause_and_leaves_the_caller_as_it_was(device, recorder):
+    def waits(x):
+        with contextlib.suppress(RuntimeError):
+            x.sum().item()
+        raise RuntimeError("it waited for the card")
+
+    x, stream = torch.ones(4, device=device), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError, match="during capture") as raised:
+        replay.Recording(waits, [x], None, None)
+    assert describe(raised.value) == "RuntimeError: it waited for the card"
+    assert torch.cuda.current_stream() == stream
+    assert torch.rand(64, device=device).std() > 0
+
+
+def test_a_dead_graph_outlives_a_recording(device, recorder):
     x = torch.ones(4, device=device)
     old = [replay.Recording(torch.neg, [x], None, None)]
     watched = weakref.ref(old[0])
@@ -77,12 +112,11 @@ def test_a_dead_graph_outlives_a_recording(device, monkeypatch):
     assert gc.isenabled()
 
 
-def test_a_recording_leaves_the_collector_off_if_it_was(monkeypatch, request):
-    monkeypatch.setattr(torch.cuda, "graph", lambda _: contextlib.nullcontext())
+def test_a_recording_leaves_the_collector_off_if_it_was(device, recorder, request):
     request.addfinalizer(gc.enable)
     gc.disable()
-    with captured_into(None):
-        pass
+    with captured_into(torch.cuda.CUDAGraph()):
+        torch.ones(1, device=device)
     assert not gc.isenabled()
 
 

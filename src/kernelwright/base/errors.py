@@ -21,6 +21,9 @@ class IllegalSchedule(KernelwrightError):
 
 def describe(error: BaseException, limit: int = 400) -> str:
     """One line for a report: the error's type and the start of its message."""
+    # Ending a spoilt capture of a CUDA graph raises too, and hides the cause.
+    if error.__context__ and "previous error during capture" in str(error):
+        return describe(error.__context__, limit)
     return " ".join(f"{type(error).__name__}: {error}".split())[:limit]
 
 

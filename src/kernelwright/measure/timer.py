@@ -132,9 +132,7 @@ def _captured(calls: Sequence[Call], device: torch.device) -> torch.cuda.CUDAGra
                 for call in calls:
                     call()
         except RuntimeError as error:
-            # Ending a spoilt capture raises too, and hides the cause.
-            cause = describe(error.__context__ or error)
-            raise KernelwrightError(f"{NOT_CAPTURED}: {cause}") from error
+            raise KernelwrightError(f"{NOT_CAPTURED}: {describe(error)}") from error
     return graph
 
 
