@@ -10,7 +10,7 @@ from torch import nn
 
 import kernelwright as kw
 from kernelwright.optimizer import pipeline
-from kernelwright.search import candidates
+from kernelwright.search import guided
 
 pytestmark = pytest.mark.gpu
 TF32_ERROR = 2e-3  # relative, of a whole tensor
@@ -21,15 +21,15 @@ def halos_first(private_state, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
     torch.backends.cudnn.allow_tf32 = True
-    spread, plans = candidates.Proposer._spread, pipeline._measured_plans
+    promising, plans = guided.GuidedProposer._promising, pipeline._measured_plans
 
-    def reordered(proposer):
-        return iter(sorted(spread(proposer), key=lambda schedule: not schedule.halo))
+    def reordered(*given):
+        return sorted(promising(*given), key=lambda schedule: not schedule.halo)
 
     def channels_first(*given):
         return [plan for plan in plans(*given) if "channels last" not in plan.name]
 
-    monkeypatch.setattr(candidates.Proposer, "_spread", reordered)
+    monkeypatch.setattr(guided.GuidedProposer, "_promising", reordered)
     monkeypatch.setattr(pipeline, "_measured_plans", channels_first)
 
 
