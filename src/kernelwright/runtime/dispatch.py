@@ -36,6 +36,8 @@ OTHER_PATH = (
     "the model took a path that was not planned "
     "(another mode, argument, attribute, branch or version of torch)"
 )
+_PLAIN = {torch.Tensor}
+_UNLESS_CONVERTED = contextlib.suppress(WeightsConverted)
 
 
 def count_hooks(module: torch.nn.Module) -> int:
@@ -118,7 +120,7 @@ class Dispatcher:
             return forward(module, *args, **kwargs)
         if self.sizes:
             args, kwargs = self.sizes.marked(args, kwargs)
-        with contextlib.suppress(WeightsConverted):
+        with _UNLESS_CONVERTED:
             return self._through_dynamo(forward, (module, *args), kwargs)
         self._watches = False
         self.trace_afresh()
@@ -262,6 +264,10 @@ class Dispatcher:
         if isinstance(planned, Staged):
             order = list(range(len(inputs)))
             function, is_planned = planned.compiled(module, inputs)
+            # Dynamo turns itself off around what a backend returns, and once is enough.
+            function = torch._dynamo.eval_frame.innermost_fn(function)
+            if key not in self.replayed:
+                return function, is_planned
         else:
             frozen = planned if isinstance(planned, Frozen) else None
             function = planned.function if isinstance(planned, Frozen) else planned
@@ -290,7 +296,7 @@ def dispatch(
         return forward(module, *args, **kwargs)
     if len(dispatchers) == 1 and not dispatchers[0].graphs:
         return dispatchers[0](forward, module, args, kwargs)
-    is_flat = not kwargs and all(type(arg) is torch.Tensor for arg in args)
+    is_flat = not kwargs and {*map(type, args)} <= _PLAIN
     tensors = args if is_flat else tensors_in(args, kwargs)
     backward = torch.is_grad_enabled() and needs_gradient(
         itertools.chain(tensors, module.parameters())
