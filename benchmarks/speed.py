@@ -186,7 +186,18 @@ def conditions(result: Result) -> str:
         f"- `{result['name']}`: {result['description']}. {provenance(result)}; "
         f"{result['budget_seconds']:g} s of search each, "
         f"{result['jobs']} searches at once on {result['cores']} cores."
-    ) + "".join(f" From commit {at}: rows {', '.join(rows)}." for at, rows in earlier.items())
+    ) + "".join(f" From commit {at}: rows {_listed(rows)}." for at, rows in earlier.items())
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Three or more numbers in a row are given by their ends."""
+    runs: list[list[str]] = []
+    for name in names:
+        if runs and name.isdigit() and runs[-1][-1] == str(int(name) - 1):
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[2:] else ", ".join(run) for run in runs)
 
 
 def _speedup_text(row: Row) -> str:

@@ -126,6 +126,8 @@ def test_rows_that_are_left_out_come_from_an_earlier_result_and_name_it(work, as
     assert speed.conditions(result).endswith("From commit old: rows 1, 48.")
     named = result | {"rows": [{"problem": "U-Net_batch_1", "commit": "old"}]}
     assert speed.conditions(named).endswith("From commit old: rows U-Net batch 1.")
+    many = [{"problem": f"{number}_Net", "commit": "old"} for number in (1, 2, 3, 5, 6, 9, 10, 11)]
+    assert speed.conditions(result | {"rows": many}).endswith("rows 1 to 3, 5, 6, 9 to 11.")
     with pytest.raises(BadInput, match="another device, software or budget"):
         LEVEL3.rows(replace(asking, budget=8))
     path.write_text("[]")
