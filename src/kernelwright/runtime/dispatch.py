@@ -36,8 +36,7 @@ OTHER_PATH = (
     "the model took a path that was not planned "
     "(another mode, argument, attribute, branch or version of torch)"
 )
-_PLAIN = {torch.Tensor}
-_UNLESS_CONVERTED = contextlib.suppress(WeightsConverted)
+_UNLESS_CONVERTED = contextlib.suppress(WeightsConverted)  # made once, since every call enters it
 
 
 def count_hooks(module: torch.nn.Module) -> int:
@@ -296,7 +295,7 @@ def dispatch(
         return forward(module, *args, **kwargs)
     if len(dispatchers) == 1 and not dispatchers[0].graphs:
         return dispatchers[0](forward, module, args, kwargs)
-    is_flat = not kwargs and {*map(type, args)} <= _PLAIN
+    is_flat = not kwargs and {*map(type, args)} <= {torch.Tensor}
     tensors = args if is_flat else tensors_in(args, kwargs)
     backward = torch.is_grad_enabled() and needs_gradient(
         itertools.chain(tensors, module.parameters())
