@@ -11,7 +11,16 @@ from kernelwright.base.version import VERSION
 from kernelwright.cli import dataset, formats, tasks
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
-from kernelwright.cli.options import AsJson, Device, Tf32
+from kernelwright.cli.options import (
+    AsJson,
+    Batch,
+    Device,
+    Dtype,
+    Length,
+    ProblemOrName,
+    RandomWeights,
+    Tf32,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -40,7 +49,6 @@ Shapes = Annotated[
 Backward = Annotated[
     bool, typer.Option("--backward", help="Plan, verify and time forward plus backward.")
 ]
-NAMED = "For a model name"
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,13 +68,7 @@ def overview(
 
 @app.command()
 def optimize(
-    problem: Annotated[
-        str,
-        typer.Argument(
-            help="A file with Model and get_inputs, a .pt2 file, a checkpoint's folder, "
-            "timm:NAME or transformers:NAME."
-        ),
-    ],
+    problem: ProblemOrName,
     out: Annotated[Path, typer.Option(help="The folder for the export and report.json.")],
     form: Annotated[
         Literal["python", "kernels"],
@@ -82,21 +84,10 @@ def optimize(
     algebra: Algebra = True,
     shapes: Shapes = None,
     backward: Backward = False,
-    batch: Annotated[
-        int | None, typer.Option(min=1, help="The batch size. Default: 8.", rich_help_panel=NAMED)
-    ] = None,
-    length: Annotated[
-        int | None,
-        typer.Option(min=1, help="Tokens, samples, or pixels on a side.", rich_help_panel=NAMED),
-    ] = None,
-    dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None,
-        typer.Option(help="Default: the checkpoint's.", rich_help_panel=NAMED),
-    ] = None,
-    random_weights: Annotated[
-        bool,
-        typer.Option("--random-weights", help="Download no weights.", rich_help_panel=NAMED),
-    ] = False,
+    batch: Batch = None,
+    length: Length = None,
+    dtype: Dtype = None,
+    random_weights: RandomWeights = False,
     as_json: AsJson = False,
 ) -> None:
     """Optimize one model, and export it."""

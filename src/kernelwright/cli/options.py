@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,4 +18,26 @@ CandidateTimeout = Annotated[
 ]
 RayAddress = Annotated[
     str | None, typer.Option("--ray", help="Judge on the Ray cluster at this address.")
+]
+ProblemOrName = Annotated[
+    str,
+    typer.Argument(
+        help="A file with Model and get_inputs, a .pt2 file, a checkpoint's folder, "
+        "timm:NAME or transformers:NAME."
+    ),
+]
+_NAMED = "For a model name"
+Batch = Annotated[
+    int | None, typer.Option(min=1, help="The batch size. Default: 8.", rich_help_panel=_NAMED)
+]
+Length = Annotated[
+    int | None,
+    typer.Option(min=1, help="Tokens, samples, or pixels on a side.", rich_help_panel=_NAMED),
+]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    typer.Option(help="Default: the checkpoint's.", rich_help_panel=_NAMED),
+]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Download no weights.", rich_help_panel=_NAMED)
 ]
