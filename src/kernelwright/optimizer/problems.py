@@ -32,7 +32,7 @@ from kernelwright.search.workshop import Workshop
 
 
 @contextlib.contextmanager
-def _opened(path: Path, device: torch.device, tf32: bool | None) -> Iterator[tuple[Problem, Job]]:
+def opened(path: Path, device: torch.device, tf32: bool | None) -> Iterator[tuple[Problem, Job]]:
     Settings(conv_tf32=True, cudnn_benchmark=True).apply()
     with host_memory_capped() if device.type == "cpu" else contextlib.nullcontext():
         problem = Problem.load(path)
@@ -47,7 +47,7 @@ def regions_of(
     path: Path, device: torch.device, tf32: bool | None
 ) -> tuple[list[Region], Settings]:
     """Those that take schedules, as a card would run them. Then the flags that they follow."""
-    with leaving_no_trace(path), _opened(path, device, tf32) as (_, job), torch.no_grad():
+    with leaving_no_trace(path), opened(path, device, tf32) as (_, job), torch.no_grad():
         settings, found = Settings.current(), capture(job)
         if not found.graphs and found.omissions:
             raise BadInput(f"{path}: {found.omissions[0]}")
@@ -72,7 +72,7 @@ def optimize_problem(
         (folder / file).resolve() for file in (MODEL_FILE, REPORT_FILE, PLAN_FILE)
     ):
         raise BadInput(f"the output would overwrite {path}; choose another folder")
-    with _opened(path, device, tf32) as (problem, job):
+    with opened(path, device, tf32) as (problem, job):
         model, origin = job.model, Origin(problem.source, "Model", dict(vars(problem.module)))
         build = (
             partial(build_package, model) if as_package else partial(build_export, model, origin)
