@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
@@ -9,7 +10,8 @@ from typing import Any, Literal
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
 
-FORMAT = 2  # format 1 lacks the examples
+# Format 1 lacks the examples, and 2 the readings. Their unchecked ceilings stay, but are not read.
+FORMAT = 3
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS trials (
@@ -17,8 +19,8 @@ CREATE TABLE IF NOT EXISTS trials (
     detail TEXT, PRIMARY KEY (region, machine, candidate));
 CREATE TABLE IF NOT EXISTS searches (
     region TEXT, machine TEXT, seconds REAL, finished INTEGER, PRIMARY KEY (region, machine));
-CREATE TABLE IF NOT EXISTS ceilings (
-    machine TEXT, name TEXT, value REAL, PRIMARY KEY (machine, name));
+CREATE TABLE IF NOT EXISTS readings (
+    machine TEXT, name TEXT, record TEXT, PRIMARY KEY (machine, name));
 CREATE TABLE IF NOT EXISTS examples (
     region TEXT, machine TEXT, candidate TEXT, ms REAL, features TEXT,
     PRIMARY KEY (region, machine, candidate));
@@ -100,8 +102,12 @@ class Store:
         statement = "REPLACE INTO searches VALUES (?, ?, ?, ?)"
         self._run(statement, region, self.machine, seconds, finished)
 
-    def ceilings(self) -> dict[str, float]:
-        return dict(self._run("SELECT name, value FROM ceilings WHERE machine = ?", self.machine))
+    def reading(self, name: str) -> dict[str, Any]:
+        """A finding about the hardware, with its provenance. Empty if there is none."""
+        query = "SELECT record FROM readings WHERE machine = ? AND name = ?"
+        [(record,)] = self._run(query, self.machine, name) or [("{}",)]
+        return json.loads(record)
 
-    def set_ceiling(self, name: str, value: float) -> None:
-        self._run("REPLACE INTO ceilings VALUES (?, ?, ?)", self.machine, name, value)
+    def set_readings(self, records: Mapping[str, Mapping[str, Any]]) -> None:
+        statement = "REPLACE INTO readings SELECT ?, key, value FROM json_each(?)"
+        self._run(statement, self.machine, json.dumps(records))

@@ -1,12 +1,16 @@
 """Hardware as a value. Heuristics and generators take one and never query a device."""
 
+import functools
 import platform
 from dataclasses import dataclass
+from importlib import metadata
 
 import torch
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.version import VERSION
 
+TF32_PASSES = 3  # that make a product as accurate as one in float32
 # Compute capability -> (shared bytes that one block may use, multiprocessors of a typical card).
 _ARCHITECTURES = {
     80: (166_912, 108),
@@ -24,6 +28,7 @@ class Target:
     capability: int = 0  # 0 is the CPU
     shared_bytes: int = 0
     multiprocessors: int = 0
+    tf32_gain: float | None = None  # the rate of TF32 products over that of float32, if measured
 
     @classmethod
     def named(cls, name: str) -> "Target":
@@ -42,6 +47,13 @@ class Target:
         capability = card.major * 10 + card.minor
         shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.name, capability, shared, card.multi_processor_count)
+
+
+@functools.cache
+def software() -> dict[str, str]:
+    installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
+    triton = next(iter(metadata.distributions(name="triton")), None)
+    return installed | ({"triton": triton.version} if triton else {})
 
 
 def resolve_device(name: str | None) -> torch.device:

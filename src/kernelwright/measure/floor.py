@@ -1,6 +1,5 @@
 """The hardware floor: the time that the work would take at the device's measured ceilings."""
 
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from torch.utils.flop_counter import flop_registry
 
 from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import TensorSpec, dtype_name
-from kernelwright.measure.timer import time_calls
 
 BANDWIDTH = "bandwidth"  # the other ceilings are named after an arithmetic: a dtype, or tf32
+STRICT_FLOAT32 = "strict float32"  # on a card: float32 or three passes of TF32, whichever is faster
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,11 @@ class FlopCount(TorchDispatchMode):
         if formula and args[0].is_floating_point() and args[0].itemsize > 1:
             is_convolution = "conv" in func.__name__
             tf32 = self.settings.conv_tf32 if is_convolution else self.settings.matmul_tf32
-            dtype = dtype_name(args[0].dtype)
-            # A card does strict float32 fastest as three products in TF32.
-            passes = 3 if dtype == "float32" and not tf32 and args[0].is_cuda else 1
-            arithmetic = "tf32" if (tf32 or passes > 1) and dtype == "float32" else dtype
+            arithmetic = dtype_name(args[0].dtype)
+            if arithmetic == "float32" and (tf32 or args[0].is_cuda):
+                arithmetic = "tf32" if tf32 else STRICT_FLOAT32
             given = _with_a_key_per_head(args) if "scaled_dot_product" in func.__name__ else args
-            self.flops[arithmetic] += passes * formula(*given, **(kwargs or {}), out_val=result)
+            self.flops[arithmetic] += formula(*given, **(kwargs or {}), out_val=result)
         return result
 
 
@@ -69,21 +67,3 @@ def floor(amounts: Mapping[str, int], ceiling: Callable[[str], float]) -> Floor:
     memory = times.pop(BANDWIDTH)
     compute = sum(times.values())
     return Floor(max(memory, compute), "memory" if memory >= compute else "compute")
-
-
-def measure_ceiling(name: str, device: torch.device) -> float:
-    """Bytes or operations per second. Changes the TF32 flags, so it runs in a worker."""
-    on_card = device.type == "cuda"
-    call: Callable[[], object]
-    if name == BANDWIDTH:
-        source = torch.rand(2**27 if on_card else 2**25, device=device)
-        target = torch.empty_like(source)
-        amount, call = 2 * source.nbytes, lambda: target.copy_(source)
-    else:
-        Settings(matmul_tf32=name == "tf32").apply()
-        dtype = torch.float32 if name == "tf32" else getattr(torch, name)
-        # Many CPUs emulate 16-bit products, slowly.
-        side = 4096 if on_card else 1024 if dtype.itemsize > 2 else 256
-        factor = torch.randn(side, side, device=device).to(dtype)
-        amount, call = 2 * side**3, lambda: factor @ factor.T
-    return 1e3 * amount / statistics.median(time_calls({name: call}, device, rounds=5)[name])

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from kernelwright.base.files import digest, package_digest
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
 from kernelwright.base.store import Outcome, Store, Trial
-from kernelwright.base.target import Target
-from kernelwright.base.version import VERSION
+from kernelwright.base.target import Target, software
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.compiler.schedule.schedule import Schedule
@@ -29,6 +27,7 @@ from kernelwright.judge.workers import (
     WorkerTimeout,
 )
 from kernelwright.measure.floor import Floor, floor
+from kernelwright.measure.hardware.ceilings import ceiling, is_known, measured_target
 from kernelwright.measure.timer import NOT_CAPTURED
 from kernelwright.search.baseline import anchor_alone, ms_around
 from kernelwright.search.candidates import (
@@ -56,13 +55,6 @@ CANDIDATE_CODE = (
     "search/candidates.py",
     "search/baseline.py",
 )
-
-
-@functools.cache
-def software() -> dict[str, str]:
-    installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
-    triton = next(iter(metadata.distributions(name="triton")), None)
-    return installed | ({"triton": triton.version} if triton else {})
 
 
 def failed_trial(name: str, error: WorkerError) -> Trial:
@@ -101,11 +93,12 @@ class Lab:
     out_of_memory: dict[str, str] = field(default_factory=dict)  # the message, by candidate
 
     def __post_init__(self) -> None:
-        self.target = Target.of(self.device)
+        self.target = measured_target(self.device)
         self.on_card = self.device.type == "cuda"
         code = package_digest(*CANDIDATE_CODE)
         machine = self.target.name, software(), code, self.settings.cudnn_benchmark
         self._stores = {replays: Store(digest(*machine, replays)) for replays in (False, True)}
+        self._ceilings: dict[str, float] = {}
         self._costs: dict[str, CostModel] = {}  # by region's key; each keeps the passes it planned
         # By region's key, whether each candidate that ran lacked memory.
         self._starved: defaultdict[str, dict[str, bool]] = defaultdict(dict)
@@ -132,15 +125,15 @@ class Lab:
         return GuidedProposer(region, self.target, self._fitted, self._replays, self.most_bytes)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
-        return floor(amounts, self._ceiling)
+        for name in amounts.keys() - self._ceilings.keys():
+            self._ceilings[name] = self._ceiling(name)
+        return floor(amounts, self._ceilings.__getitem__)
 
     def _ceiling(self, name: str) -> float:
-        store = self._stores[False]  # a ceiling is measured in one way only
-        if (known := store.ceilings().get(name)) is not None:
-            return known
+        if is_known(name, self.device):
+            return ceiling(name, self.device)
         given = {"name": name, "device": str(self.device), "threads": torch.get_num_threads()}
         task = self.workshop.runner.submit(lambda w: w.call("ceiling", VERIFY_TIMEOUT, **given))
-        store.set_ceiling(name, task.result())
         return float(task.result())
 
     def could_win(self, trial: Trial) -> bool:

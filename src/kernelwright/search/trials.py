@@ -15,7 +15,7 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
-from kernelwright.measure.floor import measure_ceiling
+from kernelwright.measure.hardware import ceilings
 from kernelwright.measure.lock import DeviceLock, load_libraries
 from kernelwright.measure.timer import Call, peak_memory, time_calls, time_replays
 from kernelwright.runtime.build import compile_kernel, machine_code, preload, resources
@@ -160,6 +160,4 @@ def verify_program(program: Json, region: Json) -> str | None:
 
 
 def ceiling(name: str, device: str, threads: int) -> float:
-    entered = _enter(device, threads)
-    with DeviceLock(entered, report_wait).held():
-        return measure_ceiling(name, entered)
+    return ceilings.ceiling(name, _enter(device, threads), report_wait)

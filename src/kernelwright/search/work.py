@@ -2,11 +2,12 @@
 
 import math
 
+from kernelwright.base.target import TF32_PASSES
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.compiler.schedule.space import suits_triple
-from kernelwright.measure.floor import work
+from kernelwright.measure.floor import STRICT_FLOAT32, work
 
 
 def region_work(region: Region) -> dict[str, int]:
@@ -17,13 +18,13 @@ def region_work(region: Region) -> dict[str, int]:
         flops, dtype = 2 * anchor.numel * anchor.depth, anchor.output.dtype
         if isinstance(anchor, Convolution) and anchor.transposed:
             flops //= math.prod(slide.stride for slide in anchor.slides.values())
-        if suits_triple(region.computation):  # tensor cores are faster, even in three passes
-            flops, dtype = 3 * flops, "tf32"
+        if suits_triple(region.computation):
+            dtype = STRICT_FLOAT32
     arithmetic = "tf32" if region.tf32 else dtype
     return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
 
 
 def region_size(region: Region) -> float:
     """In bytes, at the 100 operations per byte that cards of this decade balance at."""
-    *flops, moved = region_work(region).values()
-    return sum(flops) / 100 + moved
+    (arithmetic, flops), (_, moved) = region_work(region).items()
+    return flops * (TF32_PASSES if arithmetic == STRICT_FLOAT32 else 1) / 100 + moved

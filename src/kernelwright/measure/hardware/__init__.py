@@ -1,0 +1,1 @@
+"""What a device can really do, found by experiment. docs/probe.md gives the methods."""
