@@ -233,6 +233,22 @@ def written_out_softmax(seed):
     return case
 
 
+def upsampled_convolution(seed):
+    case = image(seed)
+    rng, space = case.rng, case.value.shape[2:]
+    scales = [rng.choice([1, 2, 2, 2, 2, 3, 1.5, 2.05]) for _ in space]
+    sizes = [int(n * scale) for n, scale in zip(space, scales, strict=True)]
+    amount = {"scale_factor": scales} if seed % 3 else {"size": sizes}
+    mode = rng.choice(["nearest", "nearest-exact"])
+    case.then(lambda x: F.interpolate(x, mode=mode, **amount))
+    groups, taps = rng.choice([1, 1, 2, 4]), [rng.choice([1, 2, 3, 3, 3, 4, 5]) for _ in space]
+    padding = rng.choice(["same", "valid", 1, [rng.randrange(size) for size in taps]])
+    options = {"padding": padding, "groups": groups, "dilation": 1 + (seed % 12 == 0)}
+    weights = [torch.randn(8, 4 // groups, *taps) / 3, torch.randn(8)][: rng.randint(1, 2)]
+    case.then(lambda x, *w: getattr(F, f"conv{len(space)}d")(x, *w, **options), *weights)
+    return case
+
+
 def compare(cases):
     """Cases share one graph, since tracing takes longer than all else. Returns the rewrites."""
     firsts = [case.inputs[0] for case in cases]
@@ -276,6 +292,7 @@ def compare(cases):
         (scaled_layer, "takes into its weights"),
         (shifted_norm, "cancels"),
         (written_out_softmax, "online"),
+        (upsampled_convolution, "upsample_nearest"),
     ],
 )
 def test_random_graphs_keep_their_values_layout_and_nan(draw, words, first):

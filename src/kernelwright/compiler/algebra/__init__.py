@@ -14,6 +14,7 @@ from kernelwright.compiler.algebra.edit import Edit
 from kernelwright.compiler.algebra.extremes import take_extreme_first
 from kernelwright.compiler.algebra.means import take_mean_first
 from kernelwright.compiler.algebra.softmax import join_softmax
+from kernelwright.compiler.algebra.upsampling import convolve_before_upsampling
 from kernelwright.compiler.graph.capture import AtenGraph, remove_dead_nodes
 
 LEAST_SHARE = 0.03  # of a graph's estimated cost; less is not worth compiling a second plan for
@@ -25,6 +26,7 @@ RULES: tuple[Rule, ...] = (
     take_mean_first,
     take_extreme_first,
     fold_into_weights,
+    convolve_before_upsampling,
 )
 
 
