@@ -5,6 +5,7 @@ import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -22,10 +23,11 @@ from kernelwright.optimizer.render import render
 from kernelwright.runtime.build import compile_kernel, resources
 from kernelwright.runtime.cuda_kernel import CudaKernel
 from kernelwright.search.candidates import Proposer
+from kernelwright.search.trials import compile_program
 from tests.compiler.emulation import emulated_on
 from tests.compiler.random_regions import RandomModel
 from tests.compiler.test_operations import CORNERS
-from tests.support import STRICT, TF32, check, region_of, run, sites_of
+from tests.support import STRICT, TF32, check, region_of, run, sites_of, values_of
 
 SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "5"))
 
@@ -115,6 +117,37 @@ def convolution(device, shape, outputs, tail=lambda h: h, size=3, transposed=Fal
     weight = torch.randn(*channels, *[size] * rank, device=device) / (inputs * size**rank) ** 0.5
     given = torch.randn(shape, device=device), weight
     return region_of(lambda x, w: tail(function(x, w, **options)), given, TF32)
+
+
+def normed_twice(x, scale, shift, first, second, time):
+    """A block of a diffusion model. Its sigmoid is not zero where the padding must be."""
+    hidden = F.conv3d(F.group_norm(x, 2, scale, shift).sigmoid(), first, padding=1)
+    return F.conv3d(F.silu(F.group_norm(hidden + time, 4)), second, padding=1)
+
+
+@pytest.mark.parametrize("steps", ["tile(128,16,8) halo(8)", "tile(256,64,16) swap halo(16)"])
+def test_loaders_apply_a_norm_whose_statistics_the_convolution_before_has_left(steps, device):
+    shapes = (2, 6, 3, 9, 12), (6,), (6,), (12, 6, 3, 3, 3), (8, 12, 3, 3, 3), (2, 12, 1, 1, 1)
+    given = [torch.randn(shape, device=device) + 0.5 for shape in shapes]
+    aten, sites, _ = sites_of(normed_twice, given, TF32, split_norms=True)
+    assert ["var_mean" in site.region.operations for site in sites] == [True, False]
+    values = values_of(aten, given)
+    for site in sites:
+        assert site.region.computation.anchor.prologue
+        inputs = tuple(values[node] for node in site.inputs)
+        program = check(site.region, inputs, f"warps(8) persistent(2) {steps}", TF32)
+        assert compile_program(asdict(program), 90, Target.named("sm_90").shared_bytes) is None
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_a_prologue_reads_other_images_and_operands_along_each_axis(convolve, device):
+    shapes = (2, 5, 19, 21), (2, 5, 19, 21), (19, 1), (2, 1, 1, 21), (5, 5, 3, 3)
+    given = [torch.randn(shape, device=device) for shape in shapes]
+    region, inputs = region_of(
+        lambda x, y, a, b, w: convolve((x * a + y).exp() - b, w, stride=2, padding=1), given, TF32
+    )
+    assert region.operations[:2] == ["mul", "add"]
+    check(region, inputs, "tile(128,8,8) warps(8) halo(16)", TF32)
 
 
 def halo_source(program):

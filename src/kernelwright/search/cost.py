@@ -187,7 +187,8 @@ class CostModel:
         arithmetic, moved = self._tail(schedule, step)
         (halo := halo_of(self.computation.anchor, cells, schedule)).check_loads()
         memory = self._memory(halo.anchor.image.nbytes + moved)
-        return halo_terms(work_of(halo, step, self.target, arithmetic, memory), HaloPrices())
+        work = work_of(halo, step, self.target, arithmetic, memory, self._prologue())
+        return halo_terms(work, HaloPrices())
 
     def _programs_at_once(self, schedule: Schedule, rows: int, columns: int, depth: float) -> float:
         """On one multiprocessor."""

@@ -16,6 +16,7 @@ class HaloPrices:
     cycle: float = 630.0  # of tensor cores, or of shared memory if that is busier
     loaded: float = 280.0  # more of the same, per unit of the image
     round: float = 9.5e5  # of the loaders
+    mapped: float = 150.0  # per unit of the image and map of the prologue; not fitted
     arithmetic: float = 48.0  # for each picosecond that a whole card takes in Triton
     result: float = 30.0
     tail: float = 1.2e5
@@ -35,6 +36,7 @@ class Work:
     shared_cycles: float
     loaded: float
     rounds: float
+    mapped: float
     arithmetic: float
     results: float
     tails: float
@@ -74,8 +76,13 @@ def _keeps_a_second_tile(step: Pass) -> bool:
     return any(sum(isinstance(v, Map) for v in values) > 1 for values in behind)
 
 
-def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: float) -> Work:
-    """``arithmetic`` and ``memory`` are the whole card's times, as other kernels have them."""
+def work_of(
+    halo: Halo, step: Pass, target: Target, arithmetic: float, memory: float, prologue: float
+) -> Work:
+    """``arithmetic`` and ``memory`` are the whole card's times, as other kernels have them.
+
+    ``prologue`` counts maps per pixel.
+    """
     share = 1 / target.multiprocessors
     boxes = math.ceil(math.prod(halo.boxes(step.tile).values()) * share)
     terms = sum(map(len, halo.products)) * halo.columns * halo.chunks
@@ -90,6 +97,7 @@ def work_of(halo: Halo, step: Pass, target: Target, arithmetic: float, memory: f
         + boxes * halo.filter_units * halo.streams / 8,
         loaded=fills * halo.plane * halo.planes,
         rounds=fills * halo.rounds,
+        mapped=fills * halo.plane * halo.planes * prologue,
         arithmetic=arithmetic * results / halo.anchor.numel,
         results=results,
         tails=tails,
@@ -108,13 +116,14 @@ def halo_terms(work: Work, price: HaloPrices) -> dict[str, float]:
     tail += work.tails * price.tail + work.staged * price.staged
     broken = work.broken * price.broken + work.seams * price.seam
     memory = work.memory * price.memory + broken
-    rivals = products + tail, work.rounds * price.round, memory
+    loads = work.rounds * price.round + work.mapped * price.mapped
+    rivals = products + tail, loads, memory
     busy = sum(time**3 for time in rivals) ** (1 / 3)
     return {
         "total": price.start + busy * (price.crowded if work.is_crowded else 1),
         "products": work.tensor_cycles * price.cycle,
         "shared": shared,
-        "loads": work.rounds * price.round,
+        "loads": loads,
         "tail": tail,
         "memory": work.memory,
         "broken": broken,

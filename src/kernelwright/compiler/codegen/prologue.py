@@ -8,9 +8,7 @@ from kernelwright.compiler.codegen.writer import (
     Writer,
     all_of,
     digit_of,
-    masked,
     times,
-    total,
 )
 from kernelwright.compiler.graph.ir import Convolution, Map, Operand, Term, Value, ancestry
 
@@ -54,4 +52,4 @@ def _load(writer: Writer, buffer: Buffer, operand: Operand, pixels: Pixels) -> s
         for t in operand.terms
     ]
     mask = all_of(pixels.inside.get(term.axis, "") for term in operand.terms)
-    return f"tl.load({total([writer.pointer(buffer), *offsets])}{masked(mask, '0')})"
+    return writer.load(buffer, offsets, mask)

@@ -102,6 +102,10 @@ class Writer:
         self._depth -= 1
         self._known = outside
 
+    def load(self, buffer: Buffer, offsets: Sequence[str], inside: str) -> str:
+        """What it gives outside is of no use."""
+        return f"tl.load({total([self.pointer(buffer), *offsets])}{masked(inside, '0')})"
+
     def pointer(self, buffer: Buffer) -> str:
         if buffer not in self._pointers:
             self._pointers[buffer] = self.names.fresh(f"{buffer.name}_ptr")

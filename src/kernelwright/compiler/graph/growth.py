@@ -125,14 +125,14 @@ class Growth:
     def _may_join(self, node: Node, builder: Builder) -> bool:
         if node.op == "output" or node in self.taken or is_anchor(node):
             return False
-        return operation(node) != "copy_" and not self._scales_next_image(node, builder)
+        return operation(node) != "copy_" and not self._suits_a_later_anchor(node, builder)
 
-    def _scales_next_image(self, node: Node, builder: Builder) -> bool:
-        """Whether a small result meets a large image, which its one reader can do as it loads."""
-        readers = list(node.users)
-        if len(readers) != 1 or operation(readers[0]) not in CONVOLUTIONS:
-            return False
-        if readers[0] in self.taken or not can_inline(node, builder.device):
+    def _suits_a_later_anchor(self, node: Node, builder: Builder) -> bool:
+        """Whether a small result meets a large tensor that another anchor makes, or loads."""
+        makers = [arg for arg in node.all_input_nodes if is_anchor(arg) and len(arg.users) == 1]
+        readers = [u for u in node.users if operation(u) in CONVOLUTIONS and len(node.users) == 1]
+        later = [a for a in (*makers, *readers) if a not in self.taken and a not in builder.views]
+        if not later or not can_inline(node, builder.device):
             return False
         ours = [builder.views[arg] for arg in node.all_input_nodes if arg in builder.views]
         return all(view.value.numel < tensor_of(node).numel() for view in ours)

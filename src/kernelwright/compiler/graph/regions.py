@@ -123,8 +123,17 @@ def find_regions(
     With ``split_norms``, a norm before a convolution is rewritten as its statistics and a prologue.
     """
     tails, skipped = {}, expand_einsums(aten.graph, claimed)
-    growth = Growth(aten.graph, claimed, admit)
-    for start in [node for node in aten.graph.nodes if is_anchor(node)]:
+    anchors = [node for node in aten.graph.nodes if is_anchor(node)]
+    # An image in TF32 is rounded on its way in, so a group norm costs less there than in a sweep.
+    rounded = [a for a in anchors if operation(a) in CONVOLUTIONS and _is_tf32(a, settings)]
+    put_off = {
+        node
+        for start in rounded * split_norms
+        if start not in claimed
+        for node in split_norm_before(start, claimed, "group")
+    }
+    growth = Growth(aten.graph, [*claimed, *put_off], admit)
+    for start in anchors:
         if start in growth.taken:
             continue
         try:
@@ -133,17 +142,22 @@ def find_regions(
         except Unsupported as reason:
             skipped.append(f"{operation(start)}: {reason}")
     if split_norms:
+        growth.taken -= put_off
         for start in (start for start in tails if operation(start) in CONVOLUTIONS):
             split_norm_before(start, growth.taken)
         growth = Growth(aten.graph, growth.taken, admit)
     # Only now, since a node costs less in the tail that produces it than in front of its user.
     sites = []
     for start, (nodes, stopped_by) in tails.items():
-        allowed = settings.conv_tf32 if operation(start) in CONVOLUTIONS else settings.matmul_tf32
-        tf32 = allowed and start.meta["val"].dtype == torch.float32
-        site = _with_chains(_site(nodes, aten.device, tf32, stopped_by), start, growth)
+        site = _site(nodes, aten.device, _is_tf32(start, settings), stopped_by)
+        site = _with_chains(site, start, growth)
         sites.append(_with_destination(site) if concatenate else site)
     return sites, skipped
+
+
+def _is_tf32(anchor: Node, settings: Settings) -> bool:
+    allowed = settings.conv_tf32 if operation(anchor) in CONVOLUTIONS else settings.matmul_tf32
+    return allowed and anchor.meta["val"].dtype == torch.float32
 
 
 def _with_chains(site: Site, start: Node, growth: Growth) -> Site:

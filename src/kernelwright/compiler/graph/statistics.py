@@ -16,14 +16,19 @@ aten = torch.ops.aten
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def split_norm_before(convolution: Node, taken: Collection[Node]) -> None:
-    """Rewrites the graph, if a norm that computes statistics is behind the image alone."""
+def split_norm_before(convolution: Node, taken: Collection[Node], kinds: str = "") -> list[Node]:
+    """Rewrites the graph, if a norm that computes statistics is behind the image alone.
+
+    Its name must hold ``kinds``. Returns the new nodes that come after the statistics.
+    """
     result, device = arguments(convolution).input, tensor_of(convolution).device
     while len(result.users) == 1 and result not in taken and can_inline(result, device):
         result = result.all_input_nodes[0]
     norm = result.all_input_nodes[0] if result.target is operator.getitem else result
-    if len(result.users) != 1 or norm in taken or not _is_splittable(norm, result):
-        return
+    if len(result.users) != 1 or norm in taken or kinds not in operation(norm):
+        return []
+    if not _is_splittable(norm, result):
+        return []
     graph, tensor, new = norm.graph, tensor_of(result), NewNodes(norm.graph)
     with graph.inserting_before(norm):
         normed, updates = written_out(new, norm, arguments(norm).input)
@@ -34,6 +39,8 @@ def split_norm_before(convolution: Node, taken: Collection[Node]) -> None:
         graph.erase_node(old)
     if result is not norm:
         graph.erase_node(norm)
+    last = max(at for at, node in enumerate(new.made) if node.target is operator.getitem)
+    return new.made[last + 1 :]
 
 
 def _is_splittable(norm: Node, result: Node) -> bool:
@@ -65,7 +72,8 @@ def written_out(new: NewNodes, norm: Node, values: Node) -> tuple[Node, dict[int
         normed = _group_norm(new, given, values)
     else:
         dims = [0] * ("batch" in name) + [*range(2, len(shape))]
-        normed, mean, variance = _normalised(new, given.input, values, dims, given.eps)
+        variance, mean = _moments(new, given.input, dims)
+        normed = _normalised(new, values, variance, mean, given.eps)
         if name.endswith("_functional"):
             count = math.prod(shape[dim] for dim in dims)
             updates[3] = _updated(new, given, given.running_mean, mean, 1.0)
@@ -76,15 +84,15 @@ def written_out(new: NewNodes, norm: Node, values: Node) -> tuple[Node, dict[int
     return normed, updates
 
 
-def _normalised(
-    new: NewNodes, x: Node, values: Node, dims: list[int], eps: float
-) -> tuple[Node, Node, Node]:
-    """With the mean and the variance of ``x``."""
+def _moments(new: NewNodes, x: Node, dims: list[int]) -> tuple[Node, Node]:
     wide = new(aten._to_copy.default, x, dtype=torch.float32)
     moments = new(aten.var_mean.correction, wide, dims, correction=0, keepdim=True)
-    variance, mean = (new(operator.getitem, moments, index) for index in (0, 1))
+    return new(operator.getitem, moments, 0), new(operator.getitem, moments, 1)
+
+
+def _normalised(new: NewNodes, values: Node, variance: Node, mean: Node, eps: float) -> Node:
     scale = new(aten.rsqrt.default, new(aten.add.Tensor, variance, eps))
-    return new(aten.mul.Tensor, new(aten.sub.Tensor, values, mean), scale), mean, variance
+    return new(aten.mul.Tensor, new(aten.sub.Tensor, values, mean), scale)
 
 
 def _group_norm(new: NewNodes, given: Arguments, values: Node) -> Node:
@@ -94,10 +102,8 @@ def _group_norm(new: NewNodes, given: Arguments, values: Node) -> Node:
         return new(aten.reshape.default, node, shape)
 
     x = grouped(given.input)
-    dims = list(range(2, tensor_of(x).dim()))
-    normed, *_ = _normalised(
-        new, x, x if values is given.input else grouped(values), dims, given.eps
-    )
+    moments = _moments(new, x, list(range(2, tensor_of(x).dim())))
+    normed = _normalised(new, grouped(values), *moments, given.eps)
     return new(aten.reshape.default, normed, list(tensor_of(values).shape))
 
 

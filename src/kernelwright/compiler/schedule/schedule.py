@@ -143,13 +143,13 @@ def validate(schedule: Schedule, computation: Computation) -> None:
 
 def suits_halo(computation: Computation) -> bool:
     anchor = computation.anchor
-    is_dense = isinstance(anchor, Convolution) and anchor.groups == 1 and not anchor.prologue
+    is_dense = isinstance(anchor, Convolution) and anchor.groups == 1
     return is_dense and computation.tf32 and anchor.output.dtype == "float32"
 
 
 def _validate_halo(schedule: Schedule, computation: Computation) -> None:
     if not suits_halo(computation):
-        raise IllegalSchedule("halo is for a convolution in TF32, without groups or a prologue")
+        raise IllegalSchedule("halo is for a convolution in TF32, without groups")
     others = schedule.unpacked, schedule.direct, schedule.tma, schedule.pack_weight
     if any(others) or schedule.resident > 1 or schedule.parts > 1:
         raise IllegalSchedule("halo has its own way to load the factors")

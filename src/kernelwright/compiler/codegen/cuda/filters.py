@@ -33,8 +33,14 @@ def write_halo_filter(writer: Writer, halo: Halo, weight: Buffer) -> tuple[Buffe
     tap, sizes = writer.let("tap", tap), anchor.weight.shape[2:]
     across, along = anchor.weight.strides[:2][:: -1 if anchor.transposed else 1]
     offsets = [f"{c_out} * {across}", times(c_in, along)]
-    for dim, (size, stride) in enumerate(zip(sizes, anchor.weight.strides[2:], strict=True)):
-        offsets.append(times(digit_of(tap, math.prod(sizes[dim + 1 :]), size), stride))
+    strides = anchor.weight.strides[2:]
+    grains = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    # LLVM finds a tap's digits in pairs of 16 bits, for which the tuner prunes a kernel.
+    if list(strides) == [grain * strides[-1] for grain in grains]:
+        offsets.append(times(tap, strides[-1]))
+    else:
+        places = zip(grains, sizes, strides, strict=True)
+        offsets += [times(digit_of(tap, grain, size), stride) for grain, size, stride in places]
     limits = {c_out: anchor.output.shape[1], c_in: anchor.image.shape[1], tap: math.prod(sizes)}
     real = all_of(f"{index} < {limit}" for index, limit in limits.items() if index != "0")
     value = writer.let(

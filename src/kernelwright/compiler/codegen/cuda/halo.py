@@ -76,7 +76,7 @@ class HaloKernel:
         with writer.block(f"if ({GROUP} == {halo.groups})"):
             if halo.groups == 2:
                 writer.line(f"lower_registers<{LOADER_REGISTERS}>();")
-            Loaders(self.loops, self.memory.inputs[self.anchor.rows], self.filters).write()
+            Loaders(self.loops, self.memory.inputs, self.filters).write()
         with writer.block("else"):
             if halo.groups == 2:
                 writer.line(f"raise_registers<{MULTIPLIER_REGISTERS}>();")

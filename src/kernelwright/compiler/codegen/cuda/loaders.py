@@ -1,23 +1,21 @@
 """Writes the part of a halo kernel that fills shared memory.
 
-Each box of the image is copied once, from any layout, and rounded on the way. So no packed image is
-needed, and no pixel is fetched again for another tap.
+Each box of the image is copied once, from any layout, through the prologue and rounded. So no
+packed image is needed, and no pixel is fetched again for another tap.
 """
 
+from collections.abc import Mapping
+
 from kernelwright.compiler.codegen.cuda.loops import Loops, digits_by_axis
-from kernelwright.compiler.codegen.cuda.registers import (
-    THREAD,
-)
+from kernelwright.compiler.codegen.cuda.registers import THREAD
+from kernelwright.compiler.codegen.prologue import Pixels, apply_prologue
 from kernelwright.compiler.codegen.writer import Buffer, all_of, digit_of, times, total
-from kernelwright.compiler.schedule.halo import (
-    UNIT_BYTES,
-    UNIT_CHANNELS,
-)
+from kernelwright.compiler.schedule.halo import CHANNELS, UNIT_BYTES, UNIT_CHANNELS
 
 
 class Loaders:
-    def __init__(self, loops: Loops, image: Buffer, filters: Buffer) -> None:
-        self.loops, self.image, self.filters = loops, image, filters
+    def __init__(self, loops: Loops, inputs: Mapping[str, Buffer], filters: Buffer) -> None:
+        self.loops, self.inputs, self.filters = loops, inputs, filters
         self.writer, self.halo, self.axes = loops.writer, loops.halo, loops.axes
 
     def write(self) -> None:
@@ -38,7 +36,10 @@ class Loaders:
                 place = f"first + each * {halo.loaders} + {THREAD}"
                 writer.line(f"float held[{pixels}][{depth}];")
                 with writer.loop("each", pixels, True):
-                    self._load_pixel(corner, writer.let("place", place), depth)
+                    self._load_pixel(self._located(corner, writer.let("place", place)), depth)
+                if halo.anchor.prologue:  # once all loads are under way
+                    with writer.loop("c", depth, True), writer.loop("each", pixels, True):
+                        self._apply_prologue(self._located(corner, writer.let("place", place)))
                 writer.line("if (first == 0) images.await_empty();")
                 with writer.loop("each", pixels, True), writer.loop("plane", halo.planes, True):
                     at = writer.let("place", place)
@@ -50,11 +51,12 @@ class Loaders:
             writer.line("barrier_arrive(images.full());")
             writer.line("images.advance();")
 
-    def _load_pixel(self, corner: dict[int, str], place: str, depth: int) -> None:
+    def _located(self, corner: dict[int, str], place: str) -> Pixels:
+        """The pixel at this place in a plane, in the chunk's first channel."""
         writer, halo, image = self.writer, self.halo, self.halo.anchor.image
+        depth = halo.planes * UNIT_CHANNELS
         channel = writer.let("channel", times(digit_of("chunk", 1, halo.chunks), depth))
-        offsets = [times(corner[0], image.strides[0]), times(channel, image.strides[1])]
-        present = [f"{place} < {halo.plane}"]
+        positions, inside = {0: corner[0], CHANNELS: channel}, {}
         for axis, offset in digits_by_axis(place, halo.extents).items():
             advance = halo.cells[axis].advance
             if axis == max(halo.cells):
@@ -62,17 +64,36 @@ class Loaders:
                 remainder = digit_of(offset, run, advance)
                 offset = total([times(digit_of(offset, 1, run), advance), remainder])
             position = total([times(corner[axis], advance), offset, halo.cells[axis].lowest])
-            position = writer.let(self.axes[axis], position)
-            present += [f"{position} >= 0"] * (halo.cells[axis].lowest < 0)
-            present.append(f"{position} < {image.shape[axis]}")
-            offsets.append(times(position, image.strides[axis]))
-        inside = writer.let("present", all_of(present))
-        source = total([writer.pointer(self.image), *offsets])
-        source = writer.let("source", source)
-        if image.shape[1] % depth:
-            inside += f" && {channel} + c < {image.shape[1]}"
+            position = positions[axis] = writer.let(self.axes[axis], position)
+            starts = [f"{position} >= 0"] * (halo.cells[axis].lowest < 0)
+            inside[axis] = all_of([*starts, f"{position} < {image.shape[axis]}"])
+        present = writer.let("present", all_of([f"{place} < {halo.plane}", *inside.values()]))
+        return Pixels(positions, inside, present)
+
+    def _has_channel(self, pixel: Pixels) -> str:
+        channels = self.halo.anchor.image.shape[CHANNELS]
+        is_ragged = channels % (self.halo.planes * UNIT_CHANNELS) > 0
+        return f"{pixel.positions[CHANNELS]} + c < {channels}" * is_ragged
+
+    def _load_pixel(self, pixel: Pixels, depth: int) -> None:
+        writer, anchor = self.writer, self.halo.anchor
+        strides = anchor.image.strides
+        offsets = (times(position, strides[axis]) for axis, position in pixel.positions.items())
+        source = writer.let("source", total([writer.pointer(self.inputs[anchor.rows]), *offsets]))
+        inside = " && ".join(filter(None, [pixel.present, self._has_channel(pixel)]))
         with writer.loop("c", depth, True):
-            writer.line(f"held[each][c] = {inside} ? {source}[c * {image.strides[1]}] : 0.0f;")
+            writer.line(f"held[each][c] = {inside} ? {source}[c * {strides[CHANNELS]}] : 0.0f;")
+
+    def _apply_prologue(self, pixel: Pixels) -> None:
+        channel = self.writer.let("own_channel", total([pixel.positions[CHANNELS], "c"]))
+        exists = self._has_channel(pixel)
+        element = Pixels(
+            {**pixel.positions, CHANNELS: channel},
+            {**pixel.inside, CHANNELS: exists},
+            all_of([pixel.present, exists]),
+        )
+        value = apply_prologue(self.writer, self.halo.anchor, self.inputs, "held[each][c]", element)
+        self.writer.assign("held[each][c]", value)
 
     def _stream_filters(self) -> None:
         writer, halo, size = self.writer, self.halo, self.halo.tap_units * UNIT_BYTES

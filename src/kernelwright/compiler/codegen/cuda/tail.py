@@ -63,10 +63,8 @@ class CudaTail:
         return known[root]
 
     def _load(self, value: Value, place: Place) -> str:
-        """Lanes past the end read the first element. With no branch, equal loads are made once."""
         offset, inside = self.indexer.offset(place.terms), self.indexer.bounds(value.spans)
-        offset = self.writer.let(f"{place.buffer.name}_at", offset)
-        return f"{self.writer.pointer(place.buffer)}[{offset}{inside and f' * {inside}'}]"
+        return self.writer.load(place.buffer, [offset], inside)
 
     def _reduce_behind(self, root: Value) -> None:
         for value in ancestry([root], self._is_leaf):

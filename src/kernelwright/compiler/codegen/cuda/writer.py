@@ -2,12 +2,12 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.cuda.translation import expression_in_cpp, functions_in_cpp
-from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer
+from kernelwright.compiler.codegen.writer import Buffer, Launch, Writer, total
 from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 from kernelwright.runtime.program import CUDA, Kernel
 
@@ -65,6 +65,11 @@ class CudaWriter(Writer):
         if buffer.spec.dtype not in _TYPES:
             raise IllegalSchedule(f"kernels in CUDA C++ take no {buffer.spec.dtype}")
         return super().pointer(buffer)
+
+    def load(self, buffer: Buffer, offsets: Sequence[str], inside: str) -> str:
+        """Lanes past the end read the first element. With no branch, equal loads are made once."""
+        offset = self.let(f"{buffer.name}_at", total(offsets))
+        return f"{self.pointer(buffer)}[{offset}{inside and f' * ({inside})'}]"
 
     def launch(self, summary: str, programs: int, warps: int, shared_bytes: int) -> Launch:
         pairs = self._pointers.items()
