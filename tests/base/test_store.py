@@ -46,3 +46,22 @@ def test_a_store_of_format_1_keeps_its_trials_and_gains_examples():
     Store("here").add_example("region", trial, {"depth": 3.0})
     assert store.trials("region") == {"swap": trial}
     assert store.examples(5) == [Example("region here", "swap", {"depth": 3.0}, 1.5)]
+
+
+def test_a_store_of_format_2_keeps_its_rows_and_gains_readings():
+    store, trial = Store("here"), Trial("swap", "timed", 1.5)
+    store.add_trial("region", trial)
+    store.add_example("region", trial, {"depth": 3.0})
+    with closing(sqlite3.connect(store.path)) as connection:
+        connection.executescript("""
+            DROP TABLE readings;
+            CREATE TABLE ceilings (machine TEXT, name TEXT, value REAL);
+            INSERT INTO ceilings VALUES ('here', 'tf32', 4e14);
+            PRAGMA user_version = 2;""")
+        record = {"value": 0.1 + 0.2, "note": 'a "µ"', "samples_ms": [1.5]}
+        assert Store("here").reading("tf32") == {}
+        store.set_readings({"tf32": record})
+        assert connection.execute("PRAGMA user_version").fetchall() == [(3,)]
+        assert connection.execute("SELECT value FROM ceilings").fetchall() == [(4e14,)]
+    assert store.reading("tf32") == record and Store("elsewhere").reading("tf32") == {}
+    assert store.trials("region") == {"swap": trial} and len(store.examples(5)) == 1

@@ -94,21 +94,25 @@ def preload(function: Any, kernel: Kernel) -> None:
         compiled_for_launch(function, kernel)._init_handles()
 
 
-def _read_by(tool: str, option: str, compiled: Any) -> str:
+def _read_by(tool: str, option: str, cubin: bytes) -> str:
     from triton import knobs
 
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
-        binary.write_bytes(compiled.asm["cubin"])
+        binary.write_bytes(cubin)
         command = [getattr(knobs.nvidia, tool).path, option, str(binary)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def disassembly(cubin: bytes) -> str:
+    return _read_by("nvdisasm", "--print-code", cubin)
+
+
 def machine_code(compiled: Any) -> str:
-    return _read_by("nvdisasm", "--print-code", compiled)
+    return disassembly(compiled.asm["cubin"])
 
 
 def resources(compiled: Any) -> Resources:
-    usage = _read_by("cuobjdump", "-res-usage", compiled)
+    usage = _read_by("cuobjdump", "-res-usage", compiled.asm["cubin"])
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return Resources(compiled.metadata.shared, int(registers), int(stack))

@@ -1,4 +1,4 @@
-"""A kernel in CUDA C++ for sm_90, compiled by NVRTC and launched like one of Triton's."""
+"""A kernel in CUDA C++, compiled by NVRTC and launched like one of Triton's."""
 
 import contextlib
 import ctypes
@@ -14,12 +14,7 @@ from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 
 CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
 # Quotients and roots are then those of Triton: within two units in the last place.
-_NVRTC_OPTIONS = (
-    "--gpu-architecture=sm_90a",
-    "--std=c++17",
-    "--prec-div=false",
-    "--prec-sqrt=false",
-)
+_NVRTC_OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -29,13 +24,13 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def _nvrtc_binary(name: str, source: str) -> bytes:
+def _nvrtc_binary(name: str, source: str, architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(nvrtc.nvrtcDestroyProgram, program)
-        options = [option.encode() for option in _NVRTC_OPTIONS]
+        options = [option.encode() for option in (f"-arch={architecture}", *_NVRTC_OPTIONS)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0].value:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, log))
@@ -46,10 +41,17 @@ def _nvrtc_binary(name: str, source: str) -> bytes:
 
 
 class CudaKernel:
-    """``source`` defines the function ``name``, whose arguments are all pointers."""
+    """``source`` defines the function ``name``, whose arguments are all pointers.
 
-    def __init__(self, name: str, shared_bytes: int, source: str) -> None:
+    It is for sm_90 and may call the functions of ``hopper``, unless a ``capability`` is given.
+    """
+
+    def __init__(
+        self, name: str, shared_bytes: int, source: str, capability: int | None = None
+    ) -> None:
         self.name, self.shared_bytes, self.source = name, shared_bytes, source
+        self.capability = capability or CUDA_CAPABILITY
+        self._prelude = "" if capability else HOPPER_INSTRUCTIONS + HOPPER_HELPERS
         self._functions: dict[int, int] = {}  # by card
 
     def binary(self) -> bytes:
@@ -57,12 +59,13 @@ class CudaKernel:
         from cuda.bindings import nvrtc
         from triton.runtime.cache import get_cache_manager
 
-        source = HOPPER_INSTRUCTIONS + HOPPER_HELPERS + self.source
-        key = repr((source, _NVRTC_OPTIONS, nvrtc.nvrtcVersion()[1:]))
+        source = self._prelude + self.source
+        architecture = f"sm_{self.capability}" + "a" * (self.capability == CUDA_CAPABILITY)
+        key = repr((source, architecture, _NVRTC_OPTIONS, nvrtc.nvrtcVersion()[1:]))
         cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
         path = cache.get_file("kernel.cubin")
         return Path(
-            path or cache.put(_nvrtc_binary(self.name, source), "kernel.cubin")
+            path or cache.put(_nvrtc_binary(self.name, source, architecture), "kernel.cubin")
         ).read_bytes()
 
     def loaded(self) -> int:
@@ -75,9 +78,9 @@ class CudaKernel:
     def _load(self, card: int) -> int:
         from cuda.bindings import driver
 
-        if torch.cuda.get_device_capability(card) != divmod(CUDA_CAPABILITY, 10):
-            found = torch.cuda.get_device_name(card)
-            raise RuntimeError(f"{self.name} runs on sm_90 alone: optimize again for the {found}")
+        if torch.cuda.get_device_capability(card) != divmod(self.capability, 10):
+            advice = f"optimize again for the {torch.cuda.get_device_name(card)}"
+            raise RuntimeError(f"{self.name} runs on sm_{self.capability} alone: {advice}")
         library = _checked(driver.cuLibraryLoadData(self.binary(), [], [], 0, [], [], 0))
         kernel = _checked(driver.cuLibraryGetKernel(library, self.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

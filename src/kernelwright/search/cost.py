@@ -21,7 +21,7 @@ from kernelwright.compiler.schedule.passes import Pass, plan_passes, shape_of_pa
 from kernelwright.compiler.schedule.schedule import Schedule, validate
 from kernelwright.compiler.schedule.tile import Side, Tile, step_size
 from kernelwright.search.halo_cost import HaloPrices, halo_terms, work_of
-from kernelwright.search.prices import Prices
+from kernelwright.search.prices import prices_on
 
 REGISTERS_PER_MULTIPROCESSOR = 65536
 LINE_BYTES = 128
@@ -32,7 +32,7 @@ class CostModel:
     """For one region. Planning the passes is most of the work, and schedules share them."""
 
     def __init__(self, computation: Computation, target: Target) -> None:
-        self.computation, self.target, self.price = computation, target, Prices()
+        self.computation, self.target, self.price = computation, target, prices_on(target)
         self.size = computation.anchor.output.torch_dtype.itemsize
         self._plans: dict[Schedule, tuple[dict[int, Cells], list[Pass]] | IllegalSchedule] = {}
 
@@ -96,7 +96,11 @@ class CostModel:
     def _packing(self, schedule: Schedule, cells: dict[int, Cells]) -> float:
         anchor, inputs, price = self.computation.anchor, self.computation.inputs, self.price
         if schedule.halo:
-            return price.pack + 2 * inputs[anchor.columns].nbytes * price.pack_weight
+            total = price.pack + 2 * inputs[anchor.columns].nbytes * price.pack_weight
+            if schedule.pack_input:
+                packed = 4 * math.prod(halo_of(anchor, cells, schedule).packed_shape)
+                total += price.pack + self._memory(inputs[anchor.rows].nbytes + packed)
+            return total
         rows, columns, padding = schedule.pack_input, schedule.pack_weight, 1.0
         if isinstance(anchor, Convolution) and not schedule.direct:
             packing = packing_of(self.computation, schedule, cells)

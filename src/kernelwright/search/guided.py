@@ -63,7 +63,7 @@ class GuidedProposer:
         self._asked: dict[Schedule, bool] = {}  # whether it gave a candidate
         self._expanded: set[Schedule] = set()
         self._novelties = Novelties(region)
-        starts = [*starting_points(region.computation, None if region.varies else target)]
+        starts = [*starting_points(region.computation, target, halos=not region.varies)]
         self._consider(self._useful(starts))
         if not self._expected:  # so that the report can say what more memory would buy
             self._most_bytes = math.inf

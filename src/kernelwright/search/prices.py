@@ -1,6 +1,10 @@
 """The cost model's numbers. docs/tuner.md says how they were fitted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from kernelwright.base.target import Target
+
+HOPPER_TF32_GAIN = 8.0  # cuBLAS on an H200: 409 TFLOP/s in TF32, and 51 in float32
 
 
 @dataclass(frozen=True)
@@ -58,3 +62,10 @@ class Prices:
     shallow_pipeline: float = 1.1  # the share more with one stage and one program
     few_warps: float = 0.34  # the share more with one warp on a multiprocessor
     overlap: float = 0.38  # the power by which more programs hide a tail
+
+
+def prices_on(target: Target) -> Prices:
+    """Doing without tensor cores costs less on a card where they were found to gain less."""
+    prices, gain = Prices(), target.tf32_gain or HOPPER_TF32_GAIN
+    ratio = prices.without_tensor_cores * gain / HOPPER_TF32_GAIN
+    return replace(prices, without_tensor_cores=ratio)

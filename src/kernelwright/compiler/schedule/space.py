@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kernelwright.base.target import Target
+from kernelwright.base.target import TF32_PASSES, Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
 from kernelwright.compiler.schedule.cells import cells_of, trailing_merges
 from kernelwright.compiler.schedule.halo_space import halo_changes, halo_points
@@ -31,12 +31,15 @@ def _merges(computation: Computation) -> list[tuple[int, ...]]:
     return [*options, (*idle, 2 * last)]
 
 
-def suits_triple(computation: Computation) -> bool:
+def suits_triple(computation: Computation, card: Target | None = None) -> bool:
+    """Three passes are taken to pay, unless the card's measured rates say that they do not."""
+    if card and card.tf32_gain is not None and card.tf32_gain <= TF32_PASSES:
+        return False
     return computation.is_strict and computation.anchor.depth >= LEAST_TRIPLE_DEPTH
 
 
-def _uses_tensor_cores(computation: Computation) -> bool:
-    return suits_triple(computation) or not computation.is_strict
+def _uses_tensor_cores(computation: Computation, card: Target | None) -> bool:
+    return suits_triple(computation, card) or not computation.is_strict
 
 
 def _step_depth(computation: Computation) -> int:
@@ -48,13 +51,15 @@ def _most_accumulators(triple: bool) -> int:
     return MOST_ACCUMULATORS // 2 if triple else MOST_ACCUMULATORS
 
 
-def _tiles(computation: Computation) -> Iterator[tuple[tuple[int, int, int], int, bool]]:
+def _tiles(
+    computation: Computation, card: Target | None
+) -> Iterator[tuple[tuple[int, int, int], int, bool]]:
     """Tile sizes with their warps, and whether they take three passes."""
     triple = computation.is_strict
     if triple:  # without tensor cores
         for positions, channels in itertools.product((32, 64, 128), (16, 32, 64, 128)):
             yield (positions, channels, 16), 8 if positions * channels > 4096 else 4, False
-    if not _uses_tensor_cores(computation):
+    if not _uses_tensor_cores(computation, card):
         return
     for positions, channels in itertools.product((64, 128, 256), (16, 32, 64, 128, 256)):
         for warps in (4, 8):
@@ -113,10 +118,12 @@ def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Sche
             yield replace(schedule, unpacked=True, pack_weight=True)
 
 
-def starting_points(computation: Computation, card: Target | None = None) -> Iterator[Schedule]:
+def starting_points(
+    computation: Computation, card: Target | None = None, halos: bool = True
+) -> Iterator[Schedule]:
     """Not all are legal: generating one tells. Kernels in CUDA C++ need the ``card`` at hand."""
     anchor = computation.anchor
-    if card:
+    if card and halos:
         yield from halo_points(computation, card)
     if isinstance(anchor, Convolution) and anchor.is_depthwise and anchor.groups > 1:
         yield from _direct_points(computation, anchor)
@@ -128,7 +135,7 @@ def starting_points(computation: Computation, card: Target | None = None) -> Ite
         packs += [(True, False), (False, True), (True, True)]
     choices = itertools.product(
         _merges(computation),
-        _tiles(computation),
+        _tiles(computation, card),
         (False, True),
         (1, 8) if anchor.depth <= SHALLOW else (1,),
         (False, True) if reduces else (False,),
@@ -138,7 +145,7 @@ def starting_points(computation: Computation, card: Target | None = None) -> Ite
         stages = 2 if resident > 1 else 3
         schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
         yield from _ways_to_read(computation, replace(schedule, triple=triple))
-    if _uses_tensor_cores(computation):
+    if _uses_tensor_cores(computation, card):
         yield from _short_points(computation)
 
 

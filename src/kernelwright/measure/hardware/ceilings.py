@@ -15,7 +15,7 @@ from kernelwright.measure.hardware.overheads import copy_timing, graph_launch_ti
 from kernelwright.measure.hardware.readings import Reading, Timing, keep, rate, store_of
 from kernelwright.measure.lock import DeviceLock
 
-LAUNCH, GRAPH_LAUNCH = "launch", "graph launch"
+LAUNCH, GRAPH_LAUNCH, MATRIX_RATE = "launch", "graph launch", "matrix rate"
 _ON_A_CPU = {"tf32": "float32", STRICT_FLOAT32: "float32", GRAPH_LAUNCH: LAUNCH}
 _OVERHEADS = {
     BANDWIDTH: (Reading(BANDWIDTH, route="copy", unit="bytes/s"), copy_timing),
@@ -25,7 +25,7 @@ _OVERHEADS = {
 
 
 def matrix_rate(dtype: str, route: str) -> Reading:
-    return Reading("matrix rate", dtype, route, unit="operations/s")
+    return Reading(MATRIX_RATE, dtype, route, unit="operations/s")
 
 
 def _library_timing(format: Format, device: torch.device) -> Timing:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from kernelwright.measure.hardware.accumulators import DEPTH
 from kernelwright.measure.hardware.formats import Format
 from kernelwright.measure.hardware.gate import Operands, check, samples_of
 from kernelwright.measure.hardware.readings import Timing
@@ -23,6 +24,10 @@ class SquareProduct(ABC):
         self.format, self.device = format, device
         self.dtypes = format.storage, format.storage, format.accumulator  # left, right and out
         self.side = CARD_SIDE if device.type == "cuda" else SLOW_CPU_SIDE
+
+    @property
+    def depth(self) -> int:
+        return min(self.side, DEPTH)
 
     @abstractmethod
     def multiply(self, left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None: ...

@@ -1,5 +1,6 @@
 """Where, when and with what a reading was taken."""
 
+import contextlib
 import ctypes
 import functools
 from datetime import UTC, datetime
@@ -23,6 +24,12 @@ def provenance(device: torch.device) -> dict[str, str]:
     }
 
 
+def nvrtc_version() -> str:
+    from cuda.bindings import nvrtc
+
+    return "NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:])
+
+
 @functools.cache
 def _nvml() -> ctypes.CDLL | None:
     """It comes with the driver, and answers sooner than ``nvidia-smi`` could start."""
@@ -43,8 +50,10 @@ def _driver() -> str:
 def clocks(device: torch.device) -> str:
     """At this moment. Empty if the system does not tell."""
     if device.type != "cuda":
-        frequency = psutil.cpu_freq()
-        return f"{frequency.current:.0f} MHz" if frequency else ""
+        with contextlib.suppress(AttributeError, NotImplementedError, OSError):  # virtual machines
+            if frequency := psutil.cpu_freq():
+                return f"{frequency.current:.0f} MHz"
+        return ""
     uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()
     nvml, card, megahertz = _nvml(), ctypes.c_void_p(), ctypes.c_uint()
     if not nvml or nvml.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(card)):

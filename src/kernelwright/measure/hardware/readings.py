@@ -40,8 +40,10 @@ class Timing:
 
 
 def failed(subject: Reading, error: Exception) -> Reading:
-    is_ours = isinstance(error, KernelwrightError)
-    return replace(subject, note=str(error) if is_ours else describe(error))
+    if isinstance(error, KernelwrightError):
+        return replace(subject, note=str(error))
+    # The text of Triton's errors begins with the kernel's source.
+    return replace(subject, note=getattr(error, "error_message", None) or describe(error))
 
 
 def rate(subject: Reading, measure: Callable[[], Timing], device: torch.device) -> Reading:
