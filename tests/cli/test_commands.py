@@ -65,6 +65,11 @@ def test_the_cpu_is_measured_and_stdout_holds_one_object(problem, tmp_path):
     assert list(report["times_ms"]) == ["eager", "torch.compile", "kernelwright"]
     assert all(ms["low"] <= ms["median"] <= ms["high"] for ms in report["times_ms"].values())
     assert report["floor"]["ms"] > 0
+    [region], ceilings = report["regions"], report["ceilings"]
+    assert (region["flops"], region["bytes"]) == (2 * 4 * 16 * 8, 4 * (64 + 128 + 8 + 32))
+    seconds = max(region["bytes"] / ceilings["bandwidth"], region["flops"] / ceilings["float32"])
+    assert region["floor"]["ms"] == pytest.approx(1e3 * seconds)
+    assert "Where the gain came from" in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
 def test_check_asks_for_the_thorough_timing(problem, monkeypatch):
@@ -148,9 +153,14 @@ def test_bench_survives_bad_problems_and_resumes(problem, tmp_path):
         return [row["status"] for row in summary["rows"]]
 
     assert statuses("--timeout", 0) == ["failed", "pending", "pending"]
+    page, link = tmp_path / "out" / "report.html", 'href="./my%20model/report.html"'
+    assert "not reached" in page.read_text("utf-8")
     assert statuses() == ["failed", "failed", "done"]
+    assert link in page.read_text("utf-8")
+    assert "@triton.jit" in (tmp_path / "out" / "my model" / "report.html").read_text("utf-8")
     assert statuses("--timeout", 0)[2] == "done"
     assert statuses("--timeout", 0, "--budget", 1)[2] == "pending"
+    assert link not in page.read_text("utf-8")
     problem.write_text(PROBLEM.replace("relu", "tanh"), encoding="utf-8")
     assert statuses("--timeout", 0)[2] == "pending"
 

@@ -15,6 +15,7 @@ import kernelwright as kw
 from kernelwright.judge.verify import UNJUDGED, Verdict
 from kernelwright.optimizer import accept, field, peers, pipeline
 from kernelwright.optimizer.criteria import OURS
+from kernelwright.optimizer.gains import OWN_PRECISION
 from kernelwright.optimizer.graphs import compile_apart
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.pipeline import PER_REGION
@@ -44,7 +45,7 @@ class TwoLayers(ConvBn):
 def optimized(monkeypatch):
     """The search is skipped: each convolution's winner is the library in channels-last."""
 
-    def run(ms, final_ms, model=None, peaks=None):
+    def run(ms, final_ms, model=None, peaks=None, **options):
         def measure(self, calls, rounds):
             samples = {name: [(ms | {OURS: final_ms})[name]] * rounds for name in calls}
             return samples, {name: (peaks or {}).get(name) for name in calls}
@@ -60,7 +61,7 @@ def optimized(monkeypatch):
         )
         monkeypatch.setattr(Tuner, "floor", lambda *_: None)
         model = model or ConvBn().eval()
-        return kw.optimize(model, images(), budget=0)
+        return kw.optimize(model, images(), budget=0, **options)
 
     return run
 
@@ -71,7 +72,28 @@ def test_a_faster_plan_is_reported_with_the_fresh_timing(optimized):
     report = kw.report(fast)
     assert (report["plan"], report["speedup"], report["best_peer"]) == (PER_REGION, 1.5, COMPILE)
     assert report["regions"][0]["runs_on"] == "library(channels_last)"
+    steps = [(step["causes"], step["factor"]) for step in report["gains"]["factors"]]
+    assert steps == [(["compiler"], pytest.approx(4 / 3)), (["layout"], 1.5)]
     Pair(fast, model).planned(images())
+
+
+def test_regions_of_the_layout_that_lost_are_marked(optimized):
+    layers = [torch.nn.Conv2d(images().shape[1], 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 3)]
+    ms = {EAGER: 4, COMPILE: 6, PER_REGION: 9, f"{PER_REGION}, channels last": 9}
+    report = kw.report(optimized(ms, 4, torch.nn.Sequential(*layers).eval()))
+    assert [region["in_other_layout"] for region in report["regions"]] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("own_ms", [{OWN_PRECISION: 12}, {}])
+def test_a_precision_gains_apart_from_the_speedup(optimized, own_ms):
+    """Without a scripted time, timing eager at its own precision raises."""
+    ms = {EAGER: 4, COMPILE: 3, f"{COMPILE} as a plan": 3, f"{EAGER} as a plan": 12, PER_REGION: 1}
+    report = kw.report(optimized(ms | own_ms, 1, precision="bf16"))
+    expected = (12, []) if own_ms else (4, ["precision"])
+    assert (report["speedup"], report["gains"]["total"], report["gains"]["untimed"]) == (
+        3,
+        *expected,
+    )
 
 
 @pytest.mark.parametrize(("ours_ms", "final_ms"), [(1, 1), (2.8, 2.8), (1, 3)])

@@ -77,6 +77,7 @@ def test_the_export_runs_without_kernelwright(tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == [
         "model_new.py",
         "plan.json",
+        "report.html",
         "report.json",
     ]
     assert json.loads((folder / "report.json").read_text())["format"] == 1

@@ -78,7 +78,12 @@ def test_kernelize_puts_the_plan_into_another_instance(problem, tmp_path, device
 def test_the_command_writes_a_package_that_keeps_the_format_s_rules(problem, tmp_path):
     out = tmp_path / "package"
     assert invoke("optimize", problem, "--out", out, "--force", "--format", "kernels")[0] == 0
-    assert sorted(path.name for path in out.iterdir()) == ["build", "plan.json", "report.json"]
+    assert sorted(path.name for path in out.iterdir()) == [
+        "build",
+        "plan.json",
+        "report.html",
+        "report.json",
+    ]
     allowed = {*sys.stdlib_module_names, "torch", "triton", "numpy"}  # the interpreter needs NumPy
     for path in (out / "build" / "torch-cpu").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes(), feature_version=(3, 9))):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import Worker, WorkerCrashed, WorkerError, WorkerTimeout
 from kernelwright.measure.timer import NOT_CAPTURED
+from kernelwright.optimizer.searched import ceilings_of, describe_trials, search_progress
 from kernelwright.search import campaign, lab
 from kernelwright.search import tuner as tuning
 from kernelwright.search.baseline import PASS_MS
@@ -119,6 +121,30 @@ def test_a_second_run_measures_nothing(card, region):
     card.timed.clear()
     assert searched(region)[1] == winner
     assert (card.timed, card.verified) == ([], [winner])
+
+
+def test_progress_is_in_the_order_of_timing_and_leaves_out_wrong_kernels(card, region):
+    card.wrong = 1
+    tuner, winner = searched(region)
+    found, trials = search_progress({region: 2}, tuner), tuner.store.trials(region.key)
+    order = [name for _, name in tuner.timings]
+    assert [name for name in order if not is_library(name)] == card.timed
+    times = [math.inf if name == card.verified[0] else 2 * trials[name].ms for name in order]
+    records = [[at + 1, ms] for at, ms in enumerate(times) if ms < min([math.inf, *times[:at]])]
+    assert found == {"measurements": len(order), "from_store": 0, "progress": records}
+    assert records[-1][1] == 2 * trials[winner].ms
+    again = search_progress({region: 2}, searched(region)[0])
+    assert again == found | {"from_store": len(order), "progress": [[len(order), records[-1][1]]]}
+
+
+def test_a_regions_trials_are_described_beside_its_floor(card, region):
+    tuner, winner = searched(region)
+    ceilings = ceilings_of([], [region], tuner)
+    found = describe_trials(region, winner, tuner, ceilings)
+    assert ceilings == pytest.approx({"tf32": 1e12, "bandwidth": 1e12})
+    assert found["flops"] == 2 * 8 * 64 * 30 * 30 * 64 * 9
+    assert found["floor"] == {"ms": pytest.approx(found["flops"] / 1e9), "bound": "compute"}
+    assert (found["chosen_ms"], {*found["library_ms"].values()}) == (1.2, {card.library_ms})
 
 
 def test_a_larger_budget_goes_on_where_a_smaller_one_stopped(card, region):

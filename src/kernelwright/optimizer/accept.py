@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from kernelwright.base.errors import describe, is_out_of_memory
 from kernelwright.base.progress import progress
@@ -27,6 +28,7 @@ from kernelwright.optimizer.criteria import (
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
 from kernelwright.optimizer.first_calls import first_calls, waits_refused
+from kernelwright.optimizer.gains import OWN_PRECISION, split_gain
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.peers import peer, peer_settings, unrecorded
 from kernelwright.optimizer.plan import (
@@ -323,7 +325,31 @@ class Acceptance(Prover):
         shown = [*peers, OURS]
         figures = {name: final[name] for name in shown}, {name: used[name] for name in shown}
         parts = self._parts(samples) if plan.rewrites else None
-        return Accepted(plan, built, verdict, *figures, parts)
+        siblings = [
+            (each.plan, speedup(samples[each.key], samples[entry.key]).median)
+            for each in self._fit(self._ours)
+            if each.key in samples
+        ]
+        return Accepted(plan, built, verdict, *figures, parts, siblings)
+
+    def gains(self, accepted: Accepted) -> dict[str, Any]:
+        job = self.job
+        precision = job.precision if job.on_card or job.narrowing else None  # a CPU has no TF32
+        narrowing_gain = self._narrowing_gain() if precision else None
+        given = accepted.plan, accepted.samples, accepted.siblings
+        return split_gain(*given, precision, narrowing_gain)
+
+    def _narrowing_gain(self) -> float | None:
+        """Of eager at the precision that was asked for, over eager at the model's own."""
+        job = self.job
+        own = job.step(job.model, job.model, self.arguments)
+        calls = {OWN_PRECISION: own, EAGER: peer(job, EAGER, self.arguments)}
+        try:
+            samples = self._measure(calls, RANKING_ROUNDS)[0]
+        except Exception as error:  # it may need more memory, or mix types that autocast unites
+            progress(f"could not time {OWN_PRECISION}: {describe(error)}")
+            return None
+        return speedup(samples[OWN_PRECISION], samples[EAGER]).median
 
     def _parts(self, ranking: Samples) -> dict[str, float | None]:
         peer = ranking[best_peer(ranking)]

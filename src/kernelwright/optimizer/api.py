@@ -188,7 +188,7 @@ def report(module: torch.nn.Module) -> Report:
 def export(
     module: torch.nn.Module, folder: str | os.PathLike[str], *, format: str = "python"
 ) -> Path:
-    """Writes the kernels, ``plan.json`` and ``report.json``, once what it writes has been verified.
+    """Writes the kernels, ``plan.json``, ``report.json`` and ``report.html``, once verified.
 
     ``format`` is ``"python"`` for ``model_new.py``, or ``"kernels"`` for a Hugging Face package.
     Returns the folder.

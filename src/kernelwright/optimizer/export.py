@@ -19,6 +19,7 @@ from kernelwright.compiler.graph.printer import Names
 from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.origin import Origin, names_bound
+from kernelwright.optimizer.pages import PAGE_FILE, optimize_page, write_page
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import heading, render
 from kernelwright.optimizer.saved import PLAN_FILE, Saved
@@ -142,19 +143,20 @@ def check_destination(folder: Path) -> None:
         raise BadInput(f"cannot write to {folder}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise BadInput(f"cannot write to {folder}: permission denied")
-    for name in (MODEL_FILE, REPORT_FILE, PLAN_FILE):
+    for name in (MODEL_FILE, REPORT_FILE, PAGE_FILE, PLAN_FILE):
         if (folder / name).is_dir():
             raise BadInput(f"cannot write {folder / name}: it is a folder")
 
 
-def records(folder: Path, saved: Saved) -> dict[Path, str]:
-    """What every kind of export holds."""
-    report = json.dumps(saved.report, indent=2) + "\n"
-    return {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()}
-
-
 def write_export(folder: Path, text: str, saved: Saved) -> None:
-    write_files(folder, {folder / MODEL_FILE: text} | records(folder, saved))
+    write_with_records(folder, {folder / MODEL_FILE: text}, saved)
+
+
+def write_with_records(folder: Path, files: dict[Path, str], saved: Saved) -> None:
+    """Adds what every kind of export holds. The page comes last, so that it cannot cost them."""
+    report = json.dumps(saved.report, indent=2) + "\n"
+    write_files(folder, files | {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()})
+    write_page(folder, lambda: optimize_page(saved.report, saved.plans))
 
 
 def write_files(folder: Path, files: Mapping[Path, str]) -> None:

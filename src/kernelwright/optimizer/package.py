@@ -21,7 +21,7 @@ from kernelwright.base.files import digest, home, import_file, write_atomically
 from kernelwright.base.version import VERSION
 from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.export import check_destination, records, write_files
+from kernelwright.optimizer.export import check_destination, write_with_records
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import render
 from kernelwright.optimizer.saved import Saved
@@ -132,11 +132,11 @@ def write_package(folder: Path, kind: type[torch.nn.Module], saved: Saved) -> No
     sources, guards = _sources(kind, saved.plans), saved.plans[0].guards
     # The loader goes by how torch was built, and a build for CUDA also runs a plan for the CPU.
     backends = BACKENDS if guards.device_type == "cpu" else ("cuda",)
-    files = records(folder, saved)
+    files = {}
     for backend in backends:
         metadata = _metadata(saved.report["model"], backend, guards.capability, sources)
         for name, text in (sources | {METADATA: metadata}).items():
             files[_variant(folder, backend) / name] = text
-    write_files(folder, files)
+    write_with_records(folder, files, saved)
     if "cpu" not in backends and _variant(folder, "cpu").is_dir():  # from an earlier export
         shutil.rmtree(_variant(folder, "cpu"))

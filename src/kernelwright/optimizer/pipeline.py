@@ -34,6 +34,7 @@ from kernelwright.optimizer.peers import peer
 from kernelwright.optimizer.plan import ALGEBRA, EAGER, Plan
 from kernelwright.optimizer.planner import Planner, mode_suffix
 from kernelwright.optimizer.proof import Accepted
+from kernelwright.optimizer.searched import ceilings_of, regions_in, search_progress
 from kernelwright.optimizer.steps import NoGradient
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import tensors_in
@@ -163,15 +164,21 @@ class _Run:
             )
 
         self.misses_sizes = acceptance.misses_sizes
+        gains = acceptance.gains(accepted) if accepted.samples else None
         for dispatcher in accepted.built.dispatchers:
             dispatcher.start_afresh()
         least = tuner.floor(amounts) if amounts and accepted.samples else None
         rejections = tuner.out_of_memory | acceptance.rejections
-        written = report.describe_outcome(job, accepted, planner, tuner, rejections, least)
+        ceilings = ceilings_of(amounts, planner.uses_in(accepted.plan), tuner) if least else {}
+        written = report.describe_outcome(
+            job, accepted, planner, tuner, rejections, least, ceilings
+        )
+        written["gains"] = gains
         written["search"] = {
             "budget_seconds": options.budget,
             "seconds": seconds,
             "interrupted": tuner.interrupted,
+            **search_progress(regions_in(accepted.plan, planner), tuner),
         }
         written["target"] = target_report
         return Outcome([accepted.plan, *extra], accepted.built, written)

@@ -27,6 +27,8 @@ class Accepted:
     # Speedups in the ranking, of the best plans with only algebra and with only kernels.
     # A plan without rewrites has none.
     parts: dict[str, float | None] | None = None
+    # Our other plans, each with its time over this one's in the ranking.
+    siblings: list[tuple[Plan, float]] = field(default_factory=list)
 
 
 class Prover:

@@ -1,6 +1,5 @@
 """The report: what runs where, what was checked, and what it gained."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -15,8 +14,9 @@ from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import EAGER
 from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.proof import Accepted
+from kernelwright.optimizer.searched import describe_trials, regions_in
 from kernelwright.runtime.edits import CHANNELS_LAST
-from kernelwright.search.candidates import ESTIMATE, is_library
+from kernelwright.search.candidates import is_library
 from kernelwright.search.lab import software
 from kernelwright.search.tuner import Tuner
 
@@ -105,23 +105,6 @@ def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, 
     }
 
 
-def _searched(region: Region, tuner: Tuner) -> dict[str, Any]:
-    trials = tuner.store.trials(region.key).values()
-    fastest = {
-        source: next((trial.ms for trial in tuner.ranked(region, library)), None)
-        for source, library in (("generated", False), ("library", True))
-    }
-    faults = ("wrong", "failed", "timeout", "crashed")
-    return {
-        "fastest_ms": fastest,
-        "library_is_estimated": any(trial.candidate == ESTIMATE for trial in trials),
-        "trials": dict(Counter(trial.outcome for trial in trials)),
-        "failures": {
-            t.candidate: f"{t.outcome}: {t.detail}" for t in trials if t.outcome in faults
-        },
-    }
-
-
 def _why_no_gain(job: Job, planner: Planner, tuner: Tuner, rejections: Mapping[str, str]) -> str:
     if rejections:
         return "; ".join(f"{name}: {reason}" for name, reason in rejections.items())
@@ -143,6 +126,7 @@ def describe_outcome(
     tuner: Tuner,
     rejections: Mapping[str, str],
     least: Floor | None,
+    ceilings: Mapping[str, float],
 ) -> Report:
     plan, samples = accepted.plan, accepted.samples
     peer = best_peer(samples) if samples else None
@@ -154,8 +138,11 @@ def describe_outcome(
     else:
         runs = "the original code" if plan.name == EAGER else plan.name
         summary = f"no gain, so it runs {runs} ({_why_no_gain(job, planner, tuner, rejections)})"
+    in_plan = regions_in(plan, planner)
     regions = [
-        describe_region(region, uses, plan.choices.get(region.key)) | _searched(region, tuner)
+        describe_region(region, uses, plan.choices.get(region.key))
+        | describe_trials(region, plan.choices.get(region.key), tuner, ceilings)
+        | {"in_other_layout": region not in in_plan}
         for region, uses in planner.uses_in(plan).items()
     ]
     return Report(
@@ -178,6 +165,7 @@ def describe_outcome(
         times_ms={name: asdict(Estimate.of(each)) for name, each in samples.items()},
         peak_bytes=accepted.peak_bytes,
         floor=least and asdict(least),
+        ceilings=dict(ceilings),
         verified=accepted.verdict.failure is None,
         verification_failure=accepted.verdict.failure,
         equals_eager=accepted.verdict.equals_eager,

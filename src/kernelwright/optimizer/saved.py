@@ -27,6 +27,7 @@ from kernelwright.search.lab import software
 FORMAT = 1
 PLAN_FILE = "plan.json"
 MOST_BYTES = 2**28
+_UNTIMED_REGION: dict[str, Any] = {"floor": None, "chosen_ms": None, "library_ms": {}}
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -105,13 +106,16 @@ class Saved:
         def unmeasured(report: Mapping[str, Any]) -> Report:
             summary = f"{report['plan']}, planned on {report['device']} and not timed here"
             blank = dict.fromkeys(
-                ("speedup", "speedup_interval", "speedup_parts", "best_peer", "floor")
+                ("speedup", "speedup_interval", "speedup_parts", "gains", "best_peer", "floor")
             )
             evidence = "compiled" if report["evidence"] == "measured" else report["evidence"]
             here = {"device": Target.of(job.device).name, "software": software()}
             figures: dict[str, Any] = {
                 "times_ms": {},
                 "peak_bytes": {},
+                "ceilings": {},
+                "regions": [region | _UNTIMED_REGION for region in report["regions"]],
+                "search": report["search"] | {"progress": []},
                 "evidence": evidence,
                 "summary": summary,
             }

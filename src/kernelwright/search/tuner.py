@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.judge.workers import Worker
 from kernelwright.search.campaign import Campaign
 from kernelwright.search.candidates import Candidate, candidate_named, is_library
 from kernelwright.search.lab import VERIFY_TIMEOUT, Lab, announce, compile_trial, software
@@ -26,6 +27,9 @@ VERIFICATION_SECONDS = 60.0  # for all regions that can do without a new kernel
 @dataclass
 class Tuner(Lab):
     interrupted: bool = False
+    # The region's key and the candidate's name of this run's timings, in their order. The store
+    # keeps none: it moves a trial to the end once that is verified.
+    timings: list[tuple[str, str]] = field(default_factory=list, init=False)
     # Both by region's key.
     _uses: Counter[str] = field(default_factory=Counter, init=False)
     _winners: dict[str, Candidate | None] = field(default_factory=dict, init=False)
@@ -67,6 +71,11 @@ class Tuner(Lab):
             key, lost = prospect.region.key, self.lost_share(prospect.region)
             spent = past[key][0] + seconds * share * (1 - lost)  # the next run makes up for a loss
             self.store.set_search(key, spent, prospect.is_finished and not lost)
+
+    def time(self, region: Region, candidate: Candidate, worker: Worker) -> Trial:
+        trial = super().time(region, candidate, worker)
+        self.timings.append((region.key, candidate.name))
+        return trial
 
     def gain_ms(self, region: Region) -> float | None:
         """The winner's lead over the fastest library trial, per use. None if either is missing.

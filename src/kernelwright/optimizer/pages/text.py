@@ -58,3 +58,10 @@ def counted(count: int, noun: str) -> str:
 def width(value: float | None, most: float | None) -> str:
     """Of a bar, in CSS."""
     return f"{min(max((value or 0) / most, 0), 1) if most else 0:.2%}"
+
+
+def span(start: float, end: float, least: float, most: float) -> str:
+    """The CSS of a bar between two ratios, on a logarithmic axis."""
+    whole, left = math.log(most / least), min(start, end)
+    length = abs(math.log(end / start))
+    return f"left:{width(math.log(left / least), whole)};width:{width(length, whole)}"
