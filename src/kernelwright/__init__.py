@@ -7,8 +7,18 @@ from kernelwright.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from kernelwright.optimizer.api import export, load, optimize, report
+    from kernelwright.optimizer.profiling.api import profile
 
-__all__ = ["BadInput", "KernelwrightError", "__version__", "export", "load", "optimize", "report"]
+__all__ = [
+    "BadInput",
+    "KernelwrightError",
+    "__version__",
+    "export",
+    "load",
+    "optimize",
+    "profile",
+    "report",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +27,8 @@ def __getattr__(name: str) -> Any:
         from kernelwright.optimizer import api
 
         return getattr(api, name)
+    if name == "profile":
+        from kernelwright.optimizer.profiling.api import profile
+
+        return profile
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

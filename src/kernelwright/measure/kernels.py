@@ -1,7 +1,7 @@
 """Where the device's time goes: PyTorch's and the vendor's kernels, or the caller's own."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -51,9 +51,13 @@ def busy_ms(run: Callable[[], object], device: torch.device) -> tuple[float, flo
 
 
 def _covered_ns(events: list[Any]) -> int:
+    return covered_ns((event.start_ns(), event.duration_ns()) for event in events)
+
+
+def covered_ns(starts_and_lengths: Iterable[tuple[int, int]]) -> int:
     """Operators nest and streams overlap, so time that is covered twice counts once."""
     total = reached = 0
-    for start, length in sorted((event.start_ns(), event.duration_ns()) for event in events):
+    for start, length in sorted(starts_and_lengths):
         total += max(start + length - max(start, reached), 0)
         reached = max(reached, start + length)
     return total

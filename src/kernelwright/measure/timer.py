@@ -5,6 +5,7 @@ time therefore counts wherever the device has to wait for it. Only ``time_replay
 ``time_queued`` leave it out.
 """
 
+import contextlib
 import functools
 import math
 import random
@@ -20,6 +21,7 @@ from kernelwright.runtime.capturing import captured_into
 
 Call = Callable[[], object]
 MOST_CALLS_PER_SAMPLE = 200
+RESAMPLES = 2000
 HEAD_START_CYCLES = 2 * 10**7  # about 10 ms
 NOT_CAPTURED = "cannot be captured in a CUDA graph"
 RECOVERY_SECONDS_PER_BYTE = 0.25 / 80e9  # of the card; an H100 with 80 GB took up to 0.08 s
@@ -49,6 +51,19 @@ class Estimate:
 def speedup(baseline: Sequence[float], contender: Sequence[float]) -> Estimate:
     """From samples of the same rounds, which makes it tighter than a ratio of medians."""
     return Estimate.of([slow / fast for slow, fast in zip(baseline, contender, strict=True)])
+
+
+def difference(slow: Sequence[float], fast: Sequence[float]) -> Estimate:
+    """Of the medians, with a 95% bootstrap interval. A round's two samples are drawn together."""
+
+    def gap(rounds: Sequence[tuple[float, float]]) -> float:
+        slower, faster = zip(*rounds, strict=True)
+        return statistics.median(slower) - statistics.median(faster)
+
+    rounds, draw = list(zip(slow, fast, strict=True)), random.Random(0).choices
+    gaps = [gap(draw(rounds, k=len(rounds))) for _ in range(RESAMPLES)]
+    low, *_, high = statistics.quantiles(gaps, n=40)
+    return Estimate(gap(rounds), low, high)
 
 
 def time_span(lead_in: Call, run: Call, device: torch.device, all_streams: bool = False) -> float:
@@ -116,22 +131,27 @@ def time_replays(calls: Sequence[Call], device: torch.device, rounds: int) -> li
     is not fit for further work on the card.
     """
     with torch.cuda.device(device):
-        graph = _captured(calls, device)
+        graph = captured(calls, device)
         ballast = _new_ballast(device)  # not kept, since several workers share the card
         samples = [time_span(ballast.sum, graph.replay, device) for _ in range(1 + rounds)]
     return [ms / len(calls) for ms in samples[1:]]  # the first replay uploads the graph
 
 
-def _captured(calls: Sequence[Call], device: torch.device) -> torch.cuda.CUDAGraph:
+def captured(calls: Sequence[Call], device: torch.device) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    pool = torch.cuda.graph_pool_handle()
     _synchronize()  # the inputs were written on another stream
     with torch.cuda.stream(stream):
         calls[0]()  # libraries choose their engines, and make this stream's workspace
         try:
-            with captured_into(graph, stream=stream):
+            with captured_into(graph, pool=pool, stream=stream):
                 for call in calls:
                     call()
         except RuntimeError as error:
+            # After a spoilt capture, the allocator may believe that it is still under way.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+                torch._C._cuda_releasePool(stream.device.index, pool)
             raise KernelwrightError(f"{NOT_CAPTURED}: {describe(error)}") from error
     return graph
 
