@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import kernelwright as kw
 from kernelwright.base.settings import Settings
@@ -236,6 +237,12 @@ def test_work_within_a_branch_is_counted():
 
     profile = kw.profile(Custom(forward, layer=nn.Linear(20, 4)), X)
     assert profile["work"]["flops"] == {"float32": 1600} and profile["modules"][0]["flops"] == 1600
+
+
+def test_a_tensor_subclass_is_seen_through():
+    pair = TwoTensor(WEIGHT, WEIGHT.clone())
+    [row] = kw.profile(Custom(lambda _, x: x @ pair), X)["kernels"]
+    assert (row["name"], row["calls"], row["flops"]) == ("aten::mm", 2, 2 * 8000)
 
 
 def test_a_fast_path_stays_fast():
