@@ -21,6 +21,8 @@ from kernelwright.cli.options import (
     RandomWeights,
     Tf32,
 )
+from kernelwright.cli.probe import probe
+from kernelwright.cli.profile import profile
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -69,7 +71,7 @@ def overview(
 @app.command()
 def optimize(
     problem: ProblemOrName,
-    out: Annotated[Path, typer.Option(help="The folder for the export and report.json.")],
+    out: Annotated[Path, typer.Option(help="The folder for the export and its report.")],
     form: Annotated[
         Literal["python", "kernels"],
         typer.Option("--format", help="model_new.py, or a package for Hugging Face's kernels."),
@@ -110,7 +112,7 @@ def optimize(
                 source.problem, out, chosen, options, tf32, workshop, source.name, as_package
             )
         written = "the package" if as_package else "model_new.py"
-        show(report, f"{report}\nWrote {written} and report.json to {out}")
+        show(report, f"{report}\nWrote {written}, report.json and report.html to {out}")
 
 
 @app.command()
@@ -137,9 +139,10 @@ def bench(
 ) -> None:
     """Optimize a folder of problems, and sum up the speedups."""
     with reporting(as_json) as show:
-        from kernelwright.base.target import resolve_device
+        from kernelwright.base.target import Target, resolve_device
         from kernelwright.optimizer.bench import Bench, problems_in, summarize, summary_text
         from kernelwright.optimizer.job import Options
+        from kernelwright.optimizer.pages import bench_page, write_page
 
         if timeout is not None and not 0 <= timeout < 1e9:
             raise BadInput(f"timeout must be a number of seconds from 0 up, not {timeout}")
@@ -148,10 +151,13 @@ def bench(
         chosen = resolve_device(device or (target and "cpu"))
         out = out or home() / "bench" / digest(str(folder.resolve()))
         summary = summarize(Bench(out, chosen, options, tf32, jobs).run(paths, timeout))
-        show(summary | {"out": str(out)}, f"{summary_text(summary)}\nThe exports are in {out}")
+        name, card = folder.resolve().name, Target.of(chosen).name
+        write_page(out, lambda: bench_page(summary, name, card, out))
+        text = f"{summary_text(summary)}\nThe exports and report.html are in {out}"
+        show(summary | {"out": str(out)}, text)
 
 
-for command in (check, formats.check_run, formats.check_solution, formats.solve):
+for command in (profile, probe, check, formats.check_run, formats.check_solution, formats.solve):
     app.command()(command)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(dataset.app, name="dataset")
