@@ -5,7 +5,6 @@ import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ from kernelwright.optimizer.render import render
 from kernelwright.runtime.build import compile_kernel, resources
 from kernelwright.runtime.cuda_kernel import CudaKernel
 from kernelwright.search.candidates import Proposer
-from kernelwright.search.trials import compile_program
 from tests.compiler.emulation import emulated_on
 from tests.compiler.random_regions import RandomModel
 from tests.compiler.test_operations import CORNERS
@@ -87,6 +85,7 @@ def random_halo(rng, anchor):
         swap=swap,
         staged=not swap and rng.random() < 0.6,
         halo=rng.choice([8, 8, 16, 16, 64, positions]),
+        pack_input=rng.random() < 0.5,
     )
 
 
@@ -125,8 +124,10 @@ def normed_twice(x, scale, shift, first, second, time):
     return F.conv3d(F.silu(F.group_norm(hidden + time, 4)), second, padding=1)
 
 
-@pytest.mark.parametrize("steps", ["tile(128,16,8) halo(8)", "tile(256,64,16) swap halo(16)"])
-def test_loaders_apply_a_norm_whose_statistics_the_convolution_before_has_left(steps, device):
+@pytest.mark.parametrize(
+    "steps", ["tile(128,16,8) halo(8)", "tile(256,64,8) swap halo(16) pack_input"]
+)
+def test_the_image_gets_a_norm_whose_statistics_the_convolution_before_has_left(steps, device):
     shapes = (2, 6, 3, 9, 12), (6,), (6,), (12, 6, 3, 3, 3), (8, 12, 3, 3, 3), (2, 12, 1, 1, 1)
     given = [torch.randn(shape, device=device) + 0.5 for shape in shapes]
     aten, sites, _ = sites_of(normed_twice, given, TF32, split_norms=True)
@@ -136,7 +137,8 @@ def test_loaders_apply_a_norm_whose_statistics_the_convolution_before_has_left(s
         assert site.region.computation.anchor.prologue
         inputs = tuple(values[node] for node in site.inputs)
         program = check(site.region, inputs, f"warps(8) persistent(2) {steps}", TF32)
-        assert compile_program(asdict(program), 90, Target.named("sm_90").shared_bytes) is None
+        for kernel in program.kernels:  # or the tuner would prune it
+            assert "16x2" not in compile_kernel(kernel, 90).asm["ptx"]
 
 
 @pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
@@ -144,10 +146,13 @@ def test_a_prologue_reads_other_images_and_operands_along_each_axis(convolve, de
     shapes = (2, 5, 19, 21), (2, 5, 19, 21), (19, 1), (2, 1, 1, 21), (5, 5, 3, 3)
     given = [torch.randn(shape, device=device) for shape in shapes]
     region, inputs = region_of(
-        lambda x, y, a, b, w: convolve((x * a + y).exp() - b, w, stride=2, padding=1), given, TF32
+        lambda x, y, a, b, w: convolve((x * a + y).exp() - b, w, stride=(2, 1), padding=1),
+        given,
+        TF32,
     )
     assert region.operations[:2] == ["mul", "add"]
     check(region, inputs, "tile(128,8,8) warps(8) halo(16)", TF32)
+    check(region, inputs, "tile(128,8,8) warps(8) halo(16) pack_input", TF32)
 
 
 def halo_source(program):

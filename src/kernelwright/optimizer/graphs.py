@@ -8,12 +8,14 @@ import torch
 from torch.fx import GraphModule
 
 from kernelwright.base.errors import Unsupported, describe, is_out_of_memory
+from kernelwright.base.target import Target
 from kernelwright.compiler.graph.capture import AtenGraph, to_aten
 from kernelwright.compiler.graph.stages import stage_to_aten
 from kernelwright.optimizer.dropin import subclass, twin
 from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.layouts import survives_another_layout
+from kernelwright.optimizer.layouts import is_mostly_large_images, survives_another_layout
 from kernelwright.optimizer.masks import attention_edits, needs_no_masks
+from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
 from kernelwright.runtime.epilogues import layers_to_fuse
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
@@ -76,7 +78,16 @@ def _edits(module: GraphModule, job: Job, frozen: bool, unmasks: bool) -> list[t
     if len(found) < SEVERAL_CONVOLUTIONS or not survives_another_layout(module.graph):
         return [common]
     laid_out = (CHANNELS_LAST, *[FILTERS_LAST] * frozen, *common)
-    return [laid_out] if len(found) >= MANY_CONVOLUTIONS else [common, laid_out]
+    if len(found) < MANY_CONVOLUTIONS:
+        return [common, laid_out]
+    return [common if _gets_halos(job) and is_mostly_large_images(module.graph) else laid_out]
+
+
+def _gets_halos(job: Job) -> bool:
+    """Those read channels first. Here they could serve every convolution of the graph."""
+    is_inference = not (job.backward or job.sizes or job.narrowing)
+    on_hopper = Target.of(job.device).capability == CUDA_CAPABILITY
+    return is_inference and on_hopper and job.settings.conv_tf32
 
 
 def _needs_stages(module: GraphModule, inputs: list[Any]) -> bool:

@@ -1,15 +1,32 @@
-"""Whether a graph means the same in another memory layout."""
+"""Whether a graph means the same in another memory layout, and whether it is better left."""
+
+import math
 
 import torch
 from torch.fx import Graph
 
 from kernelwright.optimizer.aliases import memories_of, updated_by
-from kernelwright.runtime.edits import draws_in_memory_order
+from kernelwright.runtime.edits import convolutions, draws_in_memory_order
 from kernelwright.runtime.sizes import memory_order
 from kernelwright.runtime.tracing import name_of, traced_value
 
 # Each gives a view in some layouts, and a copy in others.
 _MAY_COPY = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous", "to")
+LARGE_IMAGE = 2**15  # positions; on fewer, Triton's flat tiles beat a halo's boxes
+
+
+def is_mostly_large_images(graph: Graph) -> bool:
+    """Whether most products are those of dense convolutions of such, channels-first in float32."""
+    products = {True: 0, False: 0}
+    for node in convolutions(graph):
+        image, weight = (traced_value(each) for each in node.args[:2])  # type: ignore[arg-type]
+        result = traced_value(node)
+        is_dense = weight.shape[1] in (image.shape[1], result.shape[1]) and weight.shape[1] > 1
+        is_plain = result.dtype == torch.float32 and image.is_contiguous()
+        is_large = math.prod(result.shape[2:]) >= LARGE_IMAGE
+        smaller = min(math.prod(each.shape[2:]) for each in (image, result))
+        products[is_dense and is_plain and is_large] += len(image) * smaller * weight.numel()
+    return products[True] > products[False]
 
 
 def survives_another_layout(graph: Graph) -> bool:

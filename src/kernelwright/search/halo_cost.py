@@ -8,6 +8,8 @@ from kernelwright.compiler.graph.ir import Map, Reduce, Value, ancestry
 from kernelwright.compiler.schedule.halo import SECTOR, Halo
 from kernelwright.compiler.schedule.passes import Pass
 
+COPIED_SHARE = 0.3  # of what a load costs shared memory: a bulk copy writes eight units a cycle
+
 
 @dataclass(frozen=True)
 class HaloPrices:
@@ -16,7 +18,7 @@ class HaloPrices:
     cycle: float = 630.0  # of tensor cores, or of shared memory if that is busier
     loaded: float = 280.0  # more of the same, per unit of the image
     round: float = 9.5e5  # of the loaders
-    mapped: float = 150.0  # per unit of the image and map of the prologue; not fitted
+    mapped: float = 500.0  # per unit of the image and map of the prologue; from a few timings
     arithmetic: float = 48.0  # for each picosecond that a whole card takes in Triton
     result: float = 30.0
     tail: float = 1.2e5
@@ -88,6 +90,7 @@ def work_of(
     terms = sum(map(len, halo.products)) * halo.columns * halo.chunks
     products = boxes * terms * halo.slice_planes / 2 * halo.patches * halo.bands * halo.groups
     fills = boxes * halo.fills
+    by_threads = 0 if halo.schedule.pack_input else fills
     tails = boxes * halo.turns * halo.groups
     results = tails * halo.accumulators * 128
     stores = [_broken_stores(halo, value) for value in step.stores]
@@ -95,9 +98,9 @@ def work_of(
         tensor_cycles=products * halo.right_rows / 2,
         shared_cycles=products * (16 + halo.right_rows / 4)
         + boxes * halo.filter_units * halo.streams / 8,
-        loaded=fills * halo.plane * halo.planes,
-        rounds=fills * halo.rounds,
-        mapped=fills * halo.plane * halo.planes * prologue,
+        loaded=(by_threads or fills * COPIED_SHARE) * halo.plane * halo.planes,
+        rounds=by_threads * halo.rounds,
+        mapped=by_threads * halo.plane * halo.planes * prologue,
         arithmetic=arithmetic * results / halo.anchor.numel,
         results=results,
         tails=tails,

@@ -31,7 +31,7 @@ def convolve_before_upsampling(edit: Edit, root: Node) -> Node | None:
         return None
     if given.padding == "same" and not all(size % 2 for size in sizes):
         return None
-    named = {"same": [size // 2 for size in sizes], "valid": 0}
+    named = {"same": [size // 2 for size in sizes], "valid": [0]}
     padding = per_axis(named.get(str(given.padding), given.padding), len(sizes))
     cropping = [size - 1 - margin for size, margin in zip(sizes, padding, strict=True)]
     if {*per_axis(given.stride, 1), *per_axis(given.dilation, 1)} != {1} or min(cropping) < 0:

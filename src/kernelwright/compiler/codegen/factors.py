@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.copies import Extent, write_copy, write_filter_pack
 from kernelwright.compiler.codegen.cuda.filters import write_halo_filter
+from kernelwright.compiler.codegen.cuda.images import write_halo_image
 from kernelwright.compiler.codegen.prologue import apply_prologue
 from kernelwright.compiler.codegen.writer import (
     Buffer,
@@ -192,8 +193,11 @@ def prepare_factors(
         anchor = computation.anchor
         (halo := halo_of(anchor, cells, schedule)).check_loads()
         filters, pack = write_halo_filter(new("pack_filter"), halo, inputs[anchor.columns])
-        rows, columns = Factor(inputs[anchor.rows], (), 1, False), Factor(filters, (), 1, True)
-        return Factors(rows, columns, 1, {}, None, pack, None)
+        image, input_pack = inputs[anchor.rows], None
+        if schedule.pack_input:
+            image, input_pack = write_halo_image(new("pack_image"), halo, inputs)
+        rows, columns = Factor(image, (), 1, schedule.pack_input), Factor(filters, (), 1, True)
+        return Factors(rows, columns, 1, {}, None, pack, input_pack)
     if isinstance(computation.anchor, Convolution) and schedule.direct:
         return _direct_factors(computation.anchor, schedule, inputs, new)
     if isinstance(computation.anchor, Convolution):

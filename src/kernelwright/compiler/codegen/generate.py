@@ -190,7 +190,7 @@ def _write_kernels(
             launches.append(direct.write(fused, schedule))
         elif step.has_anchor and schedule.halo:
             writer, halo = CudaWriter(new("halo")), halo_of(computation.anchor, cells, schedule)
-            kernel = HaloKernel(writer, halo, factors.columns.buffer, step, memory)
+            kernel = HaloKernel(writer, halo, factors, step, memory)
             launches.append(kernel.write(fused))
         elif step.has_anchor:
             given = (computation, schedule, cells, factors, step, memory)

@@ -228,6 +228,17 @@ class Halo:
     def plane(self) -> int:
         return math.prod(self.extents.values())
 
+    @functools.cached_property
+    def padded(self) -> dict[int, int]:
+        """The extents of a packed image, within which every box lies."""
+        before_last = {a: (self.cells[a].count - 1) // size * size for a, size in self.box.items()}
+        return {a: n * self.cells[a].advance + self.extents[a] for a, n in before_last.items()}
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        planes, space = self.chunks * self.planes, reversed(self.padded.values())
+        return self.anchor.image.shape[0], planes, *space, UNIT_CHANNELS
+
     def pixel(self, offsets: dict[int, int]) -> int:
         """Where in a plane a pixel lies, given its distance from the box's first."""
         place, pitch = 0, 1
@@ -372,6 +383,8 @@ class Halo:
             or self.turns > MOST_PRODUCTS * self.columns
         ):
             raise IllegalSchedule("the filter has too many taps for halo")
+        if self.schedule.pack_input and self.cells[max(self.cells)].advance > 1:
+            raise IllegalSchedule("a packed halo needs a row's cells to be one pixel apart")
         if not all(self.products):
             raise IllegalSchedule("a phase without taps must be merged with the others")
         if self.streams and (self.filter_stages < 2 or self.planes == 1):

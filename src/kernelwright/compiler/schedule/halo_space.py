@@ -13,6 +13,7 @@ from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 
 LEAST_BOXES = 2  # to a multiprocessor; with fewer, no tail or load is hidden
 RESULTS = (2**13, 9 * 2**12)  # of a box, at least and at most
+PACKS_FROM = 2**10  # products per pixel, beside which a pass that packs the image is short
 WIDTHS = (8, 16, 32, 64, 128, 256)
 
 
@@ -28,6 +29,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
     stores_much = any(4 * result.value.numel >= anchor.numel for result in computation.results)
     widest = min(max(power_of_two(outputs), 8), 256)
     forms = [(False, False), *[(False, True)] * stores_much, *[(True, False)] * (outputs > 32)]
+    is_deep = outputs * math.prod(anchor.weight.shape[2:]) >= PACKS_FROM
     choices = itertools.product(
         trailing_merges(anchor),
         dict.fromkeys(min(widest, most) for most in (256, 128, 64)),
@@ -36,9 +38,11 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
         [width for width in WIDTHS if width < 2 * columns] if len(anchor.slides) > 1 else (0,),
         dict.fromkeys(min(max(power_of_two(inputs), 8), depth) for depth in (16, 32, 64)),
         (False, True) if any(isinstance(v, Reduce) for v in computation.values) else (False,),
+        (False, True) if is_deep else (False,),
         forms,
     )
-    for merge, channels, positions, warps, width, depth, recompute, (swap, staged) in choices:
+    for merge, channels, positions, warps, width, depth, recompute, packs, form in choices:
+        swap, staged = form
         results = positions * channels * math.prod(merge)
         if swap and width:  # its products end with the row
             results = min(results, results * columns // (width * (merge or (1,))[-1]))
@@ -51,6 +55,7 @@ def halo_points(computation: Computation, target: Target) -> Iterator[Schedule]:
                 swap=swap,
                 merge=merge,
                 recompute=recompute,
+                pack_input=packs,
                 persistent=target.multiprocessors,
                 halo=width or positions,
                 staged=staged,
@@ -66,6 +71,7 @@ def halo_changes(computation: Computation, schedule: Schedule) -> list[Mapping[s
         {"staged": not schedule.staged},
         {"swap": not schedule.swap, "staged": False},
         {"warps": 24 - schedule.warps},
+        {"pack_input": not schedule.pack_input},
         {"split": not schedule.split},
         {"recompute": not schedule.recompute},
     ]

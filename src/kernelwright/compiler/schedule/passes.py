@@ -67,7 +67,8 @@ def shape_of_passes(schedule: Schedule) -> Schedule:
     """A schedule with the same cells and passes, and none of the steps that leave those alone."""
     if schedule.halo:
         tile = (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE)
-        return replace(schedule, tile=tile, pipeline=2, persistent=0, staged=False, overlap=False)
+        plain = replace(schedule, pipeline=2, persistent=0, staged=False, overlap=False)
+        return replace(plain, tile=tile, pack_input=False)
     return Schedule(
         (*schedule.tile[:2], SMALLEST_PRODUCT_SIDE),
         merge=schedule.merge,

@@ -126,7 +126,7 @@ def validate(schedule: Schedule, computation: Computation) -> None:
         if schedule.merge or schedule.unpacked or schedule.direct or schedule.halo:
             raise IllegalSchedule("merge, unpacked, direct and halo are steps of a convolution")
         return
-    if schedule.pack_input:
+    if schedule.pack_input and not schedule.halo:
         raise IllegalSchedule("a convolution packs its image unless it is told not to")
     if len(schedule.merge) not in (0, len(anchor.slides)):
         raise IllegalSchedule("merge takes one factor per spatial axis")

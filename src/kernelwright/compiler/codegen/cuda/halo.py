@@ -20,8 +20,9 @@ from kernelwright.compiler.codegen.cuda.stores import Stores
 from kernelwright.compiler.codegen.cuda.tail import CudaTail
 from kernelwright.compiler.codegen.cuda.translation import expression_in_cpp
 from kernelwright.compiler.codegen.cuda.writer import CudaWriter
+from kernelwright.compiler.codegen.factors import Factors
 from kernelwright.compiler.codegen.tail import Memory
-from kernelwright.compiler.codegen.writer import Buffer, Launch, all_of, digit_of, times, total
+from kernelwright.compiler.codegen.writer import Launch, all_of, digit_of, times, total
 from kernelwright.compiler.schedule.halo import (
     BARRIER_UNITS,
     CHANNELS,
@@ -42,7 +43,7 @@ SPARE_PIECES = 3  # of the weights' ring: those still in use by the last group, 
 _OWN_NAMES = (
     *(THREAD, GROUP, SCRATCH, STAGING, REGISTER, "shared", "images", "filters", "baton"),
     *("pixels", "taps", "resident", "acc", "multiply", "box", "turn", "chunk", "held", "first"),
-    *("each", "batch"),
+    *("each", "batch", "row"),
 )
 
 
@@ -63,10 +64,11 @@ def _is_after(later: Product, earlier: Product) -> bool:
 
 class HaloKernel:
     def __init__(
-        self, writer: CudaWriter, halo: Halo, filters: Buffer, step: Pass, memory: Memory
+        self, writer: CudaWriter, halo: Halo, factors: Factors, step: Pass, memory: Memory
     ) -> None:
         self.writer, self.halo, self.step, self.memory = writer, halo, step, memory
-        self.anchor, self.axes, self.filters = halo.anchor, halo.anchor.axes, filters
+        self.anchor, self.axes = halo.anchor, halo.anchor.axes
+        self.image, self.filters = factors.rows.buffer, factors.columns.buffer
         writer.names.taken.update(_OWN_NAMES)
         self.loops = Loops(writer, halo, step.tile)
 
@@ -76,7 +78,7 @@ class HaloKernel:
         with writer.block(f"if ({GROUP} == {halo.groups})"):
             if halo.groups == 2:
                 writer.line(f"lower_registers<{LOADER_REGISTERS}>();")
-            Loaders(self.loops, self.memory.inputs, self.filters).write()
+            Loaders(self.loops, self.image, self.filters, self.memory.inputs).write()
         with writer.block("else"):
             if halo.groups == 2:
                 writer.line(f"raise_registers<{MULTIPLIER_REGISTERS}>();")

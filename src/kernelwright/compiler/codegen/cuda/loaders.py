@@ -1,11 +1,13 @@
 """Writes the part of a halo kernel that fills shared memory.
 
 Each box of the image is copied once, from any layout, through the prologue and rounded. So no
-packed image is needed, and no pixel is fetched again for another tap.
+packed image is needed, and no pixel is fetched again for another tap. Where that is too slow for
+the products, the image is packed after all, and bulk copies bring its rows.
 """
 
 from collections.abc import Mapping
 
+from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.cuda.loops import Loops, digits_by_axis
 from kernelwright.compiler.codegen.cuda.registers import THREAD
 from kernelwright.compiler.codegen.prologue import Pixels, apply_prologue
@@ -14,16 +16,42 @@ from kernelwright.compiler.schedule.halo import CHANNELS, UNIT_BYTES, UNIT_CHANN
 
 
 class Loaders:
-    def __init__(self, loops: Loops, inputs: Mapping[str, Buffer], filters: Buffer) -> None:
-        self.loops, self.inputs, self.filters = loops, inputs, filters
+    def __init__(
+        self, loops: Loops, image: Buffer, filters: Buffer, inputs: Mapping[str, Buffer]
+    ) -> None:
+        self.loops, self.image, self.filters, self.inputs = loops, image, filters, inputs
         self.writer, self.halo, self.axes = loops.writer, loops.halo, loops.axes
 
     def write(self) -> None:
         with self.writer.block(f"if ({THREAD} < {self.halo.loaders})"):
-            self._load_images()
+            self._copy_images() if self.halo.schedule.pack_input else self._load_images()
         if self.halo.streams:
             with self.writer.block(f"else if ({THREAD} == {self.halo.loaders})"):
                 self._stream_filters()
+
+    def _copy_images(self) -> None:
+        writer, halo, strides = self.writer, self.halo, self.image.spec.strides
+        writer.section("These threads bring the packed image, a row at a time.")
+        if any((self.loops.boxes[a] - 1) * n >= halo.cells[a].count for a, n in halo.box.items()):
+            raise IllegalSchedule("a box would lie past the end of the packed image")
+        (_, width), *slower = halo.extents.items()
+        rows, size = halo.planes * halo.plane // width, width * UNIT_BYTES
+        with self.loops.each_box(), writer.loop("chunk", halo.fills, False):
+            corner = self.loops.corner()
+            own = f"({rows + halo.loaders - 1} - {THREAD}) / {halo.loaders}"
+            writer.line("images.await_empty();")
+            writer.line(f"barrier_expect(images.full(), {own} * {size});")
+            steps = f"index row = {THREAD}; row < {rows}; row += {halo.loaders}"
+            with writer.block(f"ROLLED for ({steps})"):
+                places = digits_by_axis("row", dict(slower) | {CHANNELS: halo.planes})
+                offsets = [times(place, strides[axis]) for axis, place in places.items()]
+                offsets += [times(corner[a], halo.cells[a].advance * strides[a]) for a in halo.box]
+                offsets += [times(digit_of("chunk", 1, halo.chunks), halo.planes * strides[1])]
+                first = [writer.pointer(self.image), times(corner[0], strides[0])]
+                source = writer.let("source", total([*first, *offsets]))
+                target = f"images.here() + row * {size}"
+                writer.line(f"bulk_copy({target}, {source}, {size}, images.full());")
+            writer.line("images.advance();")
 
     def _load_images(self) -> None:
         writer, halo = self.writer, self.halo
@@ -79,7 +107,7 @@ class Loaders:
         writer, anchor = self.writer, self.halo.anchor
         strides = anchor.image.strides
         offsets = (times(position, strides[axis]) for axis, position in pixel.positions.items())
-        source = writer.let("source", total([writer.pointer(self.inputs[anchor.rows]), *offsets]))
+        source = writer.let("source", total([writer.pointer(self.image), *offsets]))
         inside = " && ".join(filter(None, [pixel.present, self._has_channel(pixel)]))
         with writer.loop("c", depth, True):
             writer.line(f"held[each][c] = {inside} ? {source}[c * {strides[CHANNELS]}] : 0.0f;")
