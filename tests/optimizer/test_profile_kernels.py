@@ -7,7 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from kernelwright.compiler.codegen.generate import generate
+from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.profiling import counters, names, rows
 from kernelwright.optimizer.profiling.attribution import attributed
 from kernelwright.optimizer.profiling.events import Event
@@ -16,6 +19,7 @@ from kernelwright.optimizer.profiling.ledger import Work, key_of
 from kernelwright.optimizer.profiling.split import coverage_of, split_of
 from kernelwright.optimizer.profiling.timing import Timings
 from kernelwright.optimizer.profiling.trace import trace_of
+from tests.support import STRICT, TF32, region_of
 
 TO_NHWC = "void cudnn::engines_precompiled::nchwToNhwcKernel<float, float, float, false, true>()"
 FPROP = "sm90_xmma_fprop_implicit_gemm_f32f32_tf32f32_f32_nhwckrsc_nhwc_tilesize128x64x32"
@@ -199,3 +203,21 @@ def test_missing_counters_have_a_reason(ncu, monkeypatch, body, reason):
         monkeypatch.setattr(counters, "MOST_SECONDS", 0.2)
     with pytest.raises(counters.NoCounters, match=reason):
         counters.read_counters([])
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "expected"),
+    [
+        (STRICT, "tile(32,16,16)", False),
+        (STRICT, "tile(32,16,16) triple", True),
+        (TF32, "tile(32,16,16)", True),
+        (TF32, "tile(128,16,8) warps(8) halo(8) pack_input", True),
+    ],
+)
+def test_generated_kernels_are_told_apart_by_role_and_source(settings, steps, expected):
+    given = torch.randn(1, 8, 24, 24), torch.randn(16, 8, 3, 3)
+    region, _ = region_of(lambda x, w: F.group_norm(F.conv2d(x, w), 2), given, settings)
+    kernels = generate(region, Schedule.parse(steps)).kernels
+    groups = [names.group_of(kernel.name) for kernel in kernels]
+    assert groups == ["layout", "layout", "product", "reduction", "elementwise"]
+    assert [kernel.uses_tensor_cores for kernel in kernels] == [0, 0, expected, 0, 0]

@@ -37,6 +37,11 @@ class Kernel:
         return CUDA in self.flags
 
     @property
+    def uses_tensor_cores(self) -> bool:
+        code = "\n".join([self.source, *device_functions([self.source])])
+        return "add_product<" in code or ("tl.dot(" in code and '"ieee"' not in code)
+
+    @property
     def options(self) -> dict[str, int]:
         """Of a launch. Each is part of the key under which Triton keeps the binary."""
         if self.is_cuda:

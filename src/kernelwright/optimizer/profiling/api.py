@@ -35,7 +35,11 @@ from kernelwright.optimizer.profiling.rows import (
     module_rows,
 )
 from kernelwright.optimizer.profiling.split import coverage_of, split_of
-from kernelwright.optimizer.profiling.subject import fallbacks_of, private_copy
+from kernelwright.optimizer.profiling.subject import (
+    fallbacks_of,
+    generated_on_tensor_cores,
+    private_copy,
+)
 from kernelwright.optimizer.profiling.trace import trace_of
 from kernelwright.search.lab import software
 
@@ -109,7 +113,8 @@ def _finished(
     job: Job, seen: Observation, name: str, folder: Path | None, counted: Counted, note: str | None
 ) -> Profile:
     progress("Finding the floors")
-    ceilings, steps, busy = Ceilings(job.device), seen.steps, tensor_core_use(counted)
+    ceilings, steps = Ceilings(job.device), seen.steps
+    busy = generated_on_tensor_cores(job.model) | tensor_core_use(counted)
     by_step = [charges_of(step, ceilings, job.on_card, busy) for step in steps]
     charges = [charge for each in by_step for charge in each]
     types = {name: type(module).__name__ for name, module in job.model.named_modules()}

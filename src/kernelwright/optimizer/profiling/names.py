@@ -3,12 +3,14 @@
 import functools
 import re
 
+_GENERATED = r"^\w+_[0-9a-f]{6}\w*_"  # a region's name, which may hold "conv", and then a role
 _GROUPS = {
     "copy": "^Mem(cpy|set)",
-    "layout": "(?i)nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|convertTensor",
-    "product": "^triton_tem_",
-    "elementwise": "^triton_poi_|elementwise_kernel",
-    "reduction": "^triton_(red|per)_|reduce_kernel|splitKreduce",
+    "layout": "(?i)nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|convertTensor"
+    f"|{_GENERATED}pack_[a-z]+$",
+    "product": rf"^triton_tem_|{_GENERATED}(product|halo|exact|direct)(_\d+)?$",
+    "elementwise": rf"^triton_poi_|elementwise_kernel|{_GENERATED}sweep(_\d+)?$",
+    "reduction": rf"^triton_(red|per)_|reduce_kernel|splitKreduce|{_GENERATED}combine(_\d+)?$",
     "attention": "flash_|fmha_|_sdpa_",
 }
 _PRODUCTS = re.compile(
