@@ -4,7 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import cold, judge_pool, judge_self, level2, pretrained, search, speed, whole
+from benchmarks import (
+    bias_gelu,
+    cold,
+    diffusion,
+    judge_pool,
+    judge_self,
+    level2,
+    pretrained,
+    search,
+    speed,
+    unet3d,
+    whole,
+)
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 
@@ -27,6 +39,9 @@ BENCHMARKS = {
     "depth": Benchmark(partial(cold.depth, "cuda"), cold.headline, cold.section),
     "depth-cpu": Benchmark(partial(cold.depth, "cpu"), cold.headline, cold.section),
     "search": Benchmark(search.measure, search.headline, search.section),
+    "unet3d": Benchmark(unet3d.measure, unet3d.headline, unet3d.section),
+    "diffusion": Benchmark(diffusion.measure, diffusion.headline, diffusion.section),
+    "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
 } | {
     name: Benchmark(figure.measure, speed.headline, family.section)
     for family in (whole, level2)

@@ -10,12 +10,12 @@ from kernelwright.base.files import home, write_atomically
 @dataclass(frozen=True)
 class Network:
     name: str
-    file: str  # in this folder
+    file: str  # from this folder
     size: Mapping[str, object] = field(default_factory=dict)  # replaces entries of its SIZE
 
     def written(self) -> Path:
         """The problem file. Its text is the same on every machine, and so is its row's key."""
-        source = Path(__file__).with_name(f"{self.file}.py").read_text(encoding="utf-8")
+        source = (Path(__file__).parent / f"{self.file}.py").read_text(encoding="utf-8")
         path = home() / "problems" / f"{self.name}.py"
         write_atomically({path: f"{source}\n\nSIZE |= {dict(self.size)!r}\n"})
         return path

@@ -27,10 +27,10 @@ from kernelwright.optimizer.criteria import (
 )
 from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import Field, ModelSize, field_on_a_card
-from kernelwright.optimizer.first_calls import first_calls, waits_refused
+from kernelwright.optimizer.first_calls import compiled_peer, waits_refused
 from kernelwright.optimizer.gains import OWN_PRECISION, split_gain
 from kernelwright.optimizer.job import Job, Options
-from kernelwright.optimizer.peers import peer, peer_settings, unrecorded
+from kernelwright.optimizer.peers import peer
 from kernelwright.optimizer.plan import (
     AS_WRITTEN,
     AUTOTUNED,
@@ -38,11 +38,10 @@ from kernelwright.optimizer.plan import (
     EAGER,
     MAX_AUTOTUNE,
     REDUCE_OVERHEAD,
-    REPLAYING_PEERS,
     UNTEMPLATED,
     Plan,
 )
-from kernelwright.optimizer.proof import WARM_UP_CALLS, Accepted, Prover
+from kernelwright.optimizer.proof import Accepted, Prover
 
 REPLAYED = ", from CUDA graphs"
 
@@ -79,14 +78,8 @@ class Acceptance(Prover):
         peers = {}
         for mode in modes:
             progress(f"compiling the model with {mode}")
-            call = peer(self.job, mode, self.arguments)
-            replays = mode in REPLAYING_PEERS
-            tuning = partial(unrecorded, call) if replays else call
             try:
-                first_calls(
-                    self.job, peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays
-                )
-                peers[mode] = call
+                peers[mode] = compiled_peer(self.job, mode, self.arguments, frozen)
             except Rejected as reason:
                 self._reject(mode, reason)
         return peers

@@ -14,11 +14,13 @@ from kernelwright.measure.timer import Call
 from kernelwright.optimizer.criteria import Rejected
 from kernelwright.optimizer.descent import call_until_tuned
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.job import Job
-from kernelwright.optimizer.peers import inductors_toolchain
-from kernelwright.optimizer.plan import Plan
+from kernelwright.optimizer.job import Arguments, Job
+from kernelwright.optimizer.peers import inductors_toolchain, peer, peer_settings, unrecorded
+from kernelwright.optimizer.plan import REPLAYING_PEERS, Plan
 from kernelwright.runtime.build import compiled_for_launch, preload
 from kernelwright.search.workshop import usable_cores
+
+WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
 
 
 def first_calls(
@@ -40,6 +42,14 @@ def first_calls(
                 make(*then)
     except Exception as error:
         raise Rejected(f"raised {describe(error)}") from error
+
+
+def compiled_peer(job: Job, mode: str, arguments: Arguments, frozen: bool = False) -> Call:
+    """Tuned and recorded, so that it can be timed. Raises Rejected if it cannot run."""
+    call, replays = peer(job, mode, arguments), mode in REPLAYING_PEERS
+    tuning = partial(unrecorded, call) if replays else call
+    first_calls(job, peer_settings(frozen), tuning, [call] * WARM_UP_CALLS * replays)
+    return call
 
 
 def preload_kernels(plan: Plan, built: Built, device: torch.device) -> None:

@@ -9,12 +9,10 @@ from kernelwright.judge.verify import Verdict
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.criteria import Peaks, Rejected, Samples
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.first_calls import first_calls, preload_kernels
+from kernelwright.optimizer.first_calls import WARM_UP_CALLS, first_calls, preload_kernels
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.plan import AS_WRITTEN, Plan
 from kernelwright.runtime.tracing import tracing_settings
-
-WARM_UP_CALLS = 3  # CUDA graphs are recorded on a later call than the first
 
 
 @dataclass(frozen=True)

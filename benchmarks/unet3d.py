@@ -1,0 +1,167 @@
+"""A 3D diffusion U-Net, beside every mode of PyTorch in both layouts.
+
+``optimize`` gives its peers the model's own layout, so the final race is run here.
+"""
+
+import contextlib
+import copy
+import functools
+import statistics
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import kernelwright as kw
+from benchmarks.markdown import provenance, table
+from benchmarks.networks import Network
+from benchmarks.request import Request, Result, require_every_row
+from examples.diffusion3d.study import LAYOUTS
+from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.files import home
+from kernelwright.judge.workers import Worker
+from kernelwright.measure.timer import Call, speedup, time_calls
+from kernelwright.optimizer.bench import HUNG_AFTER, Bench
+from kernelwright.optimizer.criteria import OURS
+from kernelwright.optimizer.first_calls import compiled_peer
+from kernelwright.optimizer.job import Job, Options
+from kernelwright.optimizer.plan import AUTOTUNED, MAX_AUTOTUNE, PEERS
+from kernelwright.optimizer.problems import opened
+from kernelwright.search.workshop import Lane
+
+TARGET, ROUNDS = 1.3, 15
+NETWORKS = [
+    Network(f"U-Net_{side}", "../../examples/diffusion3d/unet", {"side": side})
+    for side in (128, 64)
+]
+_peers: dict[str, Call] = {}  # of a worker, which has one problem
+
+
+@functools.cache
+def _jobs(path: str, device: str) -> dict[str, Job]:
+    """By layout. Weights and inputs are converted beforehand, which favours the peers."""
+    torch.set_grad_enabled(False)
+    with opened(Path(path), torch.device(device), tf32=True) as (_, job):
+        (volumes, steps), _ = job.example
+    return {
+        name: Job(
+            copy.deepcopy(job.model).to(memory_format=layout),  # type: ignore[call-overload]
+            ((volumes.contiguous(memory_format=layout), steps), {}),
+        )
+        for name, layout in LAYOUTS.items()
+    }
+
+
+def prepare(path: str, device: str, layouts: list[str], modes: list[str]) -> None:
+    for layout in layouts:
+        job = _jobs(path, device)[layout]
+        for mode in modes:
+            _peers[f"{mode}, {layout}"] = compiled_peer(job, mode, job.example)
+
+
+def race(path: str, device: str, export: str) -> dict[str, list[float]]:
+    job = _jobs(path, device)["channels first"]
+    fast = kw.load(export, job.model)
+    ours = functools.partial(fast, *job.example[0])
+    with job.lock.held_except_while_compiling():
+        for _ in range(3):
+            ours()
+    with job.lock.held():
+        samples = time_calls(_peers | {OURS: ours}, job.device, ROUNDS)
+    if fallbacks := kw.report(fast)["calls"]["fallbacks"]:
+        raise KernelwrightError(f"the plan was not run: {next(iter(fallbacks))}")
+    return samples
+
+
+def _call(function: str, path: Path, request: Request, worker: Worker, **more: Any) -> Any:
+    return worker.call(function, HUNG_AFTER, path=str(path), device=request.device, **more)
+
+
+def _prepared(path: Path, request: Request, racer: Lane, tuners: list[Lane]) -> Future[None]:
+    """Max-autotune takes minutes, so other processes fill its caches meanwhile."""
+    call = functools.partial(_call, "prepare", path, request)
+    tuned = [
+        lane.submit(functools.partial(call, layouts=[layout], modes=[AUTOTUNED]))
+        for lane, layout in zip(tuners, LAYOUTS, strict=True)
+    ]
+
+    def all_peers(worker: Worker) -> None:
+        slow = [AUTOTUNED, MAX_AUTOTUNE]
+        call(worker, layouts=[*LAYOUTS], modes=[mode for mode in PEERS if mode not in slow])
+        for lane, task in zip(tuners, tuned, strict=True):
+            task.result()
+            lane.abandon()
+        call(worker, layouts=[*LAYOUTS], modes=slow)
+
+    return racer.submit(all_peers)
+
+
+def measure(request: Request) -> Result:
+    device, paths = torch.device(request.device), [network.written() for network in NETWORKS]
+    if device.type != "cuda":
+        raise BadInput("unet3d is measured on a GPU")
+    bench = Bench(home() / "bench" / "unet3d", device, Options(request.budget), True, len(paths))
+    with contextlib.ExitStack() as cleanup:
+
+        def lane() -> Lane:
+            new = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "4"}, __name__)
+            cleanup.callback(new.abandon)
+            return new
+
+        racers = {path: lane() for path in paths}
+        tasks = [_prepared(path, request, racers[path], [lane(), lane()]) for path in paths]
+        require_every_row(optimized := bench.run(paths, request.timeout))
+        for task in tasks:
+            task.result()
+        races = [
+            racer.submit(
+                functools.partial(_call, "race", path, request, export=str(bench.out / path.stem))
+            )
+            for path, racer in racers.items()
+        ]
+        rows = [row_of(row, task.result()) for row, task in zip(optimized, races, strict=True)]
+    value = statistics.geometric_mean(row["speedup"] for row in rows)
+    return {"value": value, "target": TARGET, "budget_seconds": request.budget, "rows": rows}
+
+
+def row_of(optimized: Result, samples: dict[str, list[float]]) -> Result:
+    ms = {name: statistics.median(each) for name, each in samples.items()}
+    best = min(ms.keys() - {OURS}, key=ms.__getitem__)
+    gain = speedup(samples[best], samples[OURS])
+    kept = ("problem", "plan", "verified", "floor_ms", "rewrites", "speedup_parts", "peak_bytes")
+    return {name: optimized[name] for name in kept} | {
+        "ms": ms,
+        "best_peer": best,
+        "speedup": gain.median,
+        "speedup_interval": [gain.low, gain.high],
+    }
+
+
+def headline(result: Result) -> str:
+    verified = sum(row["verified"] for row in result["rows"])
+    return (
+        f"{result['value']:.2f}x the speed of the best mode and layout "
+        f"(target {result['target']}x); {verified} of {len(result['rows'])} verified"
+    )
+
+
+def section(results: list[Result]) -> list[str]:
+    [result] = results
+    columns = {f"{row['problem'].rpartition('_')[2]}³": row for row in reversed(result["rows"])}
+
+    def line(name: str, cell: Any) -> dict[str, object]:
+        return {"Milliseconds": name} | {side: cell(row) for side, row in columns.items()}
+
+    def time_of(name: str, row: Result) -> str:
+        return f"{row['ms'][name]:.2f}" + " (best peer)" * (name == row["best_peer"])
+
+    lines = [line(name, functools.partial(time_of, name)) for name in result["rows"][0]["ms"]]
+    lines += [
+        line("the floor", lambda row: f"{row['floor_ms']:.2f}"),
+        line("Speedup", lambda row: f"**{row['speedup']:.2f}x**"),
+        line("Runs", lambda row: row["plan"]),
+    ]
+    search = f"{result['budget_seconds']:g} s of search each"
+    text = f"`unet3d`: {headline(result)}. {provenance(result)}; {search}."
+    return ["## A 3D U-Net", "", text, "", *table(lines)]
