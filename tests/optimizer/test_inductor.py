@@ -123,3 +123,19 @@ def test_the_buffers_of_all_batch_norms_are_updated_together(compiled, device, r
     for _ in range(3):
         pair.planned(images().to(device))
     torch.testing.assert_close(pair.fast.state_dict(), pair.eager.state_dict())
+
+
+def test_a_compiled_launcher_is_traced_in_the_first_call_alone():
+    traced = []
+
+    @torch.compile(backend=lambda graph, _: traced.append(graph) or graph.forward)
+    def sine(x):
+        return [x.sin()]
+
+    spec = [((3,), (1,), torch.float32)]
+    operator = FusedOperator(sine, spec, spec).registered()
+    around = torch.compile(lambda x: operator(x)[0] + 1, backend="aot_eager")
+    with torch.no_grad():
+        for x in torch.randn(3, 3):
+            torch.testing.assert_close(around(x), x.sin() + 1)
+            assert len(traced) == 1

@@ -126,9 +126,15 @@ class FusedOperator:
                 results.append(tensors[0].new_empty_strided(sizes, strides, dtype=dtype))
             return as_declared(results)
 
+        def run(*tensors: torch.Tensor) -> Any:
+            # Inductor's first call comes without this dispatch key. If the second had it, a
+            # compiled launcher would be traced again, and spoil the CUDA graph being recorded.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                return as_declared(self(*tensors))
+
         path = f"kernelwright::{name}"
         torch.library.define(path, schema, tags=[torch.Tag.needs_exact_strides])
-        torch.library.impl(path, "default", lambda *tensors: as_declared(self(*tensors)))
+        torch.library.impl(path, "default", run)
         torch.library.register_fake(path, shapes_only)
         return getattr(torch.ops.kernelwright, name).default
 
