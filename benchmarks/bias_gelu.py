@@ -103,7 +103,7 @@ def measure(request: Request) -> Result:
     with Workshop() as workshop:
         workshop.start(request.device)
         tuner = Tuner(device, SETTINGS, workshop, force=True, device_time=True)
-        tuner.search(dict.fromkeys(regions, 1), request.budget)
+        tuner.search(dict.fromkeys(regions, 1), request.budget * len(regions))
         winners = tuner.winners(regions, lambda _: True)
     if len(winners) < len(regions):
         raise KernelwrightError("a figure needs every row, and some have no verified kernel")
@@ -142,6 +142,6 @@ def section(results: list[Result]) -> list[str]:
         }
         for row in result["rows"]
     ]
-    search = f"{result['budget_seconds']:g} s of search for all rows"
+    search = f"{result['budget_seconds']:g} s of search each"
     text = f"`bias-gelu`: {headline(result)}. {provenance(result)}; {search}."
     return ["## A product with its bias and GELU", "", text, "", *table(rows)]

@@ -6,7 +6,9 @@
 import contextlib
 import copy
 import functools
+import os
 import statistics
+import sys
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -105,7 +107,8 @@ def measure(request: Request) -> Result:
     with contextlib.ExitStack() as cleanup:
 
         def lane() -> Lane:
-            new = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "4"}, __name__)
+            imports = os.pathsep.join(sys.path)  # this package is not installed
+            new = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "4", "PYTHONPATH": imports}, __name__)
             cleanup.callback(new.abandon)
             return new
 

@@ -27,6 +27,7 @@ class HaloPrices:
     broken: float = 2.2e3  # per store that ends within a sector
     seam: float = 1.2e4  # more of the same, if another program writes the rest
     crowded: float = 1.5  # a factor, if registers are likely to spill; not fitted
+    starved: float = 1.7  # a factor, if a packed image leaves the weights two stages; five timings
     start: float = 1e7
 
 
@@ -47,6 +48,7 @@ class Work:
     broken: float
     seams: float
     is_crowded: bool
+    is_starved: bool
 
 
 def _broken_stores(halo: Halo, value: Value) -> tuple[float, float]:
@@ -109,6 +111,7 @@ def work_of(
         broken=sum(broken for broken, _ in stores) * share,
         seams=sum(seams for _, seams in stores) * share,
         is_crowded=2 * halo.accumulators > halo.most_accumulators and _keeps_a_second_tile(step),
+        is_starved=halo.schedule.pack_input and halo.streams and halo.filter_stages == 2,
     )
 
 
@@ -121,7 +124,7 @@ def halo_terms(work: Work, price: HaloPrices) -> dict[str, float]:
     memory = work.memory * price.memory + broken
     loads = work.rounds * price.round + work.mapped * price.mapped
     rivals = products + tail, loads, memory
-    busy = sum(time**3 for time in rivals) ** (1 / 3)
+    busy = sum(time**3 for time in rivals) ** (1 / 3) * (price.starved if work.is_starved else 1)
     return {
         "total": price.start + busy * (price.crowded if work.is_crowded else 1),
         "products": work.tensor_cycles * price.cycle,
