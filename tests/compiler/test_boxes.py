@@ -6,10 +6,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.base.errors import IllegalSchedule
+from kernelwright.base.files import import_source
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.optimizer.plan import Guards, Operator, Plan
+from kernelwright.optimizer.render import render
 from kernelwright.runtime.build import compile_kernel
 from tests.support import STRICT, TF32, check, region_of, run
 
@@ -93,3 +97,32 @@ def test_what_does_not_fit_is_refused(depth, text, reason):
     region, _ = region_of(F.linear, (torch.randn(32, depth), torch.randn(32, depth)))
     with pytest.raises(IllegalSchedule, match=reason):
         generate(region, Schedule.parse(text))
+
+
+def rounding_layer(device):
+    x = torch.randn(64, 32, device=device)
+    x[3, 5], x[4, 6] = torch.nan, torch.inf
+    region, inputs = region_of(F.linear, (x, torch.eye(32, device=device)), TF32)
+    return region, inputs, generate(region, Schedule.parse("tile(64,32,32) tma"))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (9,), reason="needs sm_90"
+)
+def test_a_box_is_rounded_to_the_nearest_tf32():
+    _, (x, weight), program = rounding_layer("cuda")
+    [got] = run(program, (x, weight))
+    assert got[3].isnan().all() and got[4, 6] == torch.inf
+    # Truncating would be off by up to twice this.
+    assert 2**-12 < ((got - x).abs() / x.abs())[5:].max() <= 2**-11
+
+
+def test_an_export_holds_what_rounds_its_boxes():
+    region, _, program = rounding_layer("cpu")
+    [kernel] = program.kernels
+    assert "round_tf32" not in kernel.source and program.launcher.count("rounding_to_tf32(") == 2
+    operator = Operator(program, tuple(region.inputs.values()), tuple(region.outputs), False)
+    code = import_source(render([Plan("boxes", Guards("cuda", ""), operators=(operator,))]))
+    boxes = TensorDescriptor.from_tensor(torch.empty(32, 32), [32, 32])
+    assert code.rounding_to_tf32(boxes).round_f32_to_tf32

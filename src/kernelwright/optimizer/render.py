@@ -78,6 +78,7 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     kernels = [kernel for program in programs for kernel in program.kernels]
     cuda_files = ["hopper.py", "cuda_kernel.py"] * any(kernel.is_cuda for kernel in kernels)
     files = [*RUNTIME_FILES, *runtime_files]
+    files += ["descriptors.py"] * any("rounding_to_tf32(" in each.launcher for each in programs)
     files += ["capturing.py", "replay.py"] * any(plan.guards.replayed for plan in plans)
     files += ["aside.py", "step_replay.py"] * any(
         p.guards.replayed and p.guards.backward for p in plans

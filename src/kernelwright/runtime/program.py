@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelwright.base.files import digest, import_source
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.runtime.descriptors import rounding_to_tf32
 
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
 INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run time
@@ -101,6 +102,7 @@ class Program:
         keys = "".join(f"# {digest(kernel.source)}\n" for kernel in self.kernels)
         module = import_source(f"{keys}import torch\n\naten = torch.ops.aten\n\n\n{self.launcher}")
         vars(module).update({kernel.name: kernel.load() for kernel in self.kernels})
+        vars(module).update(rounding_to_tf32=rounding_to_tf32)
         function: Callable[..., Any] = getattr(module, self.name + suffix)
         return function
 

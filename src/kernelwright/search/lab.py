@@ -50,6 +50,7 @@ COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 30
 # When one of these changes, a candidate's name may mean other code.
 CANDIDATE_CODE = (
     "compiler/**/*.py",
+    "runtime/descriptors.py",
     "runtime/device_functions.py",
     "runtime/hopper.py",
     "search/candidates.py",

@@ -33,6 +33,7 @@ class Box:
     factor: Factor
     edges: tuple[Edge, ...]  # without the depth, which comes last
     depth: int
+    rounds: bool = False  # to TF32, on the way
 
     def load(
         self, writer: Writer, first: str, size: int, taps: Mapping[int, str], low: bool = False
@@ -42,7 +43,9 @@ class Box:
         if self.factor.to_low_part:
             edges.insert(0, Edge(2, self.factor.to_low_part, 1, str(int(low))))
         shape, strides, block = zip(*((e.size, e.stride, e.block) for e in edges), strict=True)
-        boxes = writer.descriptor(Descriptor(self.factor.buffer, shape, strides, block))
+        boxes = writer.descriptor(
+            Descriptor(self.factor.buffer, shape, strides, block, self.rounds)
+        )
         starts = (total([edge.start, taps.get(edge.axis or 0, 0)]) for edge in edges)
         narrowed = (f"tl.cast({start}, tl.int32)" if writer.wide else start for start in starts)
         loaded, lanes = f"{boxes}.load([{', '.join(narrowed)}])", math.prod(block[:-1])

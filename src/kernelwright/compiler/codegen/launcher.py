@@ -42,7 +42,8 @@ def accept_output(buffer: Buffer, device_of: str, first_size: str | None) -> lis
 
 def _descriptor(given: Descriptor) -> str:
     lists = (str(list(numbers)) for numbers in (given.shape, given.strides, given.block))
-    return f"TensorDescriptor({given.buffer.name}, {', '.join(lists)})"
+    plain = f"TensorDescriptor({given.buffer.name}, {', '.join(lists)})"
+    return f"rounding_to_tf32({plain})" if given.rounds else plain
 
 
 def _aligned(buffer: Buffer) -> list[str]:

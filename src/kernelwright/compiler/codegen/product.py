@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.boxes import LONGEST_EDGE, Box, Edge, box_of
@@ -258,7 +259,8 @@ class ProductKernel:
             slides = {a: Edge(sizes[a - 2], strides[a], axis=a) for a in self.cells}
         numbers = dict.fromkeys(self.tile.dims, "0") | self.numbers
         indexer = Indexer(self.writer, self.tile, self.axes, numbers, {}, clamp=True)
-        return box_of(factor, indexer, self.lane_order[side], slides, depth)
+        box = box_of(factor, indexer, self.lane_order[side], slides, depth)
+        return box and replace(box, rounds=self.computation.tf32 and not factor.rounded)
 
     def _load_box(self, side: Side, first: str, size: int) -> str:
         writer, box, taps = self.writer, self.boxes[side], {}
@@ -272,7 +274,7 @@ class ProductKernel:
         turned = ".T" * (side != self.sides[0])
         load = box.load(writer, first, size, taps) + turned
         if not box.factor.to_low_part:
-            return writer.let(f"{side.value}s", self._rounded(box.factor, load))
+            return writer.let(f"{side.value}s", load)
         return self._loaded_in_parts(side, load, box.load(writer, first, size, taps, True) + turned)
 
     def _starts(self, side: Side, exact: bool, origin: str = "0") -> str:
@@ -402,8 +404,9 @@ class ProductKernel:
 
     def _computes(self, side: Side) -> bool:
         """Whether the factor passes through registers on its way to the tensor cores."""
-        is_rounded_here = self.computation.tf32 and not self.factor[side].rounded
+        is_rounded = self.factor[side].rounded or side in self.boxes
         is_reshaped = side in self.boxes and len(self.boxes[side].edges) > 1
+        is_rounded_here = self.computation.tf32 and not is_rounded
         return is_rounded_here or is_reshaped or (side == Side.ROW and self.prologue)
 
     def _loaded_in_parts(self, side: Side, high: str, low: str) -> str:

@@ -36,6 +36,7 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    rounds: bool = False  # to TF32
 
 
 @dataclass(frozen=True)

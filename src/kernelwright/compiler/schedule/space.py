@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kernelwright.base.target import TF32_PASSES, Target
-from kernelwright.compiler.graph.ir import Computation, Convolution, Reduce
+from kernelwright.compiler.graph.ir import Computation, Convolution, Matmul, Reduce
 from kernelwright.compiler.schedule.cells import cells_of, trailing_merges
 from kernelwright.compiler.schedule.halo_space import halo_changes, halo_points
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
@@ -92,7 +92,7 @@ def _direct_points(computation: Computation, anchor: Convolution) -> Iterator[Sc
         yield Schedule(tile, warps, stages, merge=merge, pack_weight=pack_weight, direct=True)
 
 
-def _short_points(computation: Computation) -> Iterator[Schedule]:
+def _short_points(computation: Computation, card: Target | None) -> Iterator[Schedule]:
     """For a product too small to fill a card with large tiles: its time is that of one program."""
     anchor = computation.anchor
     least = _step_depth(computation)
@@ -105,17 +105,30 @@ def _short_points(computation: Computation) -> Iterator[Schedule]:
         warps = 8 if positions * channels > 8192 else 4
         tile, swap = (positions, channels, depth), positions < 64 <= channels
         schedule = Schedule(tile, warps, stages, swap, parts=parts, triple=computation.is_strict)
-        yield from _ways_to_read(computation, schedule)
+        yield from _ways_to_read(computation, schedule, card)
 
 
-def _ways_to_read(computation: Computation, schedule: Schedule) -> Iterator[Schedule]:
+def _ways_to_read(
+    computation: Computation, schedule: Schedule, card: Target | None
+) -> Iterator[Schedule]:
     yield schedule
+    if card and card.capability >= OVERLAPS_FROM and _gains_from_tma(computation, schedule):
+        yield replace(schedule, tma=True)
     if schedule.merge or not _may_stay_unpacked(computation):
         return
     if packing_of(computation, schedule, cells_of(computation, schedule)).image:
         yield replace(schedule, unpacked=True)
         if computation.tf32:  # tensor cores then stream the weights
             yield replace(schedule, unpacked=True, pack_weight=True)
+
+
+def _gains_from_tma(computation: Computation, schedule: Schedule) -> bool:
+    """It rounds to TF32 as it loads, so a factor whose depth is contiguous needs no copy."""
+    anchor = computation.anchor
+    if not (computation.tf32 and isinstance(anchor, Matmul)) or schedule.resident > 1:
+        return False
+    apart = anchor.row_strides[-1] != 1, anchor.column_strides[-1] != 1
+    return (schedule.pack_input, schedule.pack_weight) == apart and not all(apart)
 
 
 def starting_points(
@@ -144,9 +157,9 @@ def starting_points(
     for merge, (tile, warps, triple), swap, resident, recompute, pack in choices:
         stages = 2 if resident > 1 else 3
         schedule = Schedule(tile, warps, stages, swap, merge, resident, *pack, recompute=recompute)
-        yield from _ways_to_read(computation, replace(schedule, triple=triple))
+        yield from _ways_to_read(computation, replace(schedule, triple=triple), card)
     if _uses_tensor_cores(computation, card):
-        yield from _short_points(computation)
+        yield from _short_points(computation, card)
 
 
 def later_passes(schedule: Schedule) -> Iterator[Schedule]:
