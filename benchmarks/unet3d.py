@@ -3,7 +3,6 @@
 ``optimize`` gives its peers the model's own layout, so the final race is run here.
 """
 
-import contextlib
 import copy
 import functools
 import os
@@ -22,7 +21,7 @@ from benchmarks.request import Request, Result, require_every_row
 from examples.diffusion3d.study import LAYOUTS
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import home
-from kernelwright.judge.workers import Worker
+from kernelwright.base.progress import progress
 from kernelwright.measure.timer import Call, speedup, time_calls
 from kernelwright.optimizer.bench import HUNG_AFTER, Bench
 from kernelwright.optimizer.criteria import OURS
@@ -76,54 +75,44 @@ def race(path: str, device: str, export: str) -> dict[str, list[float]]:
     return samples
 
 
-def _call(function: str, path: Path, request: Request, worker: Worker, **more: Any) -> Any:
-    return worker.call(function, HUNG_AFTER, path=str(path), device=request.device, **more)
-
-
-def _prepared(path: Path, request: Request, racer: Lane, tuners: list[Lane]) -> Future[None]:
-    """Max-autotune takes minutes, so other processes fill its caches meanwhile."""
-    call = functools.partial(_call, "prepare", path, request)
-    tuned = [
-        lane.submit(functools.partial(call, layouts=[layout], modes=[AUTOTUNED]))
-        for lane, layout in zip(tuners, LAYOUTS, strict=True)
-    ]
-
-    def all_peers(worker: Worker) -> None:
-        slow = [AUTOTUNED, MAX_AUTOTUNE]
-        call(worker, layouts=[*LAYOUTS], modes=[mode for mode in PEERS if mode not in slow])
-        for lane, task in zip(tuners, tuned, strict=True):
-            task.result()
-            lane.abandon()
-        call(worker, layouts=[*LAYOUTS], modes=slow)
-
-    return racer.submit(all_peers)
-
-
 def measure(request: Request) -> Result:
     device, paths = torch.device(request.device), [network.written() for network in NETWORKS]
     if device.type != "cuda":
         raise BadInput("unet3d is measured on a GPU")
     bench = Bench(home() / "bench" / "unet3d", device, Options(request.budget), True, len(paths))
-    with contextlib.ExitStack() as cleanup:
+    imports = os.pathsep.join(sys.path)  # this package is not installed
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4", "PYTHONPATH": imports}
+    racers = {path: Lane(environment, __name__) for path in paths}
+    tuners = {(path, layout): Lane(environment, __name__) for path in paths for layout in LAYOUTS}
 
-        def lane() -> Lane:
-            imports = os.pathsep.join(sys.path)  # this package is not installed
-            new = Lane({"TORCHINDUCTOR_COMPILE_THREADS": "4", "PYTHONPATH": imports}, __name__)
-            cleanup.callback(new.abandon)
-            return new
+    def ask(lane: Lane, function: str, path: Path, **more: Any) -> Future[Any]:
+        given = {"path": str(path), "device": request.device, **more}
+        return lane.submit(lambda worker: worker.call(function, HUNG_AFTER, **given))
 
-        racers = {path: lane() for path in paths}
-        tasks = [_prepared(path, request, racers[path], [lane(), lane()]) for path in paths]
+    def ask_racers(modes: list[str]) -> list[Future[Any]]:
+        return [ask(racers[p], "prepare", p, layouts=[*LAYOUTS], modes=modes) for p in paths]
+
+    try:
+        # Max-autotune takes minutes. It fills its caches first, so that it disturbs no search.
+        slow = [AUTOTUNED, MAX_AUTOTUNE]
+        tasks = ask_racers([mode for mode in PEERS if mode not in slow])
+        tuned = {
+            lane: ask(lane, "prepare", path, layouts=[layout], modes=[AUTOTUNED])
+            for (path, layout), lane in tuners.items()
+        }
+        for lane, task in tuned.items():
+            task.result()
+            lane.abandon()
+        progress("max-autotune has tuned its kernels")
+        tasks += ask_racers(slow)
         require_every_row(optimized := bench.run(paths, request.timeout))
         for task in tasks:
             task.result()
-        races = [
-            racer.submit(
-                functools.partial(_call, "race", path, request, export=str(bench.out / path.stem))
-            )
-            for path, racer in racers.items()
-        ]
+        races = [ask(racers[p], "race", p, export=str(bench.out / p.stem)) for p in paths]
         rows = [row_of(row, task.result()) for row, task in zip(optimized, races, strict=True)]
+    finally:
+        for lane in (*racers.values(), *tuners.values()):
+            lane.abandon()
     value = statistics.geometric_mean(row["speedup"] for row in rows)
     return {"value": value, "target": TARGET, "budget_seconds": request.budget, "rows": rows}
 

@@ -253,3 +253,14 @@ def test_lanes_past_the_end_of_a_factor_load_nothing(rows, columns, device):
     [kernel] = check(region, inputs, "tile(16,32,16)").kernels
     loads = [line for line in kernel.source.splitlines() if "tl.load" in line]
     assert ["mask=" in load for load in loads] == [rows < 16, columns < 32]
+
+
+def test_a_time_embedding_joins_the_convolution_that_it_shifts(device):
+    def function(x, time, weight, filters):
+        shift = F.linear(time, weight)[:, :, None, None]
+        return F.conv2d(x, filters) + shift
+
+    given = tensors(device, (2, 8, 4, 4), (2, 6), (4, 6), (4, 8, 1, 1), dtype=torch.float32)
+    aten, sites, _ = sites_of(function, given)
+    assert [site.region.operations[-2:] for site in sites] == [["linear"], ["conv2d", "add"]]
+    check_graph(aten.graph, given, sites)

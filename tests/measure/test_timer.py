@@ -50,12 +50,13 @@ def test_a_replay_counts_device_time_per_call_and_no_host_time():
         time.sleep(0.002)
         on_device()
 
-    expected = statistics.median(time_calls({"device": on_device}, device, rounds=5)["device"])
-    samples = time_replays([on_both] * 4, device, rounds=5)
-    assert len(samples) == 5
-    assert statistics.median(samples) == pytest.approx(expected, rel=0.2)
-    queued = time_queued({"both": on_both}, device, rounds=5)["both"]
-    assert statistics.median(queued) == pytest.approx(expected, rel=0.2)
+    expected = min(time_calls({"device": on_device}, device, rounds=15)["device"])
+    samples = time_replays([on_both] * 4, device, rounds=15)
+    assert len(samples) == 15
+    # Other users of the card only ever add time.
+    assert min(samples) == pytest.approx(expected, rel=0.2)
+    queued = time_queued({"both": on_both}, device, rounds=15)["both"]
+    assert min(queued) == pytest.approx(expected, rel=0.2)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from torch import nn
 
 import kernelwright as kw
 from kernelwright.base.settings import Settings
+from kernelwright.optimizer import graphs
+from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.steps import at_precision
 from tests.optimizer.models import Mlp, Pair, Residual, generated, images, rows
 
@@ -173,3 +175,22 @@ def test_tf32_is_used_although_the_flags_are_off():
     assert Settings.current() == Settings()
     assert 1e-5 < (fast(x) - model(x)).abs().max() < 1e-2
     assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}
+
+
+@pytest.mark.parametrize(
+    ("side", "groups", "has_halos", "edits"),
+    [
+        (32, 1, True, ()),
+        (16, 1, True, ("channels_last",)),
+        (32, 4, True, ("channels_last",)),
+        (32, 1, False, ("channels_last",)),
+    ],
+)
+def test_large_images_stay_channels_first_where_halos_can_read_them(
+    side, groups, has_halos, edits, monkeypatch
+):
+    monkeypatch.setattr(graphs, "_gets_halos", lambda _: has_halos)
+    model = nn.Sequential(*(nn.Conv3d(4, 4, 1, groups=groups) for _ in range(4)))
+    with torch.no_grad():
+        found = graphs.capture(Job(model, ((torch.randn(1, 4, side, side, side),), {})))
+    assert [form.edits for graph in found.graphs.values() for form in graph.forms] == [edits]

@@ -11,6 +11,8 @@ import pytest
 
 from kernelwright.optimizer import export
 from kernelwright.optimizer.pages import markup, optimize_page, profile_page, text
+from kernelwright.optimizer.pages.text import activations
+from kernelwright.optimizer.report import outline
 from kernelwright.optimizer.saved import Saved
 from tests.optimizer.page_samples import plans, profile, region, report
 
@@ -120,3 +122,11 @@ def test_a_page_that_fails_costs_only_itself(tmp_path):
 def test_numbers_change_their_unit_where_they_round_up():
     shown = [*map(text.duration, (0, 0.0123, 0.99996, 999.7)), text.amount(999_999, "B")]
     assert words(" ".join(shown)) == "0 ms 12.3 µs 1 ms 1 s 1 MB"
+
+
+def test_a_region_is_labelled_by_what_it_computes_and_by_its_image():
+    prologue = ["unsqueeze", "reshape", "add", "rsqrt", "sub", "to_copy", "silu"]
+    shown = outline([*prologue, "conv3d", "reshape", "var_mean"])
+    assert shown == ["...", "silu", "conv3d", "var_mean"]
+    inputs = {"operand": "float32[1, 64]", "operand_1": "float32[1, 8, 9]", "weight": "float32[99]"}
+    assert activations(inputs) == "float32[1, 8, 9]"

@@ -260,7 +260,7 @@ class _Run:
         choices: dict[Region, Candidate] = {}
         rows = []
         for region in planner.uses:
-            progress(f"writing {' -> '.join(region.operations)} for {target.name}")
+            progress(f"writing {' -> '.join(report.outline(region.operations))} for {target.name}")
             try:
                 checked = checked_kernels(region, target, settings, self.workshop)
             except Unsupported as reason:

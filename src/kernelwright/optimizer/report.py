@@ -6,6 +6,8 @@ from typing import Any
 
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import program_name
+from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
+from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
@@ -83,9 +85,16 @@ def _algebra_lines(report: Report) -> list[str]:
     return lines + [f"Over the best peer: {', '.join(gains)}"] * bool(gains)
 
 
+def outline(operations: Sequence[str]) -> list[str]:
+    """Those that compute, without the start of a long prologue."""
+    kept = [name for name in operations if name not in (*MOVES, "to_copy")] or [*operations]
+    anchor = next((at for at, name in enumerate(kept) if name in (*CONVOLUTIONS, *PRODUCTS)), 0)
+    return ["...", *kept[anchor - 1 :]] if anchor > 2 else kept
+
+
 def _region_lines(regions: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = [
-        f"{' -> '.join(region['operations'])}: {region['schedule'] or region['runs_on']}"
+        f"{' -> '.join(outline(region['operations']))}: {region['schedule'] or region['runs_on']}"
         for region in regions[:MOST_REGIONS_SHOWN]
     ]
     hidden = len(regions) - len(lines)

@@ -12,6 +12,7 @@ from kernelwright.base.files import write_atomically
 from kernelwright.base.progress import LOGGER
 from kernelwright.base.version import VERSION
 from kernelwright.optimizer.pages import text
+from kernelwright.optimizer.report import outline
 
 PAGE_FILE = "report.html"
 
@@ -26,7 +27,8 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     filters = text.amount, text.counted, text.duration, text.error, text.factor, text.percent
-    environment.filters.update({each.__name__: each for each in (*filters, text.width)})
+    others = text.width, text.activations, outline
+    environment.filters.update({each.__name__: each for each in (*filters, *others)})
     environment.globals.update(version=VERSION, span=text.span)
     return environment
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 UNKNOWN = "\N{EN DASH}"
 # Controls, marks that reorder the text around them, and surrogates, which UTF-8 cannot hold.
@@ -53,6 +54,16 @@ def error(value: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def activations(inputs: Mapping[str, str]) -> str:
+    """Among a region's inputs, as the report describes them. Behind a prologue none is ``x``."""
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        sizes = re.findall(r"\d+", inputs[name].partition("[")[2])
+        return name == "x", name != "weight", math.prod(map(int, sizes))
+
+    return inputs[max(inputs, key=rank)]
 
 
 def width(value: float | None, most: float | None) -> str:
