@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.settings import Settings
-from kernelwright.base.tensors import TensorSpec, dtype_name
+from kernelwright.base.tensors import TensorSpec
+from kernelwright.measure.flops import by_name, product_of
 
 BANDWIDTH = "bandwidth"  # the other ceilings are named after an arithmetic: a dtype, or tf32
 STRICT_FLOAT32 = "strict float32"  # on a card: float32 or three passes of TF32, whichever is faster
@@ -34,27 +35,18 @@ class FlopCount(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        formula = flop_registry.get(func.overloadpacket)
-        if formula and args[0].is_floating_point() and args[0].itemsize > 1:
-            is_convolution = "conv" in func.__name__
-            tf32 = self.settings.conv_tf32 if is_convolution else self.settings.matmul_tf32
-            arithmetic = dtype_name(args[0].dtype)
-            if arithmetic == "float32" and (tf32 or args[0].is_cuda):
-                arithmetic = "tf32" if tf32 else STRICT_FLOAT32
-            given = _with_a_key_per_head(args) if "scaled_dot_product" in func.__name__ else args
-            self.flops[arithmetic] += formula(*given, **(kwargs or {}), out_val=result)
+        if product := product_of(func._schema.name):
+            named = by_name(func, args, kwargs or {})
+            first, *_ = factors = product.factors_in(named)
+            is_plain = first.layout == torch.strided and not first.is_nested
+            results = [each for each in tree_leaves(result) if torch.is_tensor(each)]
+            # Not every device has a product in the narrower types, with which to find a ceiling.
+            if is_plain and results and first.is_floating_point() and first.itemsize > 1:
+                arithmetic = product.arithmetic(named, self.settings)
+                is_strict = arithmetic == "float32" and first.is_cuda
+                flops = product.flops(factors, named, results[0])
+                self.flops[STRICT_FLOAT32 if is_strict else arithmetic] += flops
         return result
-
-
-def _with_a_key_per_head(args: Sequence[Any]) -> list[Any]:
-    """PyTorch's formulas for attention refuse heads that share their keys."""
-
-    def widened(value: Any) -> Any:
-        if not (isinstance(value, torch.Tensor) and value.dim() == 4):
-            return value
-        return torch.Size((*args[0].shape[:2], *value.shape[2:]))
-
-    return [widened(value) for value in args]
 
 
 def work(flops: Mapping[str, int], tensors: Iterable[TensorSpec]) -> dict[str, int]:

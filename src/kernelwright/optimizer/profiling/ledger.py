@@ -11,8 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from kernelwright.base.settings import Settings
-from kernelwright.base.tensors import dtype_name
-from kernelwright.optimizer.profiling.products import Product, product_of
+from kernelwright.measure.flops import Product, by_name, product_of
 from kernelwright.optimizer.profiling.quantized import Origins
 from kernelwright.optimizer.profiling.traffic import (
     GATHERS,
@@ -108,10 +107,7 @@ class Ledger(TorchDispatchMode):
     def _note(self, func: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
         operator, parameters = func._schema.name, func._schema.arguments
         name = operator.partition("::")[2]
-        named = {
-            each.name: args[at] if at < len(args) else kwargs.get(each.name, each.default_value)
-            for at, each in enumerate(parameters)
-        }
+        named = by_name(func, args, kwargs)
         updated = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
         reads, writes = touched(name, named, updated, result)
         if not (reads or writes):
@@ -137,12 +133,8 @@ class Ledger(TorchDispatchMode):
     def _of_product(
         self, work: Work, product: Product, named: dict[str, Any], result: torch.Tensor
     ) -> Work:
-        given = list(named.values())
-        factors = [given[at] for at in product.factors]
-        flops, arithmetic = product.flops(factors, named, result), dtype_name(factors[0].dtype)
-        in_cudnn = product.kind in ("convolution", "recurrent")
-        tf32 = self.settings.conv_tf32 if in_cudnn else self.settings.matmul_tf32
-        arithmetic = "tf32" if tf32 and arithmetic == "float32" else arithmetic
+        factors, arithmetic = product.factors_in(named), product.arithmetic(named, self.settings)
+        flops = product.flops(factors, named, result)
         self.flops[arithmetic] += flops
         widened = next(filter(None, map(self._origins.widened, tensors_of(factors))), None)
         group = "attention" if product.kind == "attention" else "product"

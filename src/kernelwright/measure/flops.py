@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from kernelwright.base.settings import Settings
+from kernelwright.base.tensors import dtype_name
+
 Given = Sequence[Any]  # an operator's arguments, in the order of its schema
 Named = dict[str, Any]  # the same by name
 
@@ -17,6 +20,24 @@ class Product:
     kind: str  # matrix, convolution, attention or recurrent
     factors: tuple[int, int]  # positions among the arguments
     flops: Callable[[Given, Named, torch.Tensor], int]  # from the factors, all arguments, a result
+
+    def factors_in(self, named: Named) -> list[Any]:
+        given = list(named.values())
+        return [given[at] for at in self.factors]
+
+    def arithmetic(self, named: Named, settings: Settings) -> str:
+        """A dtype's name, or tf32."""
+        in_cudnn = self.kind in ("convolution", "recurrent")
+        tf32 = settings.conv_tf32 if in_cudnn else settings.matmul_tf32
+        name = dtype_name(self.factors_in(named)[0].dtype)
+        return "tf32" if tf32 and name == "float32" else name
+
+
+def by_name(func: Any, args: Given, kwargs: Named) -> Named:
+    return {
+        each.name: args[at] if at < len(args) else kwargs.get(each.name, each.default_value)
+        for at, each in enumerate(func._schema.arguments)
+    }
 
 
 def _matrix(factors: Given, _: Named, result: torch.Tensor) -> int:
