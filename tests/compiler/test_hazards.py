@@ -50,7 +50,7 @@ def left_factors():
     image = torch.empty(4, 64, 32, 32, dtype=torch.float16).to(memory_format=torch.channels_last)
     filters = torch.empty(64, 64, 3, 3, dtype=torch.float16)
     return {
-        "rounded": (F.linear, (torch.empty(256, 1024), torch.empty(64, 1024)), "pack_weight tma"),
+        "rounded": (F.linear, (torch.empty(256, 1024), torch.empty(64, 1024)), "pack_weight"),
         "a prologue": (lambda x, w: F.conv2d(x.relu(), w), (image, filters), "unpacked"),
         "a reshaped box": (F.conv2d, (image.float(), filters.float()), "tma"),
     }
@@ -71,10 +71,10 @@ def test_a_loop_that_computes_its_left_factor_waits_for_each_product(name):
 @pytest.mark.gpu
 def test_two_programs_on_a_multiprocessor_give_the_same_result_every_time():
     if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs tma")
+        pytest.skip("the race is sm_90's")
     given = torch.randn(2**18, 256, device="cuda"), torch.randn(768, 256, device="cuda")
     region, inputs = region_of(F.linear, given, TF32)
-    steps = "tile(128,128,32) warps(4) pipeline(4) pack_weight tma"
+    steps = "tile(128,128,32) warps(4) pipeline(4) pack_weight"
     launcher, exact = (
         generate(region, Schedule.parse(steps)).load(),
         F.linear(*map(torch.Tensor.double, given)),
