@@ -327,3 +327,10 @@ def test_tensor_cores_and_layouts_on_a_card():
     model, x = nn.Conv2d(64, 64, 3).cuda().half(), torch.randn(8, 64, 56, 56).cuda().half()
     profile = kw.profile(model, x)
     assert profile["tensor_core_share"] > 0 and "layout_conversion" in kinds(profile)
+
+
+@pytest.mark.parametrize(("elements", "releases"), [(2**10, 0), (2**19, 2)])
+def test_a_cpu_counts_the_freeing_of_large_tensors_as_work(elements, releases):
+    profile = kw.profile(nn.Sequential(nn.ReLU(), nn.Tanh()), torch.randn(elements))
+    rows = [row for row in profile["kernels"] if row["name"] == "freeing memory"]
+    assert sum(row["calls"] for row in rows) == releases

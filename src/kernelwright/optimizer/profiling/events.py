@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -38,6 +39,7 @@ _UNDECLARED_VIEWS = (  # their schemas do not say so
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "as_strided_", "set_"),
     *("detach_", "resize_", "squeeze_", "unsqueeze_", "t_", "transpose_"),
 )
+_MEMORY, RELEASE, LEAST_RELEASED_BYTES = "[memory]", "freeing memory", 2**20
 _STEP, _MODULE, *_ = _PREFIXES
 # Unlike with record_function, a kernel that is launched right within such a span is linked to it.
 _Span = torch._C._profiler._RecordFunctionFast
@@ -59,7 +61,10 @@ class Event:
 def recorded(step: Call, steps: int, model: torch.nn.Module, device: torch.device) -> list[Event]:
     on_card = device.type == "cuda"
     recording = profiler.profile(
-        use_kineto=True, use_device="cuda" if on_card else None, record_shapes=True
+        use_kineto=True,
+        use_device="cuda" if on_card else None,
+        record_shapes=True,
+        profile_memory=not on_card,
     )
     with _modules_marked(model), recording:
         for _ in range(steps):
@@ -67,7 +72,23 @@ def recorded(step: Call, steps: int, model: torch.nn.Module, device: torch.devic
                 step()
     # The raw events, because building the profiler's own tables takes far longer than the steps.
     events: list[Any] = recording.kineto_results.events()  # type: ignore[union-attr]
-    return [_plain(event) for event in events if not _is_echo(event)]
+    spans = [_plain(e) for e in events if not (_is_echo(e) or e.name() == _MEMORY)]
+    return spans + _releases([event for event in events if event.name() == _MEMORY], spans)
+
+
+def _releases(changes: Sequence[Any], spans: Sequence[Event]) -> list[Event]:
+    """Giving a large tensor back to the system takes a CPU milliseconds, between two operators.
+
+    The profiler only notes when that begins, so it counts until whatever happens next.
+    """
+    edges = [time for span in spans for time in (span.start, span.end)]
+    times = sorted([*edges, *(change.start_ns() for change in changes)])
+    large = (change for change in changes if -change.nbytes() >= LEAST_RELEASED_BYTES)
+    return [
+        Event("operator", RELEASE, change.start_ns(), times[after], change.start_thread_id())
+        for change in large
+        if (after := bisect_right(times, change.start_ns())) < len(times)
+    ]
 
 
 def _marked(label: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:

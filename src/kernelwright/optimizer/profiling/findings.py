@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelwright.measure.floor import BANDWIDTH
+from kernelwright.optimizer.profiling.events import RELEASE
 from kernelwright.optimizer.profiling.rows import PRODUCTS, Ceilings, Charge
 
 LEAST_SHARE = 0.01  # of the step, for an opportunity to be listed
@@ -104,6 +105,8 @@ def _wastes(charges: Sequence[Charge], ceilings: Ceilings) -> Iterator[tuple[Cha
             yield charge, waste, charge.ms
         elif charge.group == "layout":
             yield charge, _LAYOUT, charge.ms
+        elif charge.operator == RELEASE:  # of a tensor that fusion would not have made
+            yield charge, _FUSE, charge.ms
         elif whole is None or whole.flops is None:
             yield charge, _UNCOUNTED, excess
         elif work is None or charge.group not in PRODUCTS:
