@@ -1,6 +1,7 @@
 """``python -m benchmarks NAME...`` measures figures. Without a name it only writes the page."""
 
 import json
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -28,6 +29,11 @@ def current_commit() -> str:
     command = "git describe --always --abbrev=40 --dirty --exclude '*'"
     described = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
     return described.stdout.strip() or "unknown"
+
+
+def text_of(result: Result) -> str:
+    """A peer's error may quote a stack trace, whose folders are one machine's."""
+    return re.sub(r'(File \\")/[^"]*/', r"\1", json.dumps(result, indent=1)) + "\n"
 
 
 def measured(name: str, request: Request, commit: str) -> Result:
@@ -86,7 +92,7 @@ def main(
             except KernelwrightError as error:  # the others may still use the machine's time
                 unfinished.append(f"{name}: {error}")
                 continue
-            write_atomically({RESULTS / f"{name}.json": json.dumps(result, indent=1) + "\n"})
+            write_atomically({RESULTS / f"{name}.json": text_of(result)})
             write_atomically({PAGE: page_text()})
             progress(headline := f"{name}: {BENCHMARKS[name].headline(result)}")
             show(result, headline)

@@ -183,3 +183,8 @@ def test_each_network_runs_when_it_is_small(network):
 def test_an_unsteady_row_shows_its_interval(interval, text):
     timed = row("1_MLP", 1.25) | {"counted": True, "speedup_interval": interval}
     assert speed.problem_cells(timed)["Speedup"] == text
+
+
+def test_a_result_names_files_without_their_folders():
+    text = command.text_of({"rejected": 'File "/home/a b/model.py", line 3: x / y in "a/b"'})
+    assert json.loads(text) == {"rejected": 'File "model.py", line 3: x / y in "a/b"'}
