@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from kernelwright.base.errors import BadInput
+
 
 def home() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
@@ -46,6 +48,21 @@ def write_atomically(files: Mapping[Path, str]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For a folder that the user chose, so that a failure is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def refuse_folders(*files: Path) -> None:
+    for path in files:
+        if path.is_dir():
+            raise BadInput(f"cannot write {path}: it is a folder")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import import_source, write_atomically
+from kernelwright.base.files import import_source, refuse_folders, write_atomically, writing_to
 from kernelwright.base.version import VERSION
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.optimizer.copies import duplicate
@@ -143,9 +143,7 @@ def check_destination(folder: Path) -> None:
         raise BadInput(f"cannot write to {folder}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise BadInput(f"cannot write to {folder}: permission denied")
-    for name in (MODEL_FILE, REPORT_FILE, PAGE_FILE, PLAN_FILE):
-        if (folder / name).is_dir():
-            raise BadInput(f"cannot write {folder / name}: it is a folder")
+    refuse_folders(*(folder / name for name in (MODEL_FILE, REPORT_FILE, PAGE_FILE, PLAN_FILE)))
 
 
 def write_export(folder: Path, text: str, saved: Saved) -> None:
@@ -155,12 +153,6 @@ def write_export(folder: Path, text: str, saved: Saved) -> None:
 def write_with_records(folder: Path, files: dict[Path, str], saved: Saved) -> None:
     """Adds what every kind of export holds. The page comes last, so that it cannot cost them."""
     report = json.dumps(saved.report, indent=2) + "\n"
-    write_files(folder, files | {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()})
+    with writing_to(folder):
+        write_atomically(files | {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()})
     write_page(folder, lambda: optimize_page(saved.report, saved.plans))
-
-
-def write_files(folder: Path, files: Mapping[Path, str]) -> None:
-    try:
-        write_atomically(files)
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder}: {error.strerror}") from error

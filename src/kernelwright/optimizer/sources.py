@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import digest, home, write_atomically
+from kernelwright.base.files import digest, home, write_atomically, writing_to
 from kernelwright.optimizer.archives import archive_problem
 from kernelwright.optimizer.named import LIBRARIES, Example, library_of_checkpoint
 
@@ -42,10 +42,8 @@ def resolve_source(text: str, device: torch.device, example: Example) -> Source:
 
 def _stored(source: str) -> Path:
     path = home() / "problems" / f"{digest(source)}.py"
-    try:
+    with writing_to(home()):
         write_atomically({path: source})
-    except OSError as error:
-        raise BadInput(f"cannot write to {home()}: {error.strerror}") from error
     return path
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import digest, package_digest, write_atomically
+from kernelwright.base.files import digest, package_digest, write_atomically, writing_to
 from kernelwright.base.progress import progress
 from kernelwright.judge.formats.eval_results import Level, check_ours, result_files
 from kernelwright.judge.formats.scores import fast_p, geometric_mean, outcome_fields
@@ -131,10 +131,8 @@ class Run:
             self._write({folder / name: content for name, content in files.items()})
 
     def _write(self, files: Mapping[Path, Any]) -> None:
-        try:
+        with writing_to(self.out):
             write_atomically({p: json.dumps(each, indent=2) + "\n" for p, each in files.items()})
-        except OSError as error:
-            raise BadInput(f"cannot write to {self.out}: {error.strerror}") from error
 
     def summary(self) -> dict[str, Any]:
         """Only sample 0 counts, as in KernelBench. A problem that has none counts as wrong, and

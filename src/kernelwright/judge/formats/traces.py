@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import write_atomically
+from kernelwright.base.files import write_atomically, writing_to
 from kernelwright.base.progress import progress
 from kernelwright.judge.formats.candidate import candidate_text
 from kernelwright.judge.formats.definition import Definition, Dialect, Workload
@@ -144,10 +144,8 @@ class TraceFile:
         self._append(f"{json.dumps(trace)}\n".encode())
 
     def _append(self, line: bytes) -> None:
-        try:
+        with writing_to(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b") as file:
                 file.seek(max(file.tell() - 1, 0))
                 file.write(line if file.read() in (b"", b"\n") else b"\n" + line)
-        except OSError as error:
-            raise BadInput(f"cannot write to {self.path}: {error.strerror}") from error

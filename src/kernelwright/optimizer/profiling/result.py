@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kernelwright.base.errors import BadInput
-from kernelwright.base.files import write_atomically
+from kernelwright.base.files import refuse_folders, write_atomically, writing_to
 from kernelwright.optimizer.export import check_destination
 from kernelwright.optimizer.pages import profile_page, write_page
 from kernelwright.optimizer.report import table
@@ -75,15 +74,11 @@ def _table(title: str, rows: list[tuple[str, dict[str, Any]]]) -> list[str]:
 
 def check_folder(folder: Path) -> None:
     check_destination(folder)
-    for name in FILES:
-        if (folder / name).is_dir():
-            raise BadInput(f"cannot write {folder / name}: it is a folder")
+    refuse_folders(*(folder / name for name in FILES))
 
 
 def write_profile(folder: Path, profile: Profile, trace: dict[str, Any]) -> None:
     texts = json.dumps(profile, indent=2) + "\n", json.dumps(trace)
-    try:
+    with writing_to(folder):
         write_atomically({folder / name: text for name, text in zip(FILES, texts, strict=True)})
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder}: {error.strerror}") from error
     write_page(folder, lambda: profile_page(profile))
