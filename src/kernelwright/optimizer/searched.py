@@ -16,8 +16,6 @@ from kernelwright.search.candidates import ESTIMATE
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.work import region_work
 
-_VAST = 10**18  # bytes or operations, beside which no fixed cost counts
-
 
 def regions_in(plan: Plan, planner: Planner) -> Counter[Region]:
     """Without those that were only searched for the layout that the plan does not have."""
@@ -43,7 +41,7 @@ def ceilings_of(names: Iterable[str], regions: Iterable[Region], tuner: Tuner) -
     ceilings = {}
     for name in dict.fromkeys([*names, *(name for r in regions for name in _work(r))]):
         with contextlib.suppress(WorkerError):  # its regions then have no floor
-            ceilings[name] = 1e3 * _VAST / tuner.floor({BANDWIDTH: 0, name: _VAST}).ms
+            ceilings[name] = tuner.ceiling(name)
     return ceilings
 
 

@@ -126,11 +126,15 @@ class Lab:
         return GuidedProposer(region, self.target, self._fitted, self._replays, self.most_bytes)
 
     def floor(self, amounts: Mapping[str, int]) -> Floor:
-        for name in amounts.keys() - self._ceilings.keys():
-            self._ceilings[name] = self._ceiling(name)
-        return floor(amounts, self._ceilings.__getitem__)
+        return floor(amounts, self.ceiling)
 
-    def _ceiling(self, name: str) -> float:
+    def ceiling(self, name: str) -> float:
+        """Bytes or operations per second. A worker measures one that the store lacks."""
+        if name not in self._ceilings:
+            self._ceilings[name] = self._found_ceiling(name)
+        return self._ceilings[name]
+
+    def _found_ceiling(self, name: str) -> float:
         if is_known(name, self.device):
             return ceiling(name, self.device)
         given = {"name": name, "device": str(self.device), "threads": torch.get_num_threads()}
