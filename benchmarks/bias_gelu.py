@@ -20,7 +20,7 @@ from kernelwright.compiler.graph.regions import find_regions
 from kernelwright.judge.verify import verify
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import speedup, time_replays
-from kernelwright.optimizer.criteria import OURS
+from kernelwright.optimizer.criteria import OURS, fastest_of
 from kernelwright.optimizer.graphs import compile_apart
 from kernelwright.optimizer.peers import inductors_toolchain
 from kernelwright.optimizer.plan import AUTOTUNED
@@ -79,7 +79,7 @@ def _row(winner: Candidate, inputs: list[Tensor]) -> Result:
             for name, call in calls.items():
                 samples[name] += time_replays([call] * CALLS_PER_REPLAY, device, rounds=1)
     ms = {name: statistics.median(each) for name, each in samples.items()}
-    best = min(SEPARATE, key=ms.__getitem__)
+    best = fastest_of(SEPARATE, samples)
     gain = speedup(samples[best], samples[OURS])
     (rows, depth), columns = inputs[0].shape, len(inputs[1])
     return {

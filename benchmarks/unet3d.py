@@ -24,7 +24,7 @@ from kernelwright.base.files import home
 from kernelwright.base.progress import progress
 from kernelwright.measure.timer import Call, speedup, time_calls
 from kernelwright.optimizer.bench import HUNG_AFTER, Bench
-from kernelwright.optimizer.criteria import OURS
+from kernelwright.optimizer.criteria import OURS, fastest_of
 from kernelwright.optimizer.first_calls import compiled_peer
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.plan import AUTOTUNED, MAX_AUTOTUNE, PEERS
@@ -119,7 +119,7 @@ def measure(request: Request) -> Result:
 
 def row_of(optimized: Result, samples: dict[str, list[float]]) -> Result:
     ms = {name: statistics.median(each) for name, each in samples.items()}
-    best = min(ms.keys() - {OURS}, key=ms.__getitem__)
+    best = fastest_of(samples.keys() - {OURS}, samples)
     gain = speedup(samples[best], samples[OURS])
     kept = ("problem", "plan", "verified", "floor_ms", "rewrites", "speedup_parts", "peak_bytes")
     return {name: optimized[name] for name in kept} | {

@@ -11,6 +11,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether a shape and strides describe it, unlike a sparse or a nested one."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     shape: tuple[int, ...]

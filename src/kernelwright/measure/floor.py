@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.settings import Settings
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import TensorSpec, is_strided
 from kernelwright.measure.flops import by_name, product_of
 
 BANDWIDTH = "bandwidth"  # the other ceilings are named after an arithmetic: a dtype, or tf32
@@ -38,10 +38,9 @@ class FlopCount(TorchDispatchMode):
         if product := product_of(func._schema.name):
             named = by_name(func, args, kwargs or {})
             first, *_ = factors = product.factors_in(named)
-            is_plain = first.layout == torch.strided and not first.is_nested
             results = [each for each in tree_leaves(result) if torch.is_tensor(each)]
             # Not every device has a product in the narrower types, with which to find a ceiling.
-            if is_plain and results and first.is_floating_point() and first.itemsize > 1:
+            if is_strided(first) and results and first.is_floating_point() and first.itemsize > 1:
                 arithmetic = product.arithmetic(named, self.settings)
                 is_strict = arithmetic == "float32" and first.is_cuda
                 flops = product.flops(factors, named, results[0])

@@ -12,7 +12,7 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.measure.floor import BANDWIDTH, STRICT_FLOAT32
 from kernelwright.measure.timer import Estimate
 from kernelwright.optimizer.job import Job, as_arguments
@@ -41,7 +41,6 @@ from kernelwright.optimizer.profiling.subject import (
     private_copy,
 )
 from kernelwright.optimizer.profiling.trace import trace_of
-from kernelwright.search.lab import software
 
 Counted = Sequence[tuple[Launch, Counters]]
 

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from kernelwright.base.settings import Settings
+from kernelwright.base.tensors import is_strided
 from kernelwright.measure.flops import Product, by_name, product_of
 from kernelwright.optimizer.profiling.quantized import Origins
 from kernelwright.optimizer.profiling.traffic import (
@@ -19,11 +20,10 @@ from kernelwright.optimizer.profiling.traffic import (
     Traffic,
     changes_layout,
     elements,
-    is_plain,
     storage_of,
-    tensors_of,
     touched,
 )
+from kernelwright.runtime.tracing import tensors_in
 
 Key = tuple[str, tuple[tuple[int, ...], ...]]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -69,13 +69,13 @@ class Ledger(TorchDispatchMode):
         self.settings = settings
         self.calls: dict[Key, list[Work]] = defaultdict(list)  # each in the order of the step
         self.flops: Counter[str] = Counter()
-        self._origins = Origins(filter(is_plain, inputs))
+        self._origins = Origins(filter(is_strided, inputs))
         self._written: set[Storage] = set()
         self._fetched = Traffic()  # of what was there before the step
 
     def least_bytes(self, results: Iterable[torch.Tensor]) -> int:
         """If no intermediate value ever went to memory."""
-        stored = Traffic(t for t in results if is_plain(t) and storage_of(t) in self._written)
+        stored = Traffic(t for t in results if is_strided(t) and storage_of(t) in self._written)
         return self._fetched.total + stored.total
 
     def __torch_dispatch__(
@@ -92,7 +92,7 @@ class Ledger(TorchDispatchMode):
             with self:  # autograd's layer takes these apart, but inference mode skips that layer
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         result = func(*args, **kwargs)
-        is_countable = all(map(is_plain, tensors_of([args, kwargs, result])))
+        is_countable = all(map(is_strided, tensors_in([args, kwargs, result])))
         if is_countable and torch.Tag.inplace_view not in func.tags:
             self._note(func, args, kwargs, result)
         return result
@@ -136,7 +136,7 @@ class Ledger(TorchDispatchMode):
         factors, arithmetic = product.factors_in(named), product.arithmetic(named, self.settings)
         flops = product.flops(factors, named, result)
         self.flops[arithmetic] += flops
-        widened = next(filter(None, map(self._origins.widened, tensors_of(factors))), None)
+        widened = next(filter(None, map(self._origins.widened, tensors_in(factors))), None)
         group = "attention" if product.kind == "attention" else "product"
         handicap = _handicap(product.kind, factors, named)
         return Work(group, work.bytes, flops, arithmetic, handicap, widened=widened)

@@ -12,8 +12,8 @@ from kernelwright.optimizer.profiling.traffic import (
     Storage,
     elements,
     storage_of,
-    tensors_of,
 )
+from kernelwright.runtime.tracing import tensors_in
 
 MOST_CODES = 256  # a table of up to this size is a codebook, whose indices are the weights
 
@@ -62,8 +62,8 @@ class Origins:
         origins = {id(tensor): self._of(tensor) for tensor in reads}
         merged = None
         if all(origins.values()):
-            if not (name in GATHERS and tensors_of(named)[0].numel() <= MOST_CODES):
-                for index in tensors_of([named.get("index"), named.get("indices")]):
+            if not (name in GATHERS and tensors_in(named)[0].numel() <= MOST_CODES):
+                for index in tensors_in([named.get("index"), named.get("indices")]):
                     origins.pop(id(index), None)
             found = [origin for origin in origins.values() if origin]
             narrow = [origin.narrow for origin in found if origin.narrow is not None]

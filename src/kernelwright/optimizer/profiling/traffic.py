@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.runtime.tracing import tensors_in
 
 Storage = StorageWeakRef  # it holds no memory, and unlike an address it is never used again
 
@@ -24,14 +24,6 @@ _IGNORE_SELF = {  # they overwrite it, or only take its shape
     *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
     *("new_zeros", "new_ones", "new_full", "nll_loss_backward", "nll_loss2d_backward"),
 }
-
-
-def tensors_of(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
@@ -75,10 +67,10 @@ def touched(
     name: str, named: Mapping[str, Any], updated: Iterable[str], result: Any
 ) -> tuple[list[Touch], list[Touch]]:
     """What is read, and what is written. ``updated`` names the arguments that are written to."""
-    given = {storage_of(tensor) for tensor in tensors_of(named)}
-    returned = tensors_of(result)
+    given = {storage_of(tensor) for tensor in tensors_in(named)}
+    returned = tensors_in(result)
     writes = [tensor for tensor in returned if storage_of(tensor) not in given]
-    writes += tensors_of([named[argument] for argument in updated])
+    writes += tensors_in([named[argument] for argument in updated])
     if name in ALLOCATIONS or (returned and not writes):  # the latter is a view
         return [], []
     first = next(iter(named), "")
@@ -94,7 +86,7 @@ def touched(
     reads = [
         (tensor, limits.get(argument, math.inf))
         for argument, value in named.items()
-        for tensor in tensors_of(value)
+        for tensor in tensors_in(value)
     ]
     most_written = limits[first] if name in _SCATTERS else math.inf
     return [read for read in reads if read[1]], [(tensor, most_written) for tensor in writes]
@@ -107,7 +99,7 @@ def _most_of_first(name: str, named: Mapping[str, Any], returned: list[torch.Ten
     if name in _BAGS:
         return named["indices"].numel() * named["weight"].shape[-1]
     if name in _SCATTERS:
-        return max(tensor.numel() for tensor in tensors_of(list(named.values())[1:]))
+        return max(tensor.numel() for tensor in tensors_in(list(named.values())[1:]))
     return math.inf
 
 
