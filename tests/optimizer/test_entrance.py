@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+import kernelwright as kw
 from kernelwright.optimizer.api import dispatchers_of
 from kernelwright.optimizer.backend import backend
 from tests.optimizer.models import BATCH, HIDDEN, WIDTH, Mlp, Pair, rows
@@ -111,3 +112,45 @@ def test_inner_frames_never_run_another_backends_code():
         pair.planned(rows())
         pair.planned(rows())
         dispatchers_of(pair.fast)[0].trace_afresh()
+
+
+def test_a_warm_call_with_breaks_raises_dynamos_limit_and_prepares_no_more(monkeypatch):
+    limits = []
+
+    @torch.compiler.disable
+    def note_limit():
+        limits.append(torch._dynamo.config.recompile_limit)
+
+    class TwoGraphs(Mlp):
+        def forward(self, x):
+            x = x.tanh()
+            note_limit()
+            return super().forward(x)
+
+    usual, pair = torch._dynamo.config.recompile_limit, warm(TwoGraphs())
+    [dispatcher] = dispatchers_of(pair.fast)
+    assert len(dispatcher.graphs) == 2
+    monkeypatch.delitem(dispatcher.refusal.__globals__, "tracing_settings")
+    pair.planned(rows())
+    assert limits[-2:] == [256, usual]  # the drop-in's call, and then eager's
+
+
+def test_a_recurrent_graph_that_the_first_calls_miss_is_still_planned(tmp_path):
+    class LeavesEarly(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.recurrent = nn.Linear(WIDTH, WIDTH), nn.GRU(WIDTH, WIDTH)
+
+        def forward(self, x):
+            hidden = self.first(x).relu()
+            if x.abs().sum() == 0:
+                return hidden
+            return self.recurrent(hidden)[0]
+
+    pair = Pair.of(LeavesEarly(), rows())
+    kw.export(pair.fast, tmp_path)
+    torch.compiler.reset()
+    loaded = Pair(kw.load(tmp_path, pair.eager), pair.eager)
+    loaded.planned(rows() * 0)
+    loaded.planned(rows())
+    assert dispatchers_of(loaded.fast)[0]._recurs  # or Dynamo has left the layer to eager

@@ -259,6 +259,8 @@ class Acceptance(Prover):
             return first
         samples, peaks = self._measure(calls, FINAL_ROUNDS)
         leader = _ranked(rivals, samples)[0]
+        times = (f"{key} {statistics.median(each):.4g} ms" for key, each in samples.items())
+        progress(f"{first.plan.name} trails a peer, so all raced again: {', '.join(times)}")
         leads = speedup(samples[rivals[0].key], samples[leader.key]).median >= LEAST_GAIN
         if leads and (better := self._tried(leader, peers, {}, samples, peaks, False)):
             return better

@@ -21,6 +21,7 @@ from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import Staged
 from kernelwright.runtime.tracing import (
     autocast_dtype,
+    configure_dynamo,
     describe_inputs,
     fingerprint,
     is_weight,
@@ -101,6 +102,7 @@ class Dispatcher:
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._cards: dict[torch.device, int] = {}
         self._recurs = False  # without our settings, tracing it again would give other graphs
+        self._unmet = set(graphs)  # any of them may yet turn out to recur
         self._breaks = False  # Dynamo's inner frames outlive ``trace_afresh``
         self._modes: set[bool] = set()
         self.replays: list[Any] = []
@@ -143,8 +145,10 @@ class Dispatcher:
             self._this_call.set((ran, settings))
             # They cost too much for every call, so only for those that Dynamo is likely to trace.
             mode = torch.is_inference_mode_enabled()
-            if mode not in self._modes or self._recurs or len(self.graphs) > 1:
+            if mode not in self._modes or self._recurs or self._unmet:
                 settings.enter_context(tracing_settings())
+            elif self._breaks:  # others may have filled the inner frames' caches
+                settings.callback(configure_dynamo())
             if torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
                 # Dynamo would cut the graph at each bucket of gradients, past recognition.
                 settings.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
@@ -255,6 +259,7 @@ class Dispatcher:
         key, order = fingerprint(module.graph, inputs)
         if (planned := self.graphs.get(key)) is None:
             return module.forward, False
+        self._unmet.discard(key)
         self._recurs |= any("kernelwright.recurrent" in str(n.target) for n in module.graph.nodes)
         if isinstance(planned, Staged) and self.backward and key in self.replayed:
             self.replays.append(self.replayer(lambda: key in self.replayed))

@@ -17,13 +17,18 @@ import torch.utils._pytree
 
 from kernelwright.runtime.recurrent import opaque_recurrences
 
+# Dynamo's default of 8 entries per function is shared by all who compile that function.
+# Its mark for the profiler costs each call two microseconds, even when none is running.
+# A call returns what undoes it. Unlike ``config.patch``, it does not define a class each time.
+configure_dynamo = torch._dynamo.config._make_closure_patcher(
+    recompile_limit=256, record_runtime_overhead=False
+)
+
 
 @contextlib.contextmanager
 def tracing_settings() -> Iterator[None]:
-    # Dynamo's default of 8 entries per function is shared by all who compile that function.
-    # Its mark for the profiler costs each call two microseconds, even when none is running.
-    settings = torch._dynamo.config.patch(recompile_limit=256, record_runtime_overhead=False)
-    with settings, opaque_recurrences():
+    with contextlib.ExitStack() as undo, opaque_recurrences():
+        undo.callback(configure_dynamo())
         yield
 
 
