@@ -122,6 +122,7 @@ def report(name="norm", count=5):
         "gains": split_gain(plans()[0], {peer: [ms] for peer, ms in times.items()}),
         "verified": True,
         "verification_failure": None,
+        "equals_eager": False,
         "errors": {name: errors | {"worst_error": 1e-3, "worst_allowed": 9e-3}},
         "rewrites": [f"{name} moved before the product"],
         "regions": [region(name, at) for at in range(count)],

@@ -14,7 +14,7 @@ from kernelwright.optimizer.pages import markup, optimize_page, profile_page, te
 from kernelwright.optimizer.pages.text import activations
 from kernelwright.optimizer.report import outline
 from kernelwright.optimizer.saved import Saved
-from tests.optimizer.page_samples import plans, profile, region, report
+from tests.optimizer.page_samples import plans, profile, report
 
 
 def words(page):
@@ -62,14 +62,6 @@ def test_a_page_without_regions_floor_or_proof_says_so():
 def test_a_floor_that_was_beaten_is_not_shown_as_a_ratio():
     given = report(count=0) | {"floor": {"ms": 2, "bound": "compute"}}
     assert "Under the floor of the model as written" in words(optimize_page(given, []))
-
-
-def test_an_older_report_shows_the_times_that_it_has():
-    old = {name: value for name, value in report().items() if name not in ("gains", "ceilings")}
-    kept = ("name", "operations", "inputs", "uses", "runs_on", "schedule", "fastest_ms", "trials")
-    old["regions"] = [{name: region("norm", 0)[name] for name in kept}]
-    old["search"] = {"budget_seconds": 5, "seconds": 5, "interrupted": False}
-    assert "library 400 µs fastest generated kernels 160 µs" in words(optimize_page(old, plans()))
 
 
 def test_regions_of_the_other_layout_are_not_listed():

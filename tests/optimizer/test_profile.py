@@ -277,6 +277,26 @@ def test_an_optimized_module_runs_its_plan_and_keeps_its_counts(device):
     assert kw.report(fast)["calls"] == {"planned": 0, "fallbacks": {}}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "frozen"), [(2, False), (2, True), (8192, False)])
+def test_generated_kernels_have_their_regions_work(batch, frozen):
+    """The small ones are likely to run from a CUDA graph, and the large one without."""
+
+    def twice(self, x):
+        return self.layer(self.layer(x).relu()).relu()
+
+    model = Custom(twice, layer=nn.Conv2d(16, 16, 3, padding=1)).eval().cuda()
+    x = torch.randn(batch, 16, 24, 24, device="cuda")
+    profile = kw.profile(kw.optimize(model, x, budget=5, force=True, frozen=frozen), x)
+    ours = [row for row in profile["kernels"] if row["flops"]]
+    assert all(row["operator"].startswith("kernelwright::conv2d") for row in ours)
+    assert all(row["floor_ms"] > 0 and row["bound"] for row in ours)
+    flops = sum(profile["work"]["flops"].values())
+    assert sum(row["flops"] for row in ours) == pytest.approx(flops, abs=4)
+    least = 2 * 4 * (2 * x.numel() + sum(p.numel() for p in model.parameters()))
+    assert sum(row["bytes"] for row in ours) == pytest.approx(least, abs=4)
+
+
 def test_the_files(tmp_path, device):
     model, x = network().to(device), torch.randn(4, 8, 8, 8, device=device)
     profile = kw.profile(model, x, backward=True, out=tmp_path / "out")

@@ -11,14 +11,17 @@ import torch.nn.functional as F
 
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
+from kernelwright.optimizer.plan import Guards, Operator, Plan
 from kernelwright.optimizer.profiling import counters, names, rows
 from kernelwright.optimizer.profiling.attribution import attributed
 from kernelwright.optimizer.profiling.events import Event
 from kernelwright.optimizer.profiling.findings import diagnose
+from kernelwright.optimizer.profiling.generated import generated_kernels, with_generated_work
 from kernelwright.optimizer.profiling.ledger import Work, key_of
 from kernelwright.optimizer.profiling.split import coverage_of, split_of
 from kernelwright.optimizer.profiling.timing import Timings
 from kernelwright.optimizer.profiling.trace import trace_of
+from kernelwright.optimizer.saved import Saved
 from tests.support import STRICT, TF32, region_of
 
 TO_NHWC = "void cudnn::engines_precompiled::nchwToNhwcKernel<float, float, float, false, true>()"
@@ -221,3 +224,43 @@ def test_generated_kernels_are_told_apart_by_role_and_source(settings, steps, ex
     groups = [names.group_of(kernel.name) for kernel in kernels]
     assert groups == ["layout", "layout", "product", "reduction", "elementwise"]
     assert [kernel.uses_tensor_cores for kernel in kernels] == [0, 0, expected, 0, 0]
+
+
+def replayed_program(steps, calls, varying=(), suffix=""):
+    """A region, and its program's kernels as a CUDA graph shows them: without any operator."""
+    given = torch.randn(1, 8, 24, 24), torch.randn(16, 8, 3, 3)
+    region, _ = region_of(lambda x, w: F.group_norm(F.conv2d(x, w), 2), given, TF32)
+    program = generate(region, Schedule.parse(steps))
+    row = {"name": program.name, "bytes": 10**6, "flops": 4 * 10**9, "arithmetic": "tf32"}
+    program = program.renamed(program.name + suffix)
+    operator = Operator(program, (), (), False, varying=varying)
+    plan = Plan("", Guards("cuda", ""), operators=(operator,))
+    kernels = generated_kernels([Saved([plan], {"regions": [row]}, {}, "", None)])
+    launched = [*(kernel.name for kernel in program.kernels), ADD] * calls
+    events = [
+        Event("kernel", name, 20_000 * at, 20_000 * at + 15_000, 7, 1)
+        for at, name in enumerate(launched, 1)
+    ]
+    [step] = attributed([Event("step", "step", 0, 1000, 1, 1), *events], {}, on_card=True)
+    return with_generated_work(step, kernels)
+
+
+@pytest.mark.parametrize("steps", ["tile(32,16,16)", "tile(128,16,8) warps(8) halo(8) pack_input"])
+@pytest.mark.parametrize(("calls", "suffix"), [(1, ""), (3, "_frozen")])
+def test_a_generated_program_counts_its_regions_work_once_a_call(ceilings, steps, calls, suffix):
+    step = replayed_program(steps, calls, suffix=suffix)
+    charges = rows.charges_of(step, ceilings, True)
+    [product] = [row for row in rows.kernel_rows(charges, 1) if row["bytes"]]
+    assert (product["group"], product["bound"], product["calls"]) == ("product", "compute", calls)
+    assert (product["bytes"], product["flops"]) == pytest.approx((calls * 1e6, calls * 4e9))
+    assert product["floor_ms"] == pytest.approx(calls * 0.01)
+    split = {"inefficiency_ms": 1, "launch_ms": 0, "total_ms": 0.1}
+    gains = {each["title"]: each["ms"] for each in diagnose(charges, 1, split, ceilings, True)[1]}
+    assert not any("Fuse" in title for title in gains)
+    # The product's excess, and all of the statistics and of the sweep.
+    assert gains["Bring generated kernels closer to their floor"] == pytest.approx(calls * 0.035)
+
+
+def test_work_that_depends_on_the_calls_sizes_stays_unknown(ceilings):
+    charges = rows.charges_of(replayed_program("tile(32,16,16)", 1, varying=(0,)), ceilings, True)
+    assert {charge.work for charge in charges} == {None}

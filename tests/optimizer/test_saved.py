@@ -65,18 +65,6 @@ def test_it_is_verified_again_where_something_has_changed(folder, verifications,
         kw.load(folder, Mlp().to(device).eval())
 
 
-def test_a_plan_from_before_the_page_gets_one(folder, device):
-    def as_before(fields):
-        report = fields["report"]
-        del report["gains"], report["ceilings"], report["search"]["progress"]
-        for name in ("bytes", "flops", "arithmetic", "floor", "chosen_ms", "library_ms"):
-            del report["regions"][0][name]
-
-    edit(folder, as_before)
-    again = kw.export(kw.load(folder, Mlp().to(device).eval()), folder / "again")
-    assert "@triton.jit" in (again / "report.html").read_text("utf-8")
-
-
 def test_buckets_and_integer_inputs_are_verified_again_too(tmp_path, monkeypatch):
     fast = Pair.of(Encoder().eval(), *tokens(3, 5), shapes="2:4").fast
     kw.export(fast, tmp_path)

@@ -23,6 +23,11 @@ class Floor:
     bound: str  # "memory" or "compute"
 
 
+def fastest_arithmetic(arithmetic: str, on_card: bool) -> str:
+    """The ceiling for products that are to be as accurate as in ``arithmetic``."""
+    return STRICT_FLOAT32 if on_card and arithmetic == "float32" else arithmetic
+
+
 class FlopCount(TorchDispatchMode):
     """Counts the operations in products and convolutions, per arithmetic."""
 
@@ -42,9 +47,8 @@ class FlopCount(TorchDispatchMode):
             # Not every device has a product in the narrower types, with which to find a ceiling.
             if is_strided(first) and results and first.is_floating_point() and first.itemsize > 1:
                 arithmetic = product.arithmetic(named, self.settings)
-                is_strict = arithmetic == "float32" and first.is_cuda
                 flops = product.flops(factors, named, results[0])
-                self.flops[STRICT_FLOAT32 if is_strict else arithmetic] += flops
+                self.flops[fastest_arithmetic(arithmetic, first.is_cuda)] += flops
         return result
 
 

@@ -24,7 +24,6 @@ from kernelwright.optimizer.job import Job, Options, Parked, as_arguments, check
 from kernelwright.optimizer.origin import origin_of
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
-from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.report import Report
 from kernelwright.optimizer.saved import Saved, environment, weights_signature
 from kernelwright.optimizer.shapes import shapes_text
@@ -176,8 +175,8 @@ def dispatchers_of(module: torch.nn.Module) -> list[Any]:
     return _state(module).dispatchers
 
 
-def plans_of(module: torch.nn.Module) -> list[Plan]:
-    return _state(module).saved.plans
+def saved_of(module: torch.nn.Module) -> Saved:
+    return _state(module).saved
 
 
 def report(module: torch.nn.Module) -> Report:

@@ -16,6 +16,7 @@ from kernelwright.optimizer.job import Arguments, Job
 from kernelwright.optimizer.plan import EAGER, REPLAYING_PEERS
 from kernelwright.optimizer.planner import mode_options
 from kernelwright.optimizer.steps import at_precision
+from kernelwright.runtime.tracing import RECOMPILE_LIMIT
 
 
 def peer(job: Job, mode: str, arguments: Arguments) -> Call:
@@ -51,7 +52,7 @@ def unrecorded(call: Call) -> object:
 def peer_settings(frozen: bool) -> Iterator[None]:
     """For a peer's first calls. Inductor can fold weights as well."""
     folding = torch._inductor.config.patch({"freezing": True} if frozen else {})
-    with torch._dynamo.config.patch(recompile_limit=256), folding:
+    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT), folding:
         yield
 
 

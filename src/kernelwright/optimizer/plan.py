@@ -90,5 +90,5 @@ class Plan:
             fields["choices"],
             tuple(fields["edits"]),
             fields["bucket"],
-            tuple(fields.get("rewrites", ())),
+            tuple(fields["rewrites"]),
         )

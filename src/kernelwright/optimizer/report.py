@@ -1,6 +1,6 @@
 """The report: what runs where, what was checked, and what it gained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -18,6 +18,7 @@ from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.proof import Accepted
 from kernelwright.optimizer.searched import describe_trials, regions_in
 from kernelwright.runtime.edits import CHANNELS_LAST
+from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import is_library
 from kernelwright.search.lab import software
 from kernelwright.search.tuner import Tuner
@@ -50,7 +51,7 @@ class Report(dict[str, Any]):
             lines += _region_lines(target["regions"]) or ["nothing"]
             lines += [f"Left to PyTorch there: {reason}" for reason in target["left_to_pytorch"]]
         lines += [f"Left to PyTorch: {reason}" for reason in self["left_to_pytorch"]]
-        if self.get("equals_eager"):
+        if self["equals_eager"]:
             lines.append("No tolerance can judge this model, but every probe gave eager's values")
         elif self["verified"]:
             worst = max(errors["rms_error"] for errors in self["errors"].values())
@@ -77,10 +78,10 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _algebra_lines(report: Report) -> list[str]:
-    lines = [f"Algebra: {rewrite}" for rewrite in report.get("rewrites", ())]
+    lines = [f"Algebra: {rewrite}" for rewrite in report["rewrites"]]
     if lines:
         lines.append("Where a value is infinite or overflows, the result may differ from eager's.")
-    parts = (report.get("speedup_parts") or {}).items()
+    parts = (report["speedup_parts"] or {}).items()
     gains = [f"{name.replace('_', ' ')} {gain:.2f}x" for name, gain in parts if gain]
     return lines + [f"Over the best peer: {', '.join(gains)}"] * bool(gains)
 
@@ -112,6 +113,11 @@ def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, 
         "runs_on": "generated kernels" if generated else choice or "PyTorch",
         "schedule": choice if generated else None,
     }
+
+
+def region_of(program: Program, regions: Iterable[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """Among a report's. A program's name begins with its region's."""
+    return next((region for region in regions if program.name.startswith(region["name"])), None)
 
 
 def _why_no_gain(job: Job, planner: Planner, tuner: Tuner, rejections: Mapping[str, str]) -> str:

@@ -82,8 +82,8 @@ class Program:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Program":
         kernels = tuple(Kernel.from_json(kernel) for kernel in fields["kernels"])
-        packed = TensorSpec.from_json(fields["packed"]) if fields.get("packed") else None
-        return cls(fields["name"], fields["launcher"], kernels, packed, fields.get("packed_input"))
+        packed = TensorSpec.from_json(fields["packed"]) if fields["packed"] else None
+        return cls(fields["name"], fields["launcher"], kernels, packed, fields["packed_input"])
 
     def renamed(self, name: str) -> "Program":
         """Every global name that a program defines begins with its own."""

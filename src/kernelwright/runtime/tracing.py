@@ -18,10 +18,11 @@ import torch.utils._pytree
 from kernelwright.runtime.recurrent import opaque_recurrences
 
 # Dynamo's default of 8 entries per function is shared by all who compile that function.
-# Its mark for the profiler costs each call two microseconds, even when none is running.
+RECOMPILE_LIMIT = 256
+# Dynamo's mark for the profiler costs each call two microseconds, even when none is running.
 # A call returns what undoes it. Unlike ``config.patch``, it does not define a class each time.
 configure_dynamo = torch._dynamo.config._make_closure_patcher(
-    recompile_limit=256, record_runtime_overhead=False
+    recompile_limit=RECOMPILE_LIMIT, record_runtime_overhead=False
 )
 
 

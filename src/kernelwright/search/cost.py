@@ -242,8 +242,8 @@ class CostModel:
         # An unpacked factor is rounded or split, or goes through its prologue, in registers.
         tf32 = self.computation.tf32 or schedule.triple
         if schedule.tma and self.computation.tf32 and isinstance(anchor, Matmul):  # it rounds
-            rows_step, columns_step = anchor.row_strides[-1], anchor.column_strides[-1]
-            packed = packed[0] or rows_step == 1, packed[1] or columns_step == 1
+            rounded = anchor.has_contiguous_depth
+            packed = packed[0] or rounded[0], packed[1] or rounded[1]
         is_changed = not packed[0] and bool(tf32 or prologue), not packed[1] and tf32
         left_changed, right_changed = is_changed[:: -1 if schedule.swap else 1]
         changed = (

@@ -156,6 +156,11 @@ class Matmul(Anchor):
     row_strides: tuple[int, ...]
     column_strides: tuple[int, ...]
 
+    @property
+    def has_contiguous_depth(self) -> tuple[bool, bool]:
+        """For the rows, and for the columns."""
+        return self.row_strides[-1] == 1, self.column_strides[-1] == 1
+
 
 @dataclass(frozen=True)
 class Result:

@@ -127,8 +127,8 @@ def _gains_from_tma(computation: Computation, schedule: Schedule) -> bool:
     anchor = computation.anchor
     if not (computation.tf32 and isinstance(anchor, Matmul)) or schedule.resident > 1:
         return False
-    apart = anchor.row_strides[-1] != 1, anchor.column_strides[-1] != 1
-    return (schedule.pack_input, schedule.pack_weight) == apart and not all(apart)
+    unpacked = not schedule.pack_input, not schedule.pack_weight
+    return unpacked == anchor.has_contiguous_depth and any(unpacked)
 
 
 def starting_points(

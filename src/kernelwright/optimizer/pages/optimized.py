@@ -9,16 +9,12 @@ from kernelwright.optimizer.pages.progress import progress_plot
 from kernelwright.optimizer.pages.regions import RegionRow
 from kernelwright.optimizer.pages.roofline import Point, Series, roofline
 from kernelwright.optimizer.plan import Plan
+from kernelwright.optimizer.report import region_of
 from kernelwright.runtime.program import Program, device_functions
 
 MOST_CASES_PLOTTED = 4
 _BEFORE, _AFTER = Series("before", PEER), Series("after", OURS)
 _ESTIMATED = Series("estimated", MUTED, hollow=True)
-_ADDED_LATER: dict[str, Any] = {
-    **dict.fromkeys(("gains", "case", "equals_eager", "precision", "frozen")),
-    "ceilings": {},
-    "rewrites": [],
-}
 
 
 def optimize_page(report: Mapping[str, Any], plans: Sequence[Plan]) -> str:
@@ -33,12 +29,11 @@ def optimize_page(report: Mapping[str, Any], plans: Sequence[Plan]) -> str:
 
 
 def _operations(program: Program, regions: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A program's name begins with its region's."""
-    return next((r["operations"] for r in regions if program.name.startswith(r["name"])), [])
+    region = region_of(program, regions)
+    return region["operations"] if region else []
 
 
-def _case(given: Mapping[str, Any], is_plotted: bool) -> dict[str, Any]:
-    report = _ADDED_LATER | dict(given)
+def _case(report: Mapping[str, Any], is_plotted: bool) -> dict[str, Any]:
     is_measured = report["evidence"] == "measured"
     every_row = [RegionRow.of(region, is_measured) for region in report["regions"]]
     rows = [row for row in every_row if not row.fields["in_other_layout"]]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def progress_plot(search: Mapping[str, Any], rows: Sequence[RegionRow]) -> Markup | None:
-    if not search.get("progress"):
+    if not search["progress"]:
         return None
     timed = [row for row in rows if row.libraries or row.generated_ms]
     library = "library, estimated" if any(row.is_estimated for row in timed) else "library"

@@ -4,12 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kernelwright.search.candidates import ESTIMATE, LIBRARY
+from kernelwright.search.candidates import ESTIMATE
 
-_ADDED_LATER: dict[str, Any] = {
-    **dict.fromkeys(("bytes", "flops", "arithmetic", "floor", "chosen_ms")),
-    "in_other_layout": False,
-}
 _NOT_SEARCHED: dict[str, Any] = {"trials": {}, "failures": {}, "interpreted_at": None}
 
 
@@ -25,15 +21,12 @@ class RegionRow:
 
     @classmethod
     def of(cls, region: Mapping[str, Any], is_measured: bool) -> "RegionRow":
-        fields = _ADDED_LATER | _NOT_SEARCHED | dict(region)
+        fields = _NOT_SEARCHED | dict(region)
         if not is_measured:
             return cls(fields, {})
-        fastest, after_ms = fields["fastest_ms"], fields["chosen_ms"]
-        if (libraries := fields.get("library_ms")) is None:  # an older report has only the fastest
-            name = ESTIMATE if fields.get("library_is_estimated") else LIBRARY
-            libraries = {name: fastest["library"]} if fastest["library"] else {}
+        generated_ms, after_ms = fields["fastest_ms"]["generated"], fields["chosen_ms"]
         floor_ms = fields["floor"] and fields["floor"]["ms"]
-        return cls(fields, libraries, fastest["generated"], after_ms, floor_ms)
+        return cls(fields, fields["library_ms"], generated_ms, after_ms, floor_ms)
 
     @property
     def before(self) -> str | None:

@@ -13,7 +13,7 @@ import torch
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.base.target import Target, software
-from kernelwright.measure.floor import BANDWIDTH, STRICT_FLOAT32
+from kernelwright.measure.floor import BANDWIDTH, fastest_arithmetic, floor
 from kernelwright.measure.timer import Estimate
 from kernelwright.optimizer.job import Job, as_arguments
 from kernelwright.optimizer.problems import opened
@@ -35,11 +35,7 @@ from kernelwright.optimizer.profiling.rows import (
     module_rows,
 )
 from kernelwright.optimizer.profiling.split import coverage_of, split_of
-from kernelwright.optimizer.profiling.subject import (
-    fallbacks_of,
-    generated_on_tensor_cores,
-    private_copy,
-)
+from kernelwright.optimizer.profiling.subject import fallbacks_of, private_copy
 from kernelwright.optimizer.profiling.trace import trace_of
 
 Counted = Sequence[tuple[Launch, Counters]]
@@ -113,7 +109,7 @@ def _finished(
 ) -> Profile:
     progress("Finding the floors")
     ceilings, steps = Ceilings(job.device), seen.steps
-    busy = generated_on_tensor_cores(job.model) | tensor_core_use(counted)
+    busy = seen.tensor_cores | tensor_core_use(counted)
     by_step = [charges_of(step, ceilings, job.on_card, busy) for step in steps]
     charges = [charge for each in by_step for charge in each]
     types = {name: type(module).__name__ for name, module in job.model.named_modules()}
@@ -167,18 +163,15 @@ def _caveats(seen: Observation, floor_ms: float, split: dict[str, Any]) -> Itera
 
 def _floor_ms(seen: Observation, ceilings: Ceilings, on_card: bool) -> float:
     """The whole model's, which no fusion can beat. So it is the same however the model runs."""
-    compute = sum(
-        ceilings.ms(STRICT_FLOAT32 if on_card and arithmetic == "float32" else arithmetic, flops)
-        for arithmetic, flops in seen.flops.items()
-    )
-    return max(compute, ceilings.ms(BANDWIDTH, seen.least_bytes))
+    amounts = {fastest_arithmetic(name, on_card): n for name, n in seen.flops.items() if n}
+    return floor(amounts | {BANDWIDTH: seen.least_bytes}, ceilings.rate).ms
 
 
 def _summary(split: dict[str, Any]) -> str:
     total = split["total_ms"]
-    floor, launch, rest = (split[f"{part}_ms"] for part in ("floor", "launch", "inefficiency"))
+    least, launch, rest = (split[f"{part}_ms"] for part in ("floor", "launch", "inefficiency"))
     return (
-        f"A step takes {total:.4g} ms: {floor:.3g} ms of floor ({floor / total:.0%}), "
+        f"A step takes {total:.4g} ms: {least:.3g} ms of floor ({least / total:.0%}), "
         f"{launch:.3g} ms of launch overhead ({launch / total:.0%}) "
         f"and {rest:.3g} ms of kernel inefficiency ({rest / total:.0%})."
     )

@@ -58,6 +58,10 @@ _SLOW = Waste(
     "Bring products closer to their floor",
     "Try a larger batch, a narrower type or channels-last, or let kw.optimize tune kernels.",
 )
+_GENERATED = Waste(
+    "Bring generated kernels closer to their floor",
+    "Give kw.optimize a larger budget, a narrower precision or frozen weights.",
+)
 _UNCOUNTED = Waste(
     "Tune the kernels whose work is unknown",
     "They are compiled, replayed from a graph or an extension's. Start with the slowest.",
@@ -107,6 +111,8 @@ def _wastes(charges: Sequence[Charge], ceilings: Ceilings) -> Iterator[tuple[Cha
             yield charge, _LAYOUT, charge.ms
         elif charge.operator == RELEASE:  # of a tensor that fusion would not have made
             yield charge, _FUSE, charge.ms
+        elif whole and whole.is_generated:
+            yield charge, _GENERATED, excess
         elif whole is None or whole.flops is None:
             yield charge, _UNCOUNTED, excess
         elif work is None or charge.group not in PRODUCTS:

@@ -47,6 +47,7 @@ class Work:
     handicap: str | None = None  # what in a product's shapes is unfit for tensor cores
     unpacks: bool = False  # it works on narrow weights alone
     widened: str | None = None  # the narrow type of a factor that this product takes as floats
+    is_generated: bool = False  # a program of ours, whose operations are fused already
 
 
 def key_of(operator: str, shapes: Sequence[Sequence[int]]) -> Key:

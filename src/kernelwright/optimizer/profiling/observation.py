@@ -10,16 +10,17 @@ from kernelwright.base.errors import BadInput, KernelwrightError, describe
 from kernelwright.base.progress import progress
 from kernelwright.judge.problem import blamed_on_user
 from kernelwright.judge.values import tensors_within
+from kernelwright.optimizer.first_calls import WARM_UP_CALLS
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.profiling.attribution import Step, attributed, typical
 from kernelwright.optimizer.profiling.events import recorded
+from kernelwright.optimizer.profiling.generated import generated_kernels, with_generated_work
 from kernelwright.optimizer.profiling.ledger import Ledger
-from kernelwright.optimizer.profiling.subject import as_written, random_state_kept
+from kernelwright.optimizer.profiling.subject import as_written, optimized_within, random_state_kept
 from kernelwright.optimizer.profiling.timing import Timings, timed, warm_up
 from kernelwright.optimizer.steps import NoGradient
 
 RECORDING_MS, FEWEST_STEPS, MOST_STEPS = 500, 4, 12
-FIRST_CALLS = 3  # one compiles, one tunes, and one records any CUDA graphs of the model's own
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Observation:
     flops: dict[str, int]  # by arithmetic
     least_bytes: int
     uncounted: str | None  # why the count stopped early
+    tensor_cores: dict[str, bool]  # by the name of each generated kernel
 
 
 def observe(job: Job, path: Path | None = None) -> Observation:
@@ -47,7 +49,7 @@ def observe(job: Job, path: Path | None = None) -> Observation:
         progress("Warming up")
         try:
             with blamed_on_user("the model", path):
-                for _ in range(FIRST_CALLS):
+                for _ in range(WARM_UP_CALLS):
                     step()
         except BadInput as error:
             if isinstance(error.__cause__, NoGradient):
@@ -74,4 +76,12 @@ def observe(job: Job, path: Path | None = None) -> Observation:
     found = typical(attributed(events, ledger.calls, job.on_card))
     if job.on_card and ledger.calls and not any(each.launches for each in found):
         raise KernelwrightError("PyTorch's profiler saw no kernel; CUPTI may be missing or in use")
-    return Observation(timings, found, dict(ledger.flops), ledger.least_bytes(results), uncounted)
+    generated = generated_kernels(optimized_within(job.model))
+    return Observation(
+        timings,
+        [with_generated_work(each, generated) for each in found],
+        dict(ledger.flops),
+        ledger.least_bytes(results),
+        uncounted,
+        {name: kernel.tensor_cores for name, kernel in generated.items()},
+    )

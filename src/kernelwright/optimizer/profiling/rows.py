@@ -1,6 +1,7 @@
 """Sums launches up by kernel and by module, beside the time that their work has to take."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,17 +27,17 @@ class Ceilings:
         self.used: dict[str, float] = {}
         self._device, self._unknown = device, set[str]()
 
-    def ms(self, name: str | None, amount: float | None) -> float:
-        """Zero for an arithmetic whose rate cannot be measured here, so a floor stays a floor."""
-        if not (name and amount) or name in self._unknown:
-            return 0.0
-        if name not in self.used:
+    def rate(self, name: str) -> float:
+        """Infinite for an arithmetic that cannot be measured here, so a floor stays a floor."""
+        if name not in self.used and name not in self._unknown:
             try:
                 self.used[name] = ceiling(name, self._device)
             except KernelwrightError:
                 self._unknown.add(name)
-                return 0.0
-        return 1e3 * amount / self.used[name]
+        return self.used.get(name, math.inf)
+
+    def ms(self, name: str | None, amount: float | None) -> float:
+        return 1e3 * amount / self.rate(name) if name and amount else 0.0
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.judge.probes import private_rng
-from kernelwright.optimizer.api import dispatchers_of, plans_of
+from kernelwright.optimizer.api import dispatchers_of, saved_of
 from kernelwright.optimizer.copies import trial_copy
 from kernelwright.optimizer.profiling.findings import caveat
+from kernelwright.optimizer.saved import Saved
 
 
 def _is_optimized(module: torch.nn.Module) -> bool:
@@ -60,11 +61,8 @@ def fallbacks_of(model: torch.nn.Module) -> list[dict[str, Any]]:
     ]
 
 
-def generated_on_tensor_cores(model: torch.nn.Module) -> dict[str, bool]:
-    """By the name of each kernel of ours. Its source tells what its name does not."""
-    plans = [plan for module in filter(_is_optimized, model.modules()) for plan in plans_of(module)]
-    operators = [operator for plan in plans for operator in plan.operators]
-    return {k.name: k.uses_tensor_cores for each in operators for k in each.program.kernels}
+def optimized_within(model: torch.nn.Module) -> list[Saved]:
+    return [saved_of(module) for module in filter(_is_optimized, model.modules())]
 
 
 @contextlib.contextmanager
