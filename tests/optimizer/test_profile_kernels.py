@@ -256,9 +256,9 @@ def test_a_generated_program_counts_its_regions_work_once_a_call(ceilings, steps
     assert product["floor_ms"] == pytest.approx(calls * 0.01)
     split = {"inefficiency_ms": 1, "launch_ms": 0, "total_ms": 0.1}
     gains = {each["title"]: each["ms"] for each in diagnose(charges, 1, split, ceilings, True)[1]}
-    assert not any("Fuse" in title for title in gains)
-    # The product's excess, and all of the statistics and of the sweep.
-    assert gains["Bring generated kernels closer to their floor"] == pytest.approx(calls * 0.035)
+    assert not any("Fuse" in title or "layout" in title for title in gains)
+    # The product's excess, and all of the four kernels around it.
+    assert gains["Bring generated kernels closer to their floor"] == pytest.approx(calls * 0.065)
 
 
 def test_work_that_depends_on_the_calls_sizes_stays_unknown(ceilings):

@@ -107,12 +107,12 @@ def _wastes(charges: Sequence[Charge], ceilings: Ceilings) -> Iterator[tuple[Cha
             yield charge, _dequantized(work.widened, str(work.arithmetic)), 0
         if whole and whole.unpacks and (waste := _nearest(widening, charge)):
             yield charge, waste, charge.ms
+        elif whole and whole.is_generated:  # its packing too, which no layout of the user's avoids
+            yield charge, _GENERATED, excess
         elif charge.group == "layout":
             yield charge, _LAYOUT, charge.ms
         elif charge.operator == RELEASE:  # of a tensor that fusion would not have made
             yield charge, _FUSE, charge.ms
-        elif whole and whole.is_generated:
-            yield charge, _GENERATED, excess
         elif whole is None or whole.flops is None:
             yield charge, _UNCOUNTED, excess
         elif work is None or charge.group not in PRODUCTS:
