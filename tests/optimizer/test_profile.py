@@ -305,6 +305,7 @@ def test_the_files(tmp_path, device):
     events = json.loads((tmp_path / "out" / "trace.json").read_text())["traceEvents"]
     names = [event["name"] for event in events if event["ph"] == "X" and event["pid"] == 1]
     assert names.count("1.0: BatchNorm2d") == 2 and {"forward", "backward"} <= set(names)
+    assert names.count("Sequential") == 2
 
 
 def test_the_bootstrap_pairs_the_rounds():

@@ -79,7 +79,8 @@ def _placed(
     for at, (span, parent) in enumerate(zip(spans, parents, strict=True)):
         place = Place(_step_at(starts, span.start)) if parent is None else places[parent]
         if span.kind == "module":
-            place = replace(place, modules=(*place.modules, span.name))
+            if span.name:  # every place is within the model itself already
+                place = replace(place, modules=(*place.modules, span.name))
         elif span.kind == "node":
             # An update of a view makes several nodes, of which only the first is announced.
             nearest = bisect_right(numbers, span.sequence)
