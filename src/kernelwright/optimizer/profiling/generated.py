@@ -50,8 +50,7 @@ def _kernels_of(
 
 
 def _work_of(region: Mapping[str, Any]) -> Work:
-    kind = "attention" if "attention" in region["name"] else "product"
-    group = kind if region["flops"] else "reduction"
+    group = "product" if region["flops"] else "reduction"
     return Work(group, region["bytes"], region["flops"], region["arithmetic"], is_generated=True)
 
 
