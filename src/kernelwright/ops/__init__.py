@@ -1,0 +1,1 @@
+"""The library: tuned kernels for language models, each beside its plain PyTorch reference."""

@@ -1,0 +1,1 @@
+"""Exact and block-sparse attention."""

@@ -1,0 +1,1 @@
+"""Linear layers with low-precision or sparse weights."""
