@@ -8,34 +8,49 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from kernelwright.runtime.cuda_kernel import CudaKernel
+from kernelwright.ops.linear.kernels.cuda import headers
+from kernelwright.runtime.cuda_kernel import CudaKernel, _in_64_bits
 from kernelwright.runtime.hopper import HOPPER_HELPERS
 
-HEADER = Path(__file__).with_name("hopper_emulator.h")
+HOPPER = Path(__file__).with_name("hopper_emulator.h")
+WARPS = Path(__file__).parents[1] / "ops" / "warp_emulator.h"  # for the library
 # Fortified builds refuse to jump between stacks.
-FLAGS = ["-std=c++17", "-O1", "-fPIC", "-U_FORTIFY_SOURCE", "-fwrapv", "-w"]
-FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover"]
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-U_FORTIFY_SOURCE", "-fwrapv", "-w", "-fno-gnu-unique"]
+FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover", "-fno-strict-aliasing"]
 
 
 @functools.cache
-def _folder():
+def _folder(header):
     """With the emulator as a precompiled header, which halves the time per kernel."""
     folder = tempfile.TemporaryDirectory()
-    target = Path(folder.name, f"{HEADER.name}.gch")
-    subprocess.run(["g++", *FLAGS, "-x", "c++-header", HEADER, "-o", target], check=True)
+    target = Path(folder.name, f"{header.name}.gch")
+    subprocess.run(["g++", *FLAGS, "-x", "c++-header", header, "-o", target], check=True)
     return folder
 
 
 @functools.cache
-def _built(name, source, pointers):
-    arguments = ", ".join(f"Any{{given[{at}]}}" for at in range(pointers))
-    text = f"""#include "{HEADER.name}"
-        {HOPPER_HELPERS}{source}
-        struct Any {{ void* at; template <class T> operator T*() {{ return (T*)at; }} }};
-        extern "C" const char* launch(int programs, int threads, int bytes, void** given) {{
-            return emulate(programs, threads, bytes, [=] {{ kernelwright::{name}({arguments}); }});
+def _built(name, source, count):
+    arguments = ", ".join(f"Any{{given[{at}]}}" for at in range(count))
+    if source.startswith(instructions := headers("instructions.cuh")):
+        header, source = WARPS, source.removeprefix(instructions)
+        setup = (
+            "tensors.assign((decltype(&tensors[0]))bounds, (decltype(&tensors[0]))bounds + count);"
+        )
+    else:
+        header, source, name, setup = HOPPER, HOPPER_HELPERS + source, f"kernelwright::{name}", ""
+    text = f"""#include "{header.name}"
+        {source}
+        struct Any {{
+            long long bits;
+            template <class T> operator T*() {{ return (T*)bits; }}
+            operator long long() {{ return bits; }}
+        }};
+        extern "C" const char* launch(int programs, int threads, int bytes, long long* given,
+                                      void* bounds, int count) {{
+            {setup}
+            return emulate(programs, threads, bytes, [=] {{ {name}({arguments}); }});
         }}"""
-    library = Path(_folder().name, f"{hash(text)}.so")
+    library = Path(_folder(header).name, f"{hash(text)}.so")
     command = ["g++", *FLAGS, "-shared", f"-I{library.parent}", "-x", "c++", "-", "-o", library]
     subprocess.run(command, input=text, text=True, check=True)
     launch = ctypes.CDLL(str(library)).launch
@@ -43,10 +58,16 @@ def _built(name, source, pointers):
     return launch
 
 
-def _launch(kernel, programs, *tensors, num_warps):
-    pointers = (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))
-    launch = _built(kernel.name, kernel.source, len(tensors))
-    fault = launch(programs, 32 * num_warps, kernel.shared_bytes, pointers)
+def _longs(numbers):
+    return (ctypes.c_longlong * len(numbers))(*numbers)
+
+
+def _launch(kernel, programs, *given, num_warps, overlaps=False):
+    tensors = [each for each in given if hasattr(each, "nbytes")]
+    bounds = [t.data_ptr() + end for t in tensors for end in (0, t.nbytes)]
+    launch = _built(kernel.name, kernel.source, len(given))
+    sizes = programs, 32 * num_warps, kernel.shared_bytes
+    fault = launch(*sizes, _longs([*map(_in_64_bits, given)]), _longs(bounds), len(tensors))
     assert fault is None, fault
 
 

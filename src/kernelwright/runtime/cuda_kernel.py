@@ -15,6 +15,11 @@ from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
 # Quotients and roots are then those of Triton: within two units in the last place.
 _NVRTC_OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+Argument = torch.Tensor | int | None
+
+
+def _in_64_bits(argument: Argument) -> int:
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -41,7 +46,7 @@ def _nvrtc_binary(name: str, source: str, architecture: str) -> bytes:
 
 
 class CudaKernel:
-    """``source`` defines the function ``name``, whose arguments are all pointers.
+    """``source`` defines the function ``name``, whose arguments are pointers and ``long long``.
 
     It is for sm_90 and may call the functions of ``hopper``, unless a ``capability`` is given.
     """
@@ -91,12 +96,24 @@ class CudaKernel:
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return functools.partial(self._launch, *grid)
 
-    def _launch(self, programs: int, *tensors: torch.Tensor, num_warps: int) -> None:
+    def _launch(
+        self, programs: int, *given: Argument, num_warps: int, overlaps: bool = False
+    ) -> None:
+        """A kernel that ``overlaps`` starts early, and must itself wait for the one before it."""
         from cuda.bindings import driver
 
         if not int(_checked(driver.cuCtxGetCurrent())):  # a thread that has not used the card yet
             torch.cuda.set_device(torch.cuda.current_device())
-        arguments = tuple(t.data_ptr() for t in tensors), (ctypes.c_void_p,) * len(tensors)
+        arguments = tuple(map(_in_64_bits, given)), (ctypes.c_void_p,) * len(given)
         sizes = programs, 1, 1, 32 * num_warps, 1, 1, self.shared_bytes
         stream = torch.cuda.current_stream().cuda_stream
-        _checked(driver.cuLaunchKernel(self.loaded(), *sizes, stream, arguments, 0))
+        if not overlaps:
+            _checked(driver.cuLaunchKernel(self.loaded(), *sizes, stream, arguments, 0))
+            return
+        early, how = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        how.gridDimX, how.gridDimY, how.gridDimZ = sizes[:3]
+        how.blockDimX, how.blockDimY, how.blockDimZ, how.sharedMemBytes = sizes[3:]
+        how.hStream, how.attrs, how.numAttrs = stream, [early], 1
+        _checked(driver.cuLaunchKernelEx(how, self.loaded(), arguments, 0))

@@ -14,7 +14,7 @@ def integer_activations(
 ) -> tuple[Tensor, Tensor]:
     """Codes that are padded to whole groups of 128, and their scales."""
     if smoothing is not None:
-        x = (x.float() * smoothing).to(x.dtype if rotate else torch.float32)  # a rotation's factor
+        x = x.float() * smoothing
     return numbers.to_integers(
         numbers.rotated(x) if rotate else numbers.padded(x, GROUP), bits, groups
     )
@@ -30,7 +30,7 @@ def nvfp4_activations(x: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Te
         outer = input_scale + (peaks - peaks)  # saturating must not hide a value that is not finite
     blocks, scales = numbers.to_nvfp4(values, outer)
     codes = (blocks * scales.float()[..., None]).flatten(-2).nan_to_num(0.0)
-    return codes[..., : x.shape[-1]].to(x.dtype), outer[..., None]
+    return codes.to(x.dtype), outer[..., None]
 
 
 def activations(x: Tensor, weight: Weight) -> tuple[Tensor, Tensor | None]:

@@ -1,0 +1,208 @@
+// Streams a weight past a few tokens. A block owns a band of 32 rows, and its warps share out the
+// band's steps. A step's record is in the order in which tensor cores want it: the rows are the
+// instruction's 16-row side, and the tokens its 8 columns.
+//
+// A lane has rows `lane / 4` and 8 more in each of two tiles, and the `lane % 4`-th quarter of the
+// step's columns. That is not the instruction's order of columns, but both factors agree on it.
+#define UNROLLED _Pragma("unroll")
+
+constexpr int BAND = 32, TOKEN_BYTES = 128;  // the latter of one step
+
+struct Weight {
+    const char* records;
+    const unsigned* offsets;  // of each record in units of 16 bytes, where their sizes vary
+    const unsigned short* group_scales;  // bfloat16, by step and then by row
+    const float* row_scales;
+    int rows, steps;
+
+    DEVICE int bands() const { return (rows + BAND - 1) / BAND; }
+};
+
+// What a lane needs of the activations in a step, for tiles of 8 tokens.
+template <int TILES> struct Tokens {
+    unsigned words[TILES][8];
+    float scales[TILES][2];  // of the step's group, for the tokens of this lane's sums
+};
+
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int least(int a, int b) { return a < b ? a : b; }
+
+DEVICE unsigned running_sum(unsigned x) {
+    UNROLLED for (int distance = 1; distance < 32; distance *= 2) x = add_from_below(x, distance);
+    return x;
+}
+
+template <int MOST> DEVICE void copy_record(unsigned stage, const char* from, int bytes) {
+    UNROLLED for (int at = 0; at < MOST; at += 512)
+        if (at + 16 * lane() < bytes) start_copy(stage + at + 16 * lane(), from + at + 16 * lane());
+}
+
+// Layouts derive from one of these two. A warp fetches steps that are `stride` apart, in order.
+template <int BYTES> struct EqualRecords {
+    static constexpr int STAGE_BYTES = BYTES, SCRATCH_BYTES = 0;
+    static constexpr bool GROUPED = false;
+
+    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int stride) {
+        long long record = (long long)band * weight.steps + step;
+        copy_record<BYTES>(stage, weight.records + record * BYTES, BYTES);
+    }
+};
+
+template <int MOST_BYTES> struct VaryingRecords : EqualRecords<MOST_BYTES> {
+    unsigned begin, end;  // each lane has those of one of the next 32 fetches
+    int turn = 0;
+
+    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int stride) {
+        if (turn == 0) {
+            int own = band * weight.steps + least(step + lane() * stride, weight.steps - 1);
+            begin = weight.offsets[own], end = weight.offsets[own + 1];
+        }
+        unsigned first = from_lane(begin, turn), last = from_lane(end, turn);
+        copy_record<MOST_BYTES>(stage, weight.records + 16ll * first, 16 * (last - first));
+        turn = (turn + 1) % 32;
+    }
+};
+
+template <class Layout, int TILES> struct Activations {
+    const char* rows[TILES];
+    const float* scales[TILES][2];
+
+    // Tokens past the last one repeat it.
+    DEVICE Activations(const char* x, const float* x_scales, int first, int last, int steps) {
+        UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+            long long token = least(first + 8 * tile + lane() / 4, last);
+            rows[tile] = x + token * steps * TOKEN_BYTES + lane() % 4 * 32;
+            UNROLLED for (int odd = 0; odd < 2 * Layout::GROUPED; ++odd) {
+                token = least(first + 8 * tile + lane() % 4 * 2 + odd, last);
+                scales[tile][odd] = x_scales + token * steps;
+            }
+        }
+    }
+    DEVICE void load(Tokens<TILES>& tokens, int step) {
+        UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+            load_global_words(tokens.words[tile], rows[tile] + step * TOKEN_BYTES);
+            load_global_words(tokens.words[tile] + 4, rows[tile] + step * TOKEN_BYTES + 16);
+            UNROLLED for (int odd = 0; odd < 2 * Layout::GROUPED; ++odd)
+                tokens.scales[tile][odd] = scales[tile][odd][step];
+        }
+    }
+};
+
+DEVICE unsigned bits_of(float x) { return __float_as_int(x); }
+DEVICE unsigned bits_of(int x) { return x; }
+DEVICE void add_bits(float& sum, unsigned bits) { sum += __int_as_float(bits); }
+DEVICE void add_bits(int& sum, unsigned bits) { sum += (int)bits; }
+
+template <Type TYPE> DEVICE float element(const char* array, int at) {
+    if (TYPE == FLOAT32) return ((const float*)array)[at];
+    return widened<TYPE>(((const unsigned short*)array)[at]);
+}
+
+// The block asks the L2 cache for the start of its share of the records.
+template <int WARPS> DEVICE void prefetch_band(const char* records, long long share, int band, int most) {
+    int part = (int)((share < most ? share : most) / (16 * WARPS)) * 16;
+    if (lane() == 0 && part) prefetch(records + band * share + threadIdx.x / 32 * part, part);
+}
+
+// out = x * weight' + bias. Blocks that share a band are neighbours, so that they share it in L2.
+template <class Layout, Type OUT, int TILES, int WARPS, int STAGES, int WARP_BYTES>
+DEVICE void multiply(char* out, const char* x, const float* x_scales, const char* bias, Weight weight,
+                     int tokens, long long band_bytes, int prefetched_bytes, bool releases) {
+    static_assert(WARP_BYTES >= STAGES * Layout::STAGE_BYTES + Layout::SCRATCH_BYTES, "the ring");
+    static_assert(WARP_BYTES >= 8 * TILES * BAND * 4, "the sums take the ring's place");
+    int batches = (tokens + 8 * TILES - 1) / (8 * TILES), warp = threadIdx.x / 32;
+    int band = blockIdx.x / batches, first = blockIdx.x % batches * 8 * TILES;
+    if (releases) release_next_kernel();
+    // A prefetch changes no value, so it need not wait.
+    if (first == 0) prefetch_band<WARPS>(weight.records, band_bytes, band, prefetched_bytes);
+    await_previous_kernel();
+
+    Layout layout;
+    unsigned ring = shared_start() + warp * WARP_BYTES, scratch = ring + STAGES * Layout::STAGE_BYTES;
+    auto fetch = [&](unsigned stage, int step) {
+        if (step < weight.steps) layout.fetch(weight, stage, band, step, WARPS);
+        commit_copies();
+    };
+    UNROLLED for (int at = 0; at < STAGES; ++at) fetch(ring + at * Layout::STAGE_BYTES, warp + at * WARPS);
+
+    Activations<Layout, TILES> activations(x, x_scales, first, tokens - 1, weight.steps);
+    Tokens<TILES> even, odd;
+    activations.load(even, least(warp, weight.steps - 1));
+    // The last lines need these, and would wait for memory with nothing else to do.
+    constexpr int TURNS = (8 * TILES + WARPS - 1) / WARPS;
+    int row = least(band * BAND + lane(), weight.rows - 1);
+    float row_scale = weight.row_scales ? weight.row_scales[row] : 1, token_scales[TURNS];
+    float offset = bias ? element<OUT>(bias, row) : 0;
+    UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+        int token = least(first + warp + turn * WARPS, tokens - 1);
+        token_scales[turn] = x_scales && !Layout::GROUPED ? x_scales[token] : 1;
+    }
+
+    typename Layout::Sum sums[2][TILES][4] = {};
+    unsigned stage = ring;
+    auto take = [&](int step, Tokens<TILES>& now, Tokens<TILES>& next) {
+        activations.load(next, least(step + WARPS, weight.steps - 1));
+        await_copies<STAGES - 1>(), sync_warp();
+        Layout::template add<TILES>(sums, stage, scratch, now);
+        sync_warp(), fetch(stage, step + STAGES * WARPS);
+        stage = stage + Layout::STAGE_BYTES == scratch ? ring : stage + Layout::STAGE_BYTES;
+    };
+    for (int step = warp; step < weight.steps; step += 2 * WARPS) {
+        take(step, even, odd);
+        if (step + WARPS < weight.steps) take(step + WARPS, odd, even);
+    }
+
+    UNROLLED for (int at = 0; at < 8 * TILES; ++at) {
+        int tile = at / 4 % 2, batch = at / 8, part = at % 4;
+        int token = 8 * batch + lane() % 4 * 2 + part % 2, own = 16 * tile + part / 2 * 8 + lane() / 4;
+        store_word(ring + 4 * (token * BAND + own), bits_of(sums[tile][batch][part]));
+    }
+    __syncthreads();
+    UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+        int token = warp + turn * WARPS;
+        if (token >= least(8 * TILES, tokens - first) || band * BAND + lane() >= weight.rows) break;
+        typename Layout::Sum sum = 0;  // in a fixed order, so that results repeat
+        UNROLLED for (int each = 0; each < WARPS; ++each)
+            add_bits(sum, load_word(shared_start() + each * WARP_BYTES + 4 * (token * BAND + lane())));
+        float y = sum * Layout::FACTOR * token_scales[turn] * row_scale + offset;
+        long long at = (long long)(first + token) * weight.rows + row;
+        if (OUT == FLOAT32) ((float*)out)[at] = y;
+        else ((unsigned short*)out)[at] = narrowed<OUT>(y, 0);
+    }
+}
+
+// Writes the weight as a padded, row-major matrix: its product with the identity. A warp has a
+// record. The identity is permuted so that a lane's sums are neighbours.
+template <class Layout, Type OUT, int WARPS> DEVICE void expand(char* out, Weight weight) {
+    constexpr int PER_WORD = Layout::COLUMNS / 32, TILES = Layout::COLUMNS / 8;
+    constexpr int BYTES = OUT == INT8 ? 1 : OUT == FLOAT32 ? 4 : 2, WORDS = TILES * BYTES / 2;
+    int warp = threadIdx.x / 32, record = blockIdx.x * WARPS + warp;
+    int band = record / weight.steps, step = record % weight.steps;
+    if (band >= weight.bands()) return;
+    unsigned stage = shared_start() + warp * (Layout::STAGE_BYTES + Layout::SCRATCH_BYTES);
+    Layout().fetch(weight, stage, band, step, 0), commit_copies();
+
+    Tokens<TILES> identity = {};
+    UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+        unsigned one = Layout::ONE << (2 * tile % PER_WORD + lane() / 4 % 2) * (32 / PER_WORD);
+        identity.words[tile][2 * tile / PER_WORD] = lane() / 8 == lane() % 4 ? one : 0;
+    }
+    typename Layout::Sum sums[2][TILES][4] = {};
+    await_copies<0>(), sync_warp();
+    Layout::template add<TILES>(sums, stage, stage + Layout::STAGE_BYTES, identity);
+
+    UNROLLED for (int eighth = 0; eighth < 4; ++eighth) {
+        int row = band * BAND + 8 * eighth + lane() / 4;
+        float scale = weight.row_scales ? weight.row_scales[least(row, weight.rows - 1)] : 1;
+        unsigned words[WORDS] = {};
+        UNROLLED for (int tile = 0; tile < TILES; ++tile) {
+            auto pair = sums[eighth / 2][tile] + eighth % 2 * 2;
+            float a = pair[0] * Layout::FACTOR * scale, b = pair[1] * Layout::FACTOR * scale;
+            if constexpr (OUT == INT8) words[tile / 2] |= ((int)a & 255 | ((int)b & 255) << 8) << tile % 2 * 16;
+            else if constexpr (OUT == FLOAT32) words[2 * tile] = bits_of(a), words[2 * tile + 1] = bits_of(b);
+            else words[tile] = narrowed<OUT>(a, b);
+        }
+        char* to = out + (((long long)row * weight.steps + step) * 4 + lane() % 4) * 4 * WORDS;
+        UNROLLED for (int at = 0; at < WORDS; at += 4) store_global_words(to + 4 * at, words + at);
+    }
+}

@@ -1,0 +1,132 @@
+"""The two operators of a packed layer. Where no kernel can run, each runs its reference."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernelwright.ops import settings
+from kernelwright.ops.linear import reference, routes
+from kernelwright.ops.linear.formats import BLOCK, FORMATS, GROUP, NVFP4, rounded_up
+from kernelwright.ops.linear.kernels import cuda
+from kernelwright.ops.linear.packed import Matrix, Outline, as_floats, plain
+
+
+def has_kernels(device: torch.device) -> bool:
+    return settings.target_of(device).capability >= routes.LEAST_CAPABILITY
+
+
+def preceding(x: Tensor, gate: Tensor | None, gain: Tensor | None, epsilon: float) -> Tensor:
+    if gate is not None:
+        x = x * F.silu(gate)
+    if gain is None:
+        return x
+    return F.rms_norm(x.float(), gain.shape, gain.float(), epsilon).to(x.dtype)
+
+
+def plainly_quantized(
+    x: Tensor,
+    format: str,
+    is_grouped: bool,
+    rotates: bool,
+    smoothing: Tensor | None,
+    input_scale: Tensor | None,
+    gate: Tensor | None,
+    gain: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, Tensor]:
+    (storage, bits), x = FORMATS[format], preceding(x, gate, gain, epsilon)
+    if storage == NVFP4:
+        return reference.nvfp4_activations(x, as_floats(input_scale))
+    groups = -(-x.shape[1] // GROUP) if is_grouped else 1
+    return reference.integer_activations(x, bits or 8, groups, as_floats(smoothing), rotates)
+
+
+@torch.library.custom_op("kernelwright::quantized_rows", mutates_args=())
+def quantized_rows(
+    x: Tensor,
+    format: str,
+    is_grouped: bool,
+    rotates: bool,
+    smoothing: Tensor | None,
+    input_scale: Tensor | None,
+    gate: Tensor | None,
+    gain: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, Tensor]:
+    """A matrix's codes and scales, after a SiLU gate and an RMS norm if those are given."""
+    if not len(x):
+        return _empty_rows(x, format, is_grouped)
+    if not has_kernels(x.device):
+        given = is_grouped, rotates, smoothing, input_scale, gate, gain, epsilon
+        codes, scales = plainly_quantized(x, format, *given)
+        return codes.contiguous(), scales.contiguous()
+    storage, bits = FORMATS[format]
+    with settings.current(x.device):
+        return cuda.quantize(
+            x,
+            "AS_NVFP4" if storage == NVFP4 else "BY_GROUP" if is_grouped else "BY_TOKEN",
+            bits or 8,
+            settings.target_of(x.device),
+            gate=gate,
+            gain=gain,
+            epsilon=epsilon,
+            smoothing=smoothing,
+            rotates=rotates,
+            fixed_scale=input_scale,
+        )
+
+
+@quantized_rows.register_fake
+def _empty_rows(x: Tensor, format: str, is_grouped: bool, *_: object) -> tuple[Tensor, Tensor]:
+    (tokens, columns), is_float = x.shape, FORMATS[format].storage == NVFP4
+    width = rounded_up(columns, BLOCK if is_float else GROUP)
+    codes = x.new_empty(tokens, width, dtype=x.dtype if is_float else torch.int8)
+    return codes, x.new_empty(tokens, width // GROUP if is_grouped else 1, dtype=torch.float32)
+
+
+@torch.library.custom_op("kernelwright::packed_product", mutates_args=())
+def packed_product(
+    x: Tensor,
+    x_scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    records: Tensor,
+    offsets: Tensor | None,
+    group_scales: Tensor | None,
+    row_scales: Tensor | None,
+    layout: str,
+    rows: int,
+    columns: int,
+    record_bytes: int,
+    values_dtype: torch.dtype | None,
+    is_4_bit: bool,
+    choice: str,
+) -> Tensor:
+    """``is_4_bit`` tells of the activations. An empty ``choice`` is the default one."""
+    outline = layout, rows, columns, record_bytes, values_dtype, group_scales is not None
+    matrix = Matrix(*outline, records, offsets, group_scales, row_scales)
+    if not len(x):
+        return x.new_empty(0, rows, dtype=dtype)
+    if not has_kernels(x.device):
+        with torch.autocast(x.device.type, enabled=False):
+            return reference.product(x, x_scales, plain(matrix), bias, torch.float32).to(dtype)
+    target = settings.target_of(x.device)
+    offered = routes.choices(Outline(*outline), len(x), dtype, is_4_bit, target)
+    with settings.current(x.device):
+        chosen = settings.choice_named(choice) or offered[0]
+        bias = None if bias is None else bias.contiguous()
+        return routes.multiply(x, x_scales, matrix, bias, dtype, chosen, target)
+
+
+@packed_product.register_fake
+def _(x: Tensor, x_scales: object, bias: object, dtype: torch.dtype, *given: object) -> Tensor:
+    _records, _offsets, _group_scales, _row_scales, _layout, rows, *_ = given
+    return x.new_empty(x.shape[0], rows, dtype=dtype)  # type: ignore[call-overload]
+
+
+def _refuse_gradients(*_: object) -> None:
+    raise RuntimeError("a packed linear layer is for inference, and has no backward pass")
+
+
+quantized_rows.register_autograd(_refuse_gradients)
+packed_product.register_autograd(_refuse_gradients)

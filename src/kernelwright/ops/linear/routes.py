@@ -1,0 +1,132 @@
+"""The ways to multiply by a packed weight: the search space, and which way is taken by default."""
+
+import functools
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kernelwright.base.target import Target
+from kernelwright.ops.linear.formats import GROUP, INT4, INT8, NVFP4
+from kernelwright.ops.linear.kernels import cuda, tiled
+from kernelwright.ops.linear.packed import (
+    BITMAP,
+    DENSE,
+    THREE_LAYERS,
+    Matrix,
+    Outline,
+    as_floats,
+    sparse_values,
+)
+from kernelwright.ops.settings import Choice
+
+STREAM, TILED, EXPANDED = range(3)  # the knob "route"
+LEAST_CAPABILITY = 80
+NATIVE_INT4 = range(80, 90)  # later cards emulate the instruction
+# Streaming reads the weight again for every 32 tokens. Past these, the other route is faster.
+MOST_STREAMED = {INT8: 32, INT4: 128, NVFP4: 128, BITMAP: 64, THREE_LAYERS: 64}
+# Tokens, rows, warps, stages, and programs that stay on a multiprocessor; the largest tiles first.
+_TILES = [(128, 256, 8, 4, 1), (128, 256, 8, 3, 1), (128, 128, 4, 3, 2), (128, 128, 8, 5, 1)]
+_TILES += [(128, 128, 4, 3, 0), (64, 128, 4, 4, 0), (64, 64, 4, 5, 0), (64, 32, 4, 6, 0)]
+_MOST_GROUPED_SUMS = 64  # for a thread, which holds them as integers and as floats
+
+
+def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> list[Choice]:
+    held = next((size for size in (8, 16) if tokens <= size), 32)
+    blocks = matrix.bands * -(-tokens // held)
+    # A block's warps share out its steps, so a matrix with few bands needs more of them.
+    wanted = (
+        16 if blocks <= target.multiprocessors else 8 if blocks <= 3 * target.multiprocessors else 4
+    )
+    counts = sorted((4, 8) if held == 32 else (4, 8, 16), key=lambda warps: abs(warps - wanted))
+    native = int(is_4_bit and matrix.layout == INT4 and target.capability in NATIVE_INT4)
+    depths = (4, 3, 2) if matrix.record_bytes < 2048 else (3, 2, 4)
+    found = [
+        {"route": STREAM, "tokens": held, "warps": warps, "stages": stages}
+        | {"overlap": overlap, "prefetch": prefetch, "native": native}
+        for (overlap, prefetch), warps, stages in itertools.product(
+            ((2, 64), (1, 0)), counts, depths
+        )
+    ]
+    return [c for c in found if c["warps"] * cuda.warp_bytes(matrix, c) <= target.shared_bytes]
+
+
+def _tilings(matrix: Outline, tokens: int, dtype: torch.dtype, target: Target) -> list[Choice]:
+    def cost(choice: Choice) -> float:
+        """Whole waves of tiles. A small tile loads more for each product."""
+        height, width = choice["tokens"], choice["rows"]
+        tiles = -(-tokens // height) * -(-matrix.rows // width)
+        return -(-tiles // target.multiprocessors) * (height * width + 24 * (height + width))
+
+    knobs = ("route", "tokens", "rows", "warps", "stages", "resident")
+    found = [dict(zip(knobs, (TILED, *tile), strict=True)) for tile in _TILES]
+    if matrix.is_grouped:
+        found = [
+            c for c in found if c["tokens"] * c["rows"] <= 32 * c["warps"] * _MOST_GROUPED_SUMS
+        ]
+    return sorted(
+        (c for c in found if tiled.shared_bytes(c, dtype) <= target.shared_bytes), key=cost
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def choices(
+    matrix: Outline, tokens: int, dtype: torch.dtype, is_4_bit: bool, target: Target
+) -> list[Choice]:
+    """The default comes first. ``dtype`` is the result's, and ``is_4_bit`` of the activations."""
+    is_integer = matrix.layout in (INT8, INT4)
+    others = _tilings(matrix, tokens, dtype, target) if is_integer else [{"route": EXPANDED}]
+    has_other_type = dtype.itemsize != 2 or matrix.dtype not in (None, dtype)
+    if matrix.layout == DENSE or (has_other_type and not is_integer):
+        return others
+    streams, most = _streams(matrix, tokens, is_4_bit, target), MOST_STREAMED[matrix.layout]
+    if tokens <= most or streams[0]["native"]:
+        return streams + others[:2]
+    return others + streams[:2] * (tokens <= 4 * most)
+
+
+def explained(matrix: Outline, choice: Choice, tokens: int) -> str:
+    if matrix.layout == DENSE:
+        return "the dense library, since too few weights are zero"
+    if choice["route"] == STREAM:
+        native = ", on INT4 tensor cores (compiled for this card, but never timed on one)"
+        return f"the streaming {matrix.layout} kernel" + native * choice["native"]
+    if choice["route"] == TILED:
+        return "the tiled int8 kernel" + ", after widening the codes" * (matrix.layout == INT4)
+    is_many = tokens > MOST_STREAMED[matrix.layout]
+    why = f"is faster for {tokens} tokens" if is_many else "alone takes inputs of this type"
+    return f"the dense library, which {why}; the weight is expanded for each call"
+
+
+def multiply(
+    x: Tensor,
+    x_scales: Tensor | None,
+    matrix: Matrix,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    choice: Choice,
+    target: Target,
+) -> Tensor:
+    """Of a matrix of activations, as ``quantized`` leaves them."""
+    if choice["route"] == STREAM:
+        return cuda.stream(x, x_scales, matrix, bias, dtype, choice, target)
+    if choice["route"] == TILED:
+        is_narrow = matrix.layout == INT4
+        codes = cuda.expand(matrix, torch.int8, target) if is_narrow else matrix.records
+        codes = codes.view(torch.int8).view(-1, matrix.steps * GROUP)
+        scales = as_floats(matrix.group_scales if matrix.is_grouped else matrix.row_scales)
+        assert x_scales is not None and scales is not None
+        return tiled.int8_product(
+            x, x_scales, codes, scales, bias, matrix.rows, dtype, choice, target
+        )
+    if x_scales is not None:
+        x = (x * x_scales).to(dtype)
+    is_dense = matrix.layout == DENSE
+    dense = (
+        sparse_values(matrix) if is_dense else cuda.expand(matrix, matrix.dtype or dtype, target)
+    )
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(
+            x[:, : matrix.columns], dense[: matrix.rows, : matrix.columns].to(dtype), bias
+        )

@@ -1,0 +1,35 @@
+"""What the library's launchers share."""
+
+import functools
+import re
+
+import torch
+from torch import Tensor
+
+from kernelwright.base.target import Target
+
+Choice = dict[str, int]  # a value for each of a kernel's knobs
+
+
+def choice_name(choice: Choice) -> str:
+    return " ".join(f"{knob}({number})" for knob, number in choice.items())
+
+
+def choice_named(name: str) -> Choice:
+    return {knob: int(number) for knob, number in re.findall(r"(\w+)\((\d+)\)", name)}
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    return Target.of(device)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Row-major, from an address at which 16 bytes can be loaded at once."""
+    dense = tensor.contiguous()
+    return dense.clone() if dense.data_ptr() % 16 else dense
+
+
+def current(device: torch.device) -> torch.cuda.device:
+    """Kernels are launched on the current card."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
