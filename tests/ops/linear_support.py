@@ -18,9 +18,9 @@ def kernels_on(device, target="sm_90"):
         yield settings.target_of(device)
         return
     card = Target.named(target)
-    with mock.patch.object(settings, "target_of", lambda _: card), emulated_on(device):
-        with interpreting():
-            yield card
+    pretending = mock.patch.object(settings, "target_of", lambda _: card)
+    with pretending, emulated_on(device), interpreting():
+        yield card
 
 
 def drawn(rows, columns, device, dtype=torch.bfloat16, zeros=0.0):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from kernelwright.base.target import Target
 from kernelwright.measure.compare import compare
 from kernelwright.ops.linear import codes, reference, routes
-from kernelwright.ops.linear.functional import PackedWeight, linear, pack, quantize_input
+from kernelwright.ops.linear.functional import PackedWeight, pack, packed_linear, quantize_input
 from kernelwright.ops.linear.kernels import cuda
 from kernelwright.ops.linear.operators import preceding
 from kernelwright.ops.linear.packed import BITMAP, THREE_LAYERS, packed
@@ -56,7 +56,7 @@ def test_one_token_in_float16_with_fewer_steps_than_warps(device, kind):
     weight, ready = weights(kind, 32, 256, device, FP16)
     x = drawn(1, 256, device, FP16)
     with kernels_on(device):
-        assert_right(linear(x, ready), x, weight)
+        assert_right(packed_linear(x, ready), x, weight)
 
 
 @pytest.mark.gpu
@@ -88,7 +88,7 @@ def test_many_tokens_go_to_the_dense_library(device, kind):
     x, bias = drawn(130, 100, device), drawn(1, 40, device)[0]
     with kernels_on(device):
         assert ready.route(130).startswith("the dense library, which is faster for 130 tokens")
-        assert_as_dense(linear(x, ready, bias), x, weight, bias)
+        assert_as_dense(packed_linear(x, ready, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "bitmap"])
@@ -97,7 +97,7 @@ def test_float32_inputs_are_not_narrowed(device, kind):
     x = drawn(2, 100, device, torch.float32)
     with kernels_on(device):
         assert "inputs of this type" in ready.route(2, x.dtype)
-        assert_right(linear(x, ready), x, weight)
+        assert_right(packed_linear(x, ready), x, weight)
 
 
 @pytest.mark.parametrize("kind", ["int8", "w4a8", "w4a8 by row"])
@@ -106,7 +106,7 @@ def test_tiles_off_every_boundary(device, kind):
     x, bias = drawn(150, 300, device), drawn(1, 70, device)[0]
     with kernels_on(device):
         assert ready.route(150).startswith("the tiled int8 kernel")
-        assert_right(linear(x, ready, bias), x, weight, bias)
+        assert_right(packed_linear(x, ready, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("tokens", [24, 40])

@@ -40,6 +40,7 @@ DEVICE void prefetch(const char* from, int bytes) { in_a_tensor(from), in_a_tens
 DEVICE void await_previous_kernel() {}
 DEVICE void release_next_kernel() {}
 
+template <class T> DEVICE const T* settled(const T* pointer) { return pointer; }
 DEVICE void sync_warp() { meet_warp(); }
 static unsigned* of_lane(int lane) { return offered[threadIdx.x / 32 * 32 + lane]; }
 DEVICE unsigned from_lane(unsigned x, int lane) {

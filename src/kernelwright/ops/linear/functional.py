@@ -34,7 +34,7 @@ class PackedWeight:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return linear(*args, **kwargs or {}) if function is F.linear else NotImplemented
+        return packed_linear(*args, **kwargs or {}) if function is F.linear else NotImplemented
 
     def route(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> str:
         """What runs a call with this many rows of input, and why if it is no kernel of ours."""
@@ -138,7 +138,7 @@ def _is_alike(one: Inputs, other: Inputs) -> bool:
     return flags[0] == flags[1] and factors
 
 
-def linear(
+def packed_linear(
     input: Tensor | QuantizedInput, weight: PackedWeight, bias: Tensor | None = None
 ) -> Tensor:
     """As ``F.linear``, for inference. The result has the input's type."""

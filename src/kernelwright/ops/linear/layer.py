@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
-from kernelwright.ops.linear.functional import PackedWeight, QuantizedInput, linear
+from kernelwright.ops.linear.functional import PackedWeight, QuantizedInput, packed_linear
 from kernelwright.ops.linear.packed import Inputs, Matrix, packed, unpacked
 from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
 
@@ -59,7 +59,7 @@ class PackedLinear(torch.nn.Module):
         )
 
     def forward(self, input: Tensor | QuantizedInput) -> Tensor:
-        return linear(input, self.packed_weight, self.bias)  # type: ignore[arg-type]
+        return packed_linear(input, self.packed_weight, self.bias)  # type: ignore[arg-type]
 
     def unpacked(self) -> Weight:
         weight = self.packed_weight

@@ -121,7 +121,7 @@ def _sparse(dense: Tensor, layout: str | None) -> Matrix:
             DENSE, rows, columns, 0, dense.dtype, False, dense.view(torch.uint8).flatten()
         )
     records, units = in_chunks(_SPARSE_LAYOUTS[layout][0], dense.view(torch.int16), columns=columns)
-    fullest = rounded_up(int(units.max()) * UNIT, RECORD_ROUNDING)
+    fullest = rounded_up((int(units.max()) + 1) * UNIT, RECORD_ROUNDING)  # loads may overshoot
     offsets = F.pad(units.cumsum(0), (1, 0)).int()
     return Matrix(layout, rows, columns, fullest, dense.dtype, False, records, offsets)
 

@@ -25,7 +25,7 @@ TYPES = {
 OVERLAPS_FROM = 90  # the capability
 EXPANDING_WARPS = 4
 _WEIGHT = (
-    "const char* records, const unsigned* offsets, const unsigned short* group_scales,"
+    "const char* records, const unsigned* offsets, const char* group_scales,"
     " const float* row_scales, long long rows, long long steps"
 )
 _AS_WEIGHT = "{records, offsets, group_scales, row_scales, (int)rows, (int)steps}"
@@ -54,7 +54,7 @@ def _layout(matrix: Matrix, dtype: torch.dtype, native: bool = False) -> str:
     if matrix.layout == NVFP4:
         return f"Nvfp4<{TYPES[dtype]}>"
     name = "ThreeLayers" if matrix.layout == THREE_LAYERS else "Bitmap"
-    return f"{name}<{TYPES[dtype]}, {matrix.record_bytes}>"
+    return f"{name}<{TYPES[dtype]}, {matrix.record_bytes}{', 1' * (native and name == 'Bitmap')}>"
 
 
 def _scratch_bytes(matrix: Outline) -> int:

@@ -68,6 +68,11 @@ DEVICE void await_previous_kernel() {}
 DEVICE void release_next_kernel() {}
 #endif
 
+// The compiler would else work out each address near this one from the start.
+template <class T> DEVICE const T* settled(const T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE unsigned from_lane(unsigned x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE unsigned from_partner(unsigned x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
@@ -77,7 +82,11 @@ DEVICE unsigned add_from_below(unsigned x, int distance) {
                  " @p add.u32 %0, %0, below; }" : "+r"(x) : "r"(distance));
     return x;
 }
-DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned which) { return __byte_perm(a, b, which); }
+// The lower four nibbles of `which` each name one of the eight bytes.
+DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned which) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(which));
+    return a;
+}
 DEVICE unsigned add_byte_products(unsigned a, unsigned b, unsigned sum) {
     asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;

@@ -19,6 +19,7 @@ template <Type TYPE> struct Halves {
 // Hopper has no instruction that converts E2M1. But with its sign at bit 15 and the rest at bits 8
 // to 6, a code is a bfloat16 of 2^-126 times its value. Three pairs of a word get there by a shift.
 template <Type TYPE> struct Nvfp4 : EqualRecords<1152>, Halves<TYPE> {
+    using EqualRecords::EqualRecords;
     static constexpr float FACTOR = 128;  // code times scale is exact, and that much too small
 
     static DEVICE void decode(unsigned* pairs, unsigned word, unsigned scale) {
@@ -57,13 +58,17 @@ struct Bytes {
 struct Int8 : EqualRecords<4096>, Bytes {
     using Sum = int;
     static constexpr float FACTOR = 1;
+    int pitch;
 
-    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int) {
-        UNROLLED for (int turn = 0; turn < 8; ++turn) {
-            int row = 4 * turn + lane() / 8, piece = lane() % 8;
-            long long line = (long long)(band * BAND + row) * weight.steps + step;
-            start_copy(stage + 128 * row + 16 * (piece ^ row % 2), weight.records + 128 * line + 16 * piece);
-        }
+    DEVICE Int8(const Weight& weight, Walk walk) : EqualRecords(weight, walk), pitch(128 * weight.steps) {
+        long long row = walk.band * BAND + lane() / 8;
+        next = weight.records + row * pitch + 128 * walk.first + 16 * (lane() % 8);
+    }
+    DEVICE void fetch(unsigned stage) {
+        next = settled(next);
+        UNROLLED for (int turn = 0; turn < 8; ++turn)
+            start_copy(stage + 16 * (lane() ^ lane() / 8 % 2) + 512 * turn, next + 4 * turn * pitch);
+        next += 128 * stride;
     }
 
     template <int TILES>
@@ -94,12 +99,16 @@ template <bool IS_GROUPED, bool NATIVE> struct Int4 : EqualRecords<2048>, Bytes 
     static constexpr int STAGE_BYTES = 2048 + 2 * BAND * GROUPED;
     static constexpr float FACTOR = NATIVE ? 1 : 1.0f / 16;
     static constexpr unsigned HIGH = 0xF0F0F0F0;
+    const char* next_scales;
+    int pitch;
 
-    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int stride) {
-        EqualRecords::fetch(weight, stage, band, step, stride);
-        if (!GROUPED) return;
-        const unsigned short* scales = weight.group_scales + ((long long)step * weight.bands() + band) * BAND;
-        copy_record<2 * BAND>(stage + 2048, (const char*)scales, 2 * BAND);
+    DEVICE Int4(const Weight& weight, Walk walk) : EqualRecords(weight, walk), pitch(2 * BAND * weight.bands()) {
+        next_scales = weight.group_scales + (long long)walk.first * pitch + 2 * BAND * walk.band + 16 * lane();
+    }
+    DEVICE void fetch(unsigned stage) {
+        EqualRecords::fetch(stage);
+        if (GROUPED) copy_record<2 * BAND>(stage + 2048, next_scales = settled(next_scales), 2 * BAND);
+        next_scales += stride * pitch;
     }
 
     static DEVICE void add_step(int* sums, const unsigned* upper, const unsigned* lower, const unsigned* x) {

@@ -2,8 +2,19 @@
 
 // A mask for each lane and tile, then the values: by tile, by quartet of columns, and by lane.
 // Neighbouring lanes thus read neighbouring words, and no bank is asked twice.
-template <Type TYPE, int MOST_BYTES> struct Bitmap : VaryingRecords<MOST_BYTES>, Halves<TYPE> {
+template <Type TYPE, int MOST_BYTES, bool PREDICATED = false> struct Bitmap : VaryingRecords<MOST_BYTES>, Halves<TYPE> {
+    using VaryingRecords<MOST_BYTES>::VaryingRecords;
     static constexpr float FACTOR = 1;
+
+    // For four quartets, what each of their pairs picks from two loaded values, by its two bits.
+    // The first pair's values end in the middle of its quartet, and the second's begin there.
+    static DEVICE void selectors(unsigned* picks, unsigned mask) {
+        unsigned first = mask & 0x3333, second = mask >> 2 & 0x3333;
+        unsigned bytes[2][2] = {{pick_bytes(0x10225422, 0, first), pick_bytes(0x54542222, 0, first)},
+                                {pick_bytes(0x10221022, 0, second), pick_bytes(0x54102222, 0, second)}};
+        UNROLLED for (int at = 0; at < 8; ++at)
+            picks[at] = pick_bytes(bytes[at % 2][0], bytes[at % 2][1], 0x40 + 0x11 * (at / 2));
+    }
 
     template <int TILES>
     static DEVICE void add(float (*sums)[TILES][4], unsigned stage, unsigned, const Tokens<TILES>& x) {
@@ -11,20 +22,24 @@ template <Type TYPE, int MOST_BYTES> struct Bitmap : VaryingRecords<MOST_BYTES>,
         unsigned masks[2], before[2][2], totals[2][2], start = stage + 256;
         UNROLLED for (int tile = 0; tile < 2; ++tile) {
             masks[tile] = load_word(stage + 128 * tile + 4 * lane());
-            unsigned counts = masks[tile] - (masks[tile] >> 1 & 0x55555555);
-            counts = (counts & 0x33333333) + (counts >> 2 & 0x33333333);
+            unsigned by_pair = masks[tile] - (masks[tile] >> 1 & 0x55555555);
+            unsigned later = by_pair >> 2 & 0x33333333, counts = (by_pair & 0x33333333) + later;
             UNROLLED for (int odd = 0; odd < 2; ++odd) {
                 unsigned own = counts >> 4 * odd & 0x0F0F0F0F, so_far = running_sum(own);
-                before[tile][odd] = so_far - own, totals[tile][odd] = from_lane(so_far, 31);
+                before[tile][odd] = so_far - (PREDICATED ? own : later >> 4 * odd & 0x0F0F0F0F), totals[tile][odd] = from_lane(so_far, 31);
             }
         }
         UNROLLED for (int tile = 0; tile < 2; ++tile) {
-            unsigned pairs[16];
+            unsigned pairs[16], picks[16];
+            selectors(picks, masks[tile]), selectors(picks + 8, masks[tile] >> 16);
             UNROLLED for (int quartet = 0; quartet < 8; ++quartet) {
                 unsigned two_bytes_each = 2 << quartet / 2 * 8;
                 unsigned at = add_byte_products(before[tile][quartet % 2], two_bytes_each, start);
                 start = add_byte_products(totals[tile][quartet % 2], two_bytes_each, start);
-                UNROLLED for (int pair = 2 * quartet; pair < 2 * quartet + 2; ++pair) {
+                UNROLLED for (int pair = 2 * quartet; pair < 2 * quartet + 2; ++pair) if (!PREDICATED) {
+                    unsigned from = at - 4 + pair % 2 * 4;
+                    pairs[pair] = pick_bytes(load_half(from), load_half(from + 2), picks[pair]);
+                } else {
                     unsigned low = take_half(at, masks[tile] & 1u << 2 * pair);
                     pairs[pair] = pick_bytes(low, take_half(at, masks[tile] & 2u << 2 * pair), 0x5410);
                 }
@@ -38,6 +53,7 @@ template <Type TYPE, int MOST_BYTES> struct Bitmap : VaryingRecords<MOST_BYTES>,
 // only lie in a quartet's last two columns, so it is a 2:4 matrix too, which is built in `scratch`:
 // from the first layer's idle slots, and from a residual list of what found no slot.
 template <Type TYPE, int MOST_BYTES> struct ThreeLayers : VaryingRecords<MOST_BYTES>, Halves<TYPE> {
+    using VaryingRecords<MOST_BYTES>::VaryingRecords;
     static constexpr int SCRATCH_BYTES = 2048, POSITIONS = 2048, FILLINGS = 2304, RESIDUAL = 2560;
     static constexpr unsigned FIRST_TWO = 0x44444444, LAST_TWO = 0xEEEEEEEE;
     static constexpr float FACTOR = 1;

@@ -11,7 +11,7 @@ constexpr int BAND = 32, TOKEN_BYTES = 128;  // the latter of one step
 struct Weight {
     const char* records;
     const unsigned* offsets;  // of each record in units of 16 bytes, where their sizes vary
-    const unsigned short* group_scales;  // bfloat16, by step and then by row
+    const char* group_scales;  // bfloat16, by step and then by row
     const float* row_scales;
     int rows, steps;
 
@@ -32,58 +32,76 @@ DEVICE unsigned running_sum(unsigned x) {
     return x;
 }
 
+// `from` is this lane's first 16 bytes.
 template <int MOST> DEVICE void copy_record(unsigned stage, const char* from, int bytes) {
     UNROLLED for (int at = 0; at < MOST; at += 512)
-        if (at + 16 * lane() < bytes) start_copy(stage + at + 16 * lane(), from + at + 16 * lane());
+        if (bytes - 16 * lane() > at) start_copy(stage + 16 * lane() + at, from + at);
 }
 
-// Layouts derive from one of these two. A warp fetches steps that are `stride` apart, in order.
+// A warp's steps in a band: `first`, and then every `stride`-th.
+struct Walk { int band, first, stride; };
+
+// Layouts derive from one of these two. Each fetch starts to copy the walk's next record.
 template <int BYTES> struct EqualRecords {
     static constexpr int STAGE_BYTES = BYTES, SCRATCH_BYTES = 0;
     static constexpr bool GROUPED = false;
+    const char* next;
+    int stride;
 
-    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int stride) {
-        long long record = (long long)band * weight.steps + step;
-        copy_record<BYTES>(stage, weight.records + record * BYTES, BYTES);
+    DEVICE EqualRecords(const Weight& weight, Walk walk) : stride(walk.stride) {
+        next = weight.records + ((long long)walk.band * weight.steps + walk.first) * BYTES + 16 * lane();
+    }
+    DEVICE void fetch(unsigned stage) {
+        copy_record<BYTES>(stage, next = settled(next), BYTES);
+        next += stride * BYTES;
     }
 };
 
-template <int MOST_BYTES> struct VaryingRecords : EqualRecords<MOST_BYTES> {
-    unsigned begin, end;  // each lane has those of one of the next 32 fetches
-    int turn = 0;
+template <int MOST_BYTES> struct VaryingRecords {
+    static constexpr int STAGE_BYTES = MOST_BYTES, SCRATCH_BYTES = 0;
+    static constexpr bool GROUPED = false;
+    const char* records;
+    const unsigned* offsets;
+    unsigned begin, end, turn = 0;  // each lane has the offsets of one of the next 32 records
+    int own, last, stride;
 
-    DEVICE void fetch(const Weight& weight, unsigned stage, int band, int step, int stride) {
-        if (turn == 0) {
-            int own = band * weight.steps + least(step + lane() * stride, weight.steps - 1);
-            begin = weight.offsets[own], end = weight.offsets[own + 1];
-        }
-        unsigned first = from_lane(begin, turn), last = from_lane(end, turn);
-        copy_record<MOST_BYTES>(stage, weight.records + 16ll * first, 16 * (last - first));
+    DEVICE VaryingRecords(const Weight& weight, Walk walk)
+        : records(settled(weight.records + 16 * lane())), offsets(weight.offsets), stride(walk.stride) {
+        own = walk.band * weight.steps + walk.first + lane() * stride;
+        last = (walk.band + 1) * weight.steps - 1;
+    }
+    DEVICE void fetch(unsigned stage) {
+        if (turn == 0) begin = offsets[least(own, last)], end = offsets[least(own, last) + 1], own += 32 * stride;
+        unsigned from = from_lane(begin, turn), to = from_lane(end, turn);
+        copy_record<MOST_BYTES>(stage, settled(records + 16ull * from), 16 * (to - from));
         turn = (turn + 1) % 32;
     }
 };
 
+// Each load is of the walk's next step. Tokens past the last one repeat it.
 template <class Layout, int TILES> struct Activations {
     const char* rows[TILES];
     const float* scales[TILES][2];
+    int stride;
 
-    // Tokens past the last one repeat it.
-    DEVICE Activations(const char* x, const float* x_scales, int first, int last, int steps) {
+    DEVICE Activations(const char* x, const float* x_scales, int first, int last, int steps, Walk walk)
+        : stride(walk.stride) {
         UNROLLED for (int tile = 0; tile < TILES; ++tile) {
             long long token = least(first + 8 * tile + lane() / 4, last);
-            rows[tile] = x + token * steps * TOKEN_BYTES + lane() % 4 * 32;
+            rows[tile] = x + (token * steps + walk.first) * TOKEN_BYTES + lane() % 4 * 32;
             UNROLLED for (int odd = 0; odd < 2 * Layout::GROUPED; ++odd) {
                 token = least(first + 8 * tile + lane() % 4 * 2 + odd, last);
-                scales[tile][odd] = x_scales + token * steps;
+                scales[tile][odd] = x_scales + token * steps + walk.first;
             }
         }
     }
-    DEVICE void load(Tokens<TILES>& tokens, int step) {
+    DEVICE void load(Tokens<TILES>& tokens) {
         UNROLLED for (int tile = 0; tile < TILES; ++tile) {
-            load_global_words(tokens.words[tile], rows[tile] + step * TOKEN_BYTES);
-            load_global_words(tokens.words[tile] + 4, rows[tile] + step * TOKEN_BYTES + 16);
+            load_global_words(tokens.words[tile], rows[tile] = settled(rows[tile]));
+            load_global_words(tokens.words[tile] + 4, rows[tile] + 16);
+            rows[tile] += stride * TOKEN_BYTES;
             UNROLLED for (int odd = 0; odd < 2 * Layout::GROUPED; ++odd)
-                tokens.scales[tile][odd] = scales[tile][odd][step];
+                tokens.scales[tile][odd] = *scales[tile][odd], scales[tile][odd] += stride;
         }
     }
 };
@@ -110,24 +128,26 @@ DEVICE void multiply(char* out, const char* x, const float* x_scales, const char
                      int tokens, long long band_bytes, int prefetched_bytes, bool releases) {
     static_assert(WARP_BYTES >= STAGES * Layout::STAGE_BYTES + Layout::SCRATCH_BYTES, "the ring");
     static_assert(WARP_BYTES >= 8 * TILES * BAND * 4, "the sums take the ring's place");
-    int batches = (tokens + 8 * TILES - 1) / (8 * TILES), warp = threadIdx.x / 32;
+    int batches = (tokens + 8 * TILES - 1) / (8 * TILES);
+    int warp = from_lane(threadIdx.x / 32, 0);  // so that the compiler knows the lanes to agree
     int band = blockIdx.x / batches, first = blockIdx.x % batches * 8 * TILES;
     if (releases) release_next_kernel();
     // A prefetch changes no value, so it need not wait.
     if (first == 0) prefetch_band<WARPS>(weight.records, band_bytes, band, prefetched_bytes);
     await_previous_kernel();
 
-    Layout layout;
+    Walk walk = {band, warp, WARPS};
+    Layout layout(weight, walk);
     unsigned ring = shared_start() + warp * WARP_BYTES, scratch = ring + STAGES * Layout::STAGE_BYTES;
     auto fetch = [&](unsigned stage, int step) {
-        if (step < weight.steps) layout.fetch(weight, stage, band, step, WARPS);
+        if (step < weight.steps) layout.fetch(stage);
         commit_copies();
     };
     UNROLLED for (int at = 0; at < STAGES; ++at) fetch(ring + at * Layout::STAGE_BYTES, warp + at * WARPS);
 
-    Activations<Layout, TILES> activations(x, x_scales, first, tokens - 1, weight.steps);
+    Activations<Layout, TILES> activations(x, x_scales, first, tokens - 1, weight.steps, walk);
     Tokens<TILES> even, odd;
-    activations.load(even, least(warp, weight.steps - 1));
+    if (warp < weight.steps) activations.load(even);
     // The last lines need these, and would wait for memory with nothing else to do.
     constexpr int TURNS = (8 * TILES + WARPS - 1) / WARPS;
     int row = least(band * BAND + lane(), weight.rows - 1);
@@ -141,7 +161,7 @@ DEVICE void multiply(char* out, const char* x, const float* x_scales, const char
     typename Layout::Sum sums[2][TILES][4] = {};
     unsigned stage = ring;
     auto take = [&](int step, Tokens<TILES>& now, Tokens<TILES>& next) {
-        activations.load(next, least(step + WARPS, weight.steps - 1));
+        if (step + WARPS < weight.steps) activations.load(next);
         await_copies<STAGES - 1>(), sync_warp();
         Layout::template add<TILES>(sums, stage, scratch, now);
         sync_warp(), fetch(stage, step + STAGES * WARPS);
@@ -180,7 +200,7 @@ template <class Layout, Type OUT, int WARPS> DEVICE void expand(char* out, Weigh
     int band = record / weight.steps, step = record % weight.steps;
     if (band >= weight.bands()) return;
     unsigned stage = shared_start() + warp * (Layout::STAGE_BYTES + Layout::SCRATCH_BYTES);
-    Layout().fetch(weight, stage, band, step, 0), commit_copies();
+    Layout(weight, {band, step, 0}).fetch(stage), commit_copies();
 
     Tokens<TILES> identity = {};
     UNROLLED for (int tile = 0; tile < TILES; ++tile) {
