@@ -1,0 +1,19 @@
+"""The way into transformers, which is imported only when it is asked for."""
+
+from torch import nn
+
+from kernelwright.base.errors import KernelwrightError
+
+
+def use_sparse_attention(model: nn.Module, *, indexer: bool = True, force: bool = False) -> None:
+    """Switches a ``minimax_m3_vl`` model to our attention, and with ``indexer`` to our top-k.
+
+    Its weights and their names stay. ``model.set_attn_implementation("sdpa")`` switches it back.
+    """
+    try:
+        from kernelwright.ops.attention import minimax
+    except ImportError as error:
+        raise KernelwrightError(
+            "this needs a transformers with minimax_m3_vl: pip install 'kernelwright[models]'"
+        ) from error
+    minimax.install(model, indexer, force)

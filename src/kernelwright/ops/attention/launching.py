@@ -1,0 +1,94 @@
+"""What the launchers share: tile sizes, the result's layout and the merge of parts."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from kernelwright.base.target import Target
+from kernelwright.ops.attention.kernels.general import merge
+from kernelwright.ops.attention.problems import Shape
+
+Choice = dict[str, int]
+SMALLEST_TILE = 16  # of a product, on each side
+PARTS_AT_ONCE = 8
+MERGED_BYTES = 2048  # of each part, by one program: one 16-byte load for each of its threads
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def padded(size: int, least: int = SMALLEST_TILE) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def distinct(choices: Iterable[Choice]) -> list[Choice]:
+    return list({tuple(choice.items()): choice for choice in choices}.values())
+
+
+def head_sizes(shape: Shape) -> dict[str, int]:
+    depth, width = shape.depth, shape.width
+    return {
+        "DEPTH": depth,
+        "WIDTH": width,
+        "PADDED_DEPTH": padded(depth),
+        "PADDED_WIDTH": padded(width),
+    }
+
+
+def shrunk(choice: Choice, row_bytes: int, key_bytes: int, target: Target) -> Choice:
+    """With smaller tiles and fewer stages, as far as shared memory demands."""
+    rows, keys, stages = choice["rows"], choice["keys"], choice["stages"]
+    while rows * row_bytes + stages * keys * key_bytes > target.shared_bytes - 2048:
+        if rows > SMALLEST_TILE and 2 * rows * row_bytes > target.shared_bytes:
+            rows //= 2
+        elif stages > 2 or (keys == SMALLEST_TILE and stages > 1):
+            stages -= 1
+        elif keys > SMALLEST_TILE:
+            keys //= 2
+        else:
+            break
+    warps = choice["warps"] if rows >= 128 else min(choice["warps"], 4)
+    return choice | {"rows": rows, "keys": keys, "stages": stages, "warps": warps}
+
+
+def new_output(q: Tensor, v: Tensor) -> Tensor:
+    """Tokens are outside heads if the queries' are, which spares a model the copy that follows."""
+    batch, heads, queries, _ = q.shape
+    if q.stride(1) < q.stride(2):
+        return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
+    return q.new_empty(batch, heads, queries, v.shape[3])
+
+
+def new_parts(
+    shape: Shape, rows: int, count: int, like: Tensor, is_narrow: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Room for ``count`` partial results of each row, and for the peak and total of each."""
+    wide = torch.promote_types(shape.dtype, torch.float32)
+    sizes = rows, count, shape.group
+    parts = like.new_empty(*sizes, shape.width, dtype=shape.dtype if is_narrow else wide)
+    return parts, like.new_empty(*sizes, 2, dtype=wide)
+
+
+def merge_parts(
+    shape: Shape, parts: Tensor, stats: Tensor, out: Tensor, first_row: int = 0
+) -> None:
+    rows, count, group, width = parts.shape
+    heads = min(padded(group, 1), max(MERGED_BYTES // (padded(width) * parts.itemsize), 1))
+    merge[(rows * ceil_div(group, heads),)](
+        *(parts, stats, out, out.stride(), first_row, shape.key_heads, group, shape.queries, count),
+        WIDTH=width,
+        PADDED_WIDTH=padded(width),
+        HEADS=heads,
+        AT_ONCE=min(padded(count, 1), PARTS_AT_ONCE),
+        num_stages=1,
+    )
+
+
+def as_bytes(mask: Tensor | None) -> Tensor | None:
+    return mask.view(torch.uint8) if mask is not None and mask.dtype == torch.bool else mask
+
+
+def packed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else as_bytes(tensor.contiguous())

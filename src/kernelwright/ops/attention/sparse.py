@@ -1,0 +1,166 @@
+"""Block-sparse attention's launch settings and launcher."""
+
+import torch
+from torch import Tensor
+
+from kernelwright.base.target import Target
+from kernelwright.ops.attention.kernels.key_outer import attend_by_block, count_picks, fill_lists
+from kernelwright.ops.attention.kernels.query_outer import attend_by_query
+from kernelwright.ops.attention.launching import (
+    Choice,
+    ceil_div,
+    distinct,
+    head_sizes,
+    merge_parts,
+    new_output,
+    new_parts,
+    packed,
+    padded,
+    shrunk,
+)
+from kernelwright.ops.attention.problems import Sparse
+
+SCRATCH_BYTES = 2**30  # of partial results
+LEAST_SHARING = 4  # picks per block, below which holding a block saves less than its parts cost
+PICKS_PER_PROGRAM = 256
+
+
+def choices(problem: Sparse, target: Target) -> list[Choice]:
+    """With ``key_outer``, a program holds a block for up to ``span`` picks, ``rows`` heads at a
+    time, and ``chunk`` rows are merged together. Otherwise a program holds ``rows`` heads of one
+    token, whose blocks are shared among ``splits`` programs.
+    """
+    by_query = _query_outer_choices(problem, target)
+    is_shared = problem.queries * problem.slots >= LEAST_SHARING * problem.blocks
+    if not (is_shared and problem.rows >= 4 * target.multiprocessors):
+        return by_query
+    return [*_key_outer_choices(problem, target), *by_query[:2]]
+
+
+def _key_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
+    size, keys = problem.dtype.itemsize, padded(problem.block_size)
+    depth, width = padded(problem.depth), padded(problem.width)
+    if size > 2 or keys > 128:  # the scores, or float32's halves, would not fit in registers
+        return []
+    most_rows = SCRATCH_BYTES // (problem.slots * problem.group * (problem.width * size + 8))
+    most_rows, found = padded(most_rows + 1, 2) // 2, []
+    # Rows, warps, stages, tiles per job, and how many chunks share the scratch memory's size.
+    for rows, warps, stages, tiles, chunks in [
+        (128, 8, 3, 32, 1),
+        (64, 4, 2, 32, 1),
+        (128, 8, 3, 16, 2),
+        (128, 8, 5, 32, 1),
+        (64, 4, 3, 64, 1),
+    ]:
+        held = keys * (depth + width) + rows * (min(stages, 3) * depth + width)
+        if held * size < target.shared_bytes:
+            choice = {"key_outer": 1, "rows": rows, "warps": warps, "stages": stages}
+            span, chunk = ceil_div(tiles * rows, problem.group), max(most_rows // chunks, 1)
+            found.append(choice | {"span": span, "chunk": chunk})
+    return found
+
+
+def _query_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
+    size, depth, width = problem.dtype.itemsize, padded(problem.depth), padded(problem.width)
+    rows, found = min(padded(problem.group), 32), []
+    # Keys, warps, stages, and the programs for each multiprocessor that splitting aims at.
+    for keys, warps, stages, waves in [
+        (128, 4, 2, 2),
+        (64, 4, 3, 2),
+        (128, 4, 3, 1),
+        (128, 4, 2, 4),
+        (64, 4, 2, 4),
+    ]:
+        keys = min(keys if size == 2 else 32, padded(problem.block_size))
+        choice = {"key_outer": 0, "rows": rows, "keys": keys, "warps": warps, "stages": stages}
+        choice = shrunk(choice, depth * size * size // 2 + 4 * keys, (depth + width) * size, target)
+        wanted = max(waves * target.multiprocessors // problem.rows, 1)
+        found.append(choice | {"splits": ceil_div(problem.slots, ceil_div(problem.slots, wanted))})
+    return distinct(found)
+
+
+def launch(
+    problem: Sparse,
+    choice: Choice,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    picks: Tensor,
+    key_mask: Tensor | None,
+    query_start: Tensor | None,
+    scale: float,
+) -> Tensor:
+    if picks.dtype != torch.int32:  # narrowing alone could wrap a wild index into range
+        picks = picks.clamp(-1, problem.blocks).int()
+    out = new_output(q, v)
+    run = _launch_key_outer if choice["key_outer"] else _launch_query_outer
+    positions = packed(key_mask), packed(query_start)
+    run(problem, choice, (q, k, v), picks.contiguous(), positions, out, scale)
+    return out
+
+
+def _launch_query_outer(
+    problem: Sparse,
+    choice: Choice,
+    qkv: tuple[Tensor, ...],
+    picks: Tensor,
+    positions: tuple[Tensor | None, ...],
+    out: Tensor,
+    scale: float,
+) -> None:
+    splits = choice["splits"]
+    parts, stats = new_parts(problem, problem.rows, splits, out) if splits > 1 else (out, None)
+    attend_by_query[(problem.rows * splits * ceil_div(problem.group, choice["rows"]),)](
+        *(*qkv, picks, *positions, parts, stats, *(each.stride() for each in (*qkv, out)), scale),
+        *(problem.key_heads, problem.group, problem.queries, problem.keys, problem.slots, splits),
+        **head_sizes(problem),
+        PADDED_SLOTS=padded(problem.slots),
+        BLOCK=problem.block_size,
+        HEADS=choice["rows"],
+        KEYS=choice["keys"],
+        num_warps=choice["warps"],
+        num_stages=choice["stages"],
+    )
+    if stats is not None:
+        merge_parts(problem, parts, stats, out)
+
+
+def _launch_key_outer(
+    problem: Sparse,
+    choice: Choice,
+    qkv: tuple[Tensor, ...],
+    picks: Tensor,
+    positions: tuple[Tensor | None, ...],
+    out: Tensor,
+    scale: float,
+) -> None:
+    queries, blocks, slots, span = problem.queries, problem.blocks, problem.slots, choice["span"]
+    step = min(choice["chunk"], problem.rows)
+    parts, stats = new_parts(problem, step, slots, out, is_narrow=True)
+    ranks, lists, jobs = (picks.new_empty(step * slots * size) for size in (1, 1, 2))
+    for first in range(0, problem.rows, step):
+        rows = min(step, problem.rows - first)
+        list_count = ((first + rows - 1) // queries - first // queries + 1) * blocks
+        counters = picks.new_zeros(4 + list_count)  # four keep the counts aligned
+        job_count, counts = counters[:1], counters[4:]
+        grid = (ceil_div(rows * slots, PICKS_PER_PROGRAM),)
+        sizes = first, queries, blocks, slots, rows * slots
+        count_picks[grid](picks, counts, ranks, stats, *sizes, problem.group, PICKS_PER_PROGRAM)
+        ends = counts.cumsum(0, dtype=torch.int32)
+        fill_lists[grid](
+            picks, ranks, ends, lists, job_count, jobs, *sizes, span, PICKS_PER_PROGRAM
+        )
+        attend_by_block[(min(list_count + rows * slots // span, rows * slots),)](
+            *(*qkv, *positions, ends, lists, job_count, jobs, parts, stats),
+            *(each.stride() for each in qkv),
+            *(scale, first, problem.key_heads, queries, problem.keys, span),
+            **head_sizes(problem),
+            GROUP=problem.group,
+            SLOTS=slots,
+            BLOCK=problem.block_size,
+            ROWS=choice["rows"],
+            KEYS=padded(problem.block_size),
+            num_warps=choice["warps"],
+            num_stages=choice["stages"],
+        )
+        merge_parts(problem, parts[:rows], stats[:rows], out, first)
