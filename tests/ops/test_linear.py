@@ -139,7 +139,7 @@ def test_a_backward_pass_is_refused():
     ("call", "message"),
     [
         (lambda w: packed_linear(torch.randn(2, 255), w), r"the input must be .* \[2, 256\]"),
-        (lambda w: packed_linear(torch.randn(2, 256).double(), w), "not torch.float64"),
+        (lambda w: packed_linear(torch.randn(2, 256).long(), w), "not torch.int64"),
         (lambda w: packed_linear(torch.tensor(1.0), w), "the input must be"),
         (lambda w: packed_linear([1.0], w), "must be a tensor, not list"),
         (lambda w: packed_linear(torch.randn(2, 256, device="meta"), w), "is on meta"),

@@ -29,7 +29,7 @@ KINDS = {
     "three layers": ("sparse", {}, THREE_LAYERS),
 }
 STREAM = {"route": routes.STREAM, "tokens": 16, "warps": 4, "stages": 2, "native": 0}
-STREAM |= {"overlap": 2, "prefetch": 1}
+STREAM |= {"early": 2, "prefetch": 1}
 
 
 def weights(kind, rows, columns, device, dtype=BF16, zeros=0.5):

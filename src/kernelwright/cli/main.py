@@ -37,8 +37,8 @@ AbsentCard = Annotated[
     str | None, typer.Option(help="Also write kernels for a card that is not here, such as sm_90.")
 ]
 Precision = Annotated[
-    Literal["tf32", "bf16", "fp16"] | None,
-    typer.Option(help="Allow products narrower than the model's own types."),
+    Literal["tf32", "bf16", "fp16", "int8", "nvfp4", "nvfp4-a4", "w4a8", "w4a4"] | None,
+    typer.Option(help="Allow products narrower than the model's own. Under 16 bits needs --frozen."),
 ]
 Algebra = Annotated[bool, typer.Option(help="Try rewrites that are equal in exact arithmetic.")]
 Frozen = Annotated[

@@ -63,7 +63,9 @@ def optimize(
         example_inputs: A tensor, a tuple or list of arguments, or a dict of keyword arguments.
             Calls that were not planned for run the original code.
         budget: Seconds of search. What earlier runs spent on the same regions counts too.
-        precision: ``"tf32"``, ``"bf16"`` or ``"fp16"``, for the products of a float32 model.
+        precision: ``"tf32"``, ``"bf16"`` or ``"fp16"``, for the products of a float32 model. Or,
+            with ``frozen``, a lossy format for linear layers: ``"int8"``, ``"nvfp4"``,
+            ``"nvfp4-a4"``, ``"w4a8"`` or ``"w4a4"``.
         frozen: The weights will not change, so what follows from them is worked out once.
         shapes: A list or range of batch sizes, a list of (batch, sequence) pairs, or a dict with
             a list or range under ``"batch"`` and ``"sequence"``.

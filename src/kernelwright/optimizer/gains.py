@@ -48,6 +48,7 @@ def _causes(plan: Plan, peer: str) -> Causes:
         ALGEBRA: bool(plan.rewrites),
         LAYOUT: CHANNELS_LAST in plan.edits or any(layouts),
         KERNELS: not all(layouts),
+        PRECISION: bool(plan.quantized),
     }
     own = Causes(cause for cause, is_used in used.items() if is_used)
     mode = plan.name.partition(",")[0]

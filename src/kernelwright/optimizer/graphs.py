@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from kernelwright.base.errors import Unsupported, describe, is_out_of_memory
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.capture import AtenGraph, to_aten
 from kernelwright.compiler.graph.stages import stage_to_aten
+from kernelwright.compiler.patterns.packed import ZEROS
 from kernelwright.optimizer.dropin import subclass, twin
 from kernelwright.optimizer.job import Job
 from kernelwright.optimizer.layouts import is_mostly_large_images, survives_another_layout
@@ -169,8 +171,10 @@ def capture(job: Job, frozen: bool = False) -> Capture:
             with autocast:
                 aten = form.stages[WHOLE] = to_aten(module, inputs)
             old, new = (graph.find_nodes(op="placeholder") for graph in (module.graph, aten.graph))
-            for traced_input, exported in zip(old, new, strict=True):
+            for traced_input, exported, value in zip(old, new, inputs, strict=True):
                 exported.meta["is_weight"] = is_weight(traced_input)
+                if frozen and any(user.target is F.linear for user in traced_input.users):
+                    exported.meta[ZEROS] = 1 - int(value.count_nonzero()) / max(value.numel(), 1)
         except Unsupported as reason:
             found.omissions.append(str(reason))
     return found

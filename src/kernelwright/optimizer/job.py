@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target, resolve_device
 from kernelwright.base.tensors import dtype_name
-from kernelwright.judge.probes import Probe
+from kernelwright.judge.probes import Probe, private_rng
 from kernelwright.judge.values import Weights, copied, copied_tensor, tensors_within, with_tensors
 from kernelwright.judge.verify import (
     AS_GIVEN,
@@ -29,6 +30,8 @@ from kernelwright.judge.verify import (
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call
+from kernelwright.ops.linear.formats import LOSSY
+from kernelwright.optimizer.quantizing import Quantizing, relative_change
 from kernelwright.optimizer.shapes import parse_shapes
 from kernelwright.optimizer.steps import PRECISIONS, Backward, at_precision
 from kernelwright.runtime.edits import NARROW
@@ -104,6 +107,9 @@ class Job:
         self.sizes, self.smaller = sizes, smaller
         tensors = [*tensors_within(example), *model.parameters(), *model.buffers()]
         self.device = resolve_device(str(main_device(tensors) or "cpu"))
+        # PyTorch has no way to a lossy format, so peers stay at the model's own precision.
+        self.format = precision if precision in LOSSY else None
+        precision = None if self.format else precision
         self.precision = _effective(precision, [*model.parameters()] or tensors)
         self.narrowing = (NARROW[self.precision],) if self.precision in NARROW else ()
         # The TF32 flags say nothing of the CPU.
@@ -150,11 +156,14 @@ class Job:
 
         return both_passes
 
-    def verify(self, module: torch.nn.Module) -> Verdict:
-        """``module`` against the model. Both run on the same copies of the model's weights."""
+    def verify(self, module: torch.nn.Module, quantized: Sequence[str] = ()) -> Verdict:
+        """``module`` against the model, with the ``quantized`` layers in the job's format.
+
+        Both run on the same copies of the model's weights.
+        """
 
         def verdict_on(example: Arguments, probes: Sequence[Probe]) -> Verdict:
-            ours, theirs = self._subject(module, False), self._subject(self.model, True)
+            ours, theirs = self._subject(module, False), self._subject(self.model, True, quantized)
             given = self._weights(), example, self.device, self.settings
             return verify(ours, theirs, *given, probes, self.model, self._narrow_type())
 
@@ -166,6 +175,16 @@ class Job:
                     shapes = [list(tensor.shape) for tensor in tensors_within(example)]
                     return replace(verdict, failure=f"at {shapes}: {failure}")
         return verdict
+
+    def change_by(self, quantized: Sequence[str]) -> float:
+        """Of the example's output, relative to its size, if these layers are in the format."""
+        outputs = []
+        with self.lock.held():
+            for layers in (quantized, ()):
+                with private_rng(self.device):
+                    run = self._subject(self.model, True, layers)
+                    outputs.append(tensors_within(run(*copied((self._weights(), self.example)))))
+        return relative_change(*outputs)
 
     def equals_eager(self, module: torch.nn.Module) -> bool:
         subjects = self._subject(module, False), self._subject(self.model, False)
@@ -183,13 +202,20 @@ class Job:
         names.add(str(autocast_dtype(self.device.type)).removeprefix("torch."))
         return next((getattr(torch, name) for name in NARROW.values() if name in names), None)
 
-    def _subject(self, module: torch.nn.Module, is_reference: bool) -> Subject:
+    def _subject(
+        self, module: torch.nn.Module, is_reference: bool, quantized: Sequence[str] = ()
+    ) -> Subject:
         parameters = {name: each.requires_grad for name, each in module.named_parameters()}
         narrow = getattr(torch, self.narrowing[0]) if is_reference and self.narrowing else None
 
         def forward(args: Any, kwargs: Any) -> Any:
             if narrow is None:
-                return module(*args, **kwargs)
+                with (
+                    Quantizing(self.format, quantized)
+                    if self.format and quantized
+                    else nullcontext()
+                ):
+                    return module(*args, **kwargs)
             # A plan may err as far as autocast does, but returns the model's own types.
             with at_precision(self.precision, self.device):
                 result = module(*args, **kwargs)

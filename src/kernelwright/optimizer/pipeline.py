@@ -18,6 +18,7 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.packed import LEAST_WEIGHTS
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.problem import blamed_on_user
 from kernelwright.measure.floor import FlopCount, work
@@ -118,7 +119,8 @@ class _Run:
         job, options = self.job, self.options
         amounts, eager_bytes = self._first_runs(path)
         found = capture(job, options.frozen)
-        planner = Planner(job, found, job.settings, options.frozen, self.taken, options.algebra)
+        offered = options.algebra, 0 if options.force else LEAST_WEIGHTS
+        planner = Planner(job, found, job.settings, options.frozen, self.taken, *offered)
         regions = len(planner.written_uses)
         progress(f"captured {len(found.graphs)} graph(s) with {regions} distinct region(s)")
         # The libraries follow the user's flags, so only our kernels can use a TF32 that is off.
@@ -167,7 +169,9 @@ class _Run:
         gains = acceptance.gains(accepted) if accepted.samples else None
         for dispatcher in accepted.built.dispatchers:
             dispatcher.start_afresh()
-        least = tuner.floor(amounts) if amounts and accepted.samples else None
+        # A packed weight is fewer bytes than the model's floor counts.
+        is_bound = amounts and not accepted.plan.packs
+        least = tuner.floor(amounts) if is_bound and accepted.samples else None
         rejections = tuner.out_of_memory | acceptance.rejections
         ceilings = ceilings_of(amounts, planner.uses_in(accepted.plan), tuner) if least else {}
         written = report.describe_outcome(

@@ -71,11 +71,17 @@ class Plan:
     edits: tuple[str, ...] = ()  # of the whole graph
     bucket: dict[str, Any] | None = None  # of sizes, if they were asked for
     rewrites: tuple[str, ...] = ()  # what algebra has done, a sentence for each
+    quantized: tuple[str, ...] = ()  # the signatures of the layers that run in a lossy format
 
     @property
     def is_ours(self) -> bool:
         """As opposed to one that PyTorch alone could have made."""
         return bool(self.operators or self.rewrites)
+
+    @property
+    def packs(self) -> bool:
+        """Whether a layer of the library's stands in for a dense one."""
+        return any(each.program.packed and not each.program.kernels for each in self.operators)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
@@ -91,4 +97,5 @@ class Plan:
             tuple(fields["edits"]),
             fields["bucket"],
             tuple(fields["rewrites"]),
+            tuple(fields.get("quantized", ())),
         )

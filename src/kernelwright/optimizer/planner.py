@@ -1,5 +1,6 @@
 """Assembles plans from a capture and a choice of candidates."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from kernelwright.compiler.graph.folding import freeze
 from kernelwright.compiler.graph.regions import Region, Site, find_regions
 from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
 from kernelwright.compiler.patterns import find_patterns, find_streams
+from kernelwright.compiler.patterns.packed import PackedLayer, find_packed_layers
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
@@ -148,7 +150,9 @@ class Planner:
         frozen: bool = False,
         taken: Mapping[str, Program] = {},
         algebra: bool = False,
+        packs_from: float = math.inf,  # weights in a layer that is offered to the library
     ) -> None:
+        self._packs_from = packs_from
         self.job, self.capture, self.frozen, self.taken = job, capture, frozen, taken
         self.guards = Guards(
             job.device.type,
@@ -161,6 +165,10 @@ class Planner:
         self.sites: dict[AtenGraph, list[Site]] = {}
         self.constant: dict[AtenGraph, set[Node]] = {}
         self.omissions = list(capture.omissions)
+        if job.format and not frozen:
+            self.omissions.append(
+                f"{job.format} needs frozen=True, or each call would quantize again"
+            )
         self._first: dict[str, Region] = {}  # equal regions count as the first of them
         self._written = {key: graph.forms for key, graph in capture.graphs.items()}
         self._simplified = {
@@ -195,8 +203,10 @@ class Planner:
         if any(map(symbols_of, aten.graph.nodes)):
             sites, skipped = find_varying_sites(aten, settings)
         else:
-            patterns = find_patterns(aten, settings) if key == WHOLE else []
-            sites = [site for site in patterns if constant.isdisjoint(site.outputs)]
+            sites, reasons = find_packed_layers(aten, constant, self.job.format, self._packs_from)
+            self.omissions += reasons
+            patterns = find_patterns(aten, settings, sites) if key == WHOLE else []
+            sites += [site for site in patterns if constant.isdisjoint(site.outputs)]
             claimed = [*constant, *(node for site in sites for node in site.nodes)]
             # A stage's nodes are in autograd's order, which says little of what belongs together.
             whole = key == WHOLE
@@ -279,6 +289,11 @@ class Planner:
             ),
         )
         used = {edit for form in forms.values() for edit in form.edits if draft.functions}
+        quantized = {
+            region.signature
+            for operator, region in draft.operators.items()
+            if job.format and isinstance(region, PackedLayer) and operator.program.packed
+        }
         return Plan(
             name,
             guards,
@@ -289,6 +304,7 @@ class Planner:
             {region.key: draft.choices[region.key].name for region in draft.operators.values()},
             (*used & {CHANNELS_LAST}, *self.job.narrowing),
             rewrites=tuple(dict.fromkeys(draft.rewrites)),
+            quantized=tuple(sorted(quantized)),
         )
 
     def _entry(self, graph: CapturedGraph, form: Form, draft: _Draft) -> str:
@@ -339,6 +355,8 @@ class Planner:
             at = packing.packed_input
             if packing.packed and at is not None and site.inputs[at] in constant:
                 program, inputs[at] = packing.renamed(f"{program.name}_frozen"), packing.packed
+        elif program.packed and program.packed_input is not None:
+            inputs[program.packed_input] = program.packed
         name = program.name
         while self.taken.get(name, program.renamed(name)) != program.renamed(name):
             name += "x"

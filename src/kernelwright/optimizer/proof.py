@@ -87,7 +87,7 @@ class Prover:
         dispatcher = built.dispatchers[0]
         dispatcher.replayed, before = plan.guards.replayed, dispatcher.planned_calls
         with tracing_settings():
-            verdict = self.job.verify(built.module)
+            verdict = self.job.verify(built.module, plan.quantized)
             # Other kernels might agree on the probes by chance, as where noise rounds to zero.
             is_as_written = plan.name.startswith(AS_WRITTEN)
             if verdict.failure and is_as_written and self.job.equals_eager(built.module):

@@ -9,6 +9,7 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
 from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.packed import PackedLayer
 from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
 from kernelwright.optimizer.criteria import LEAST_GAIN, OURS, best_peer
@@ -25,6 +26,7 @@ from kernelwright.search.tuner import Tuner
 
 FORMAT = 1
 MOST_REGIONS_SHOWN = 8
+LIBRARYS = "Kernelwright's library"
 
 
 class Report(dict[str, Any]):
@@ -110,7 +112,9 @@ def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, 
         "inputs": {name: str(spec) for name, spec in region.inputs.items()},
         "uses": uses,
         "tf32": region.tf32,
-        "runs_on": "generated kernels" if generated else choice or "PyTorch",
+        "runs_on": (LIBRARYS if isinstance(region, PackedLayer) else "generated kernels")
+        if generated
+        else choice or "PyTorch",
         "schedule": choice if generated else None,
     }
 
@@ -153,6 +157,11 @@ def describe_outcome(
     else:
         runs = "the original code" if plan.name == EAGER else plan.name
         summary = f"no gain, so it runs {runs} ({_why_no_gain(job, planner, tuner, rejections)})"
+    quantized = None
+    if plan.quantized:
+        change = job.change_by(plan.quantized)
+        quantized = {"layers": list(plan.quantized), "output_change": change}
+        summary += f"; {job.format} weights change the output by {change:.2%}"
     in_plan = regions_in(plan, planner)
     regions = [
         describe_region(region, uses, plan.choices.get(region.key))
@@ -167,7 +176,8 @@ def describe_outcome(
         device=Target.of(job.device).name,
         software=software(),
         settings=asdict(job.settings),
-        precision=job.precision,
+        precision=job.precision or job.format,
+        quantized=quantized,
         frozen=planner.frozen,
         plan=plan.name,
         channels_last=CHANNELS_LAST in plan.edits,

@@ -8,9 +8,10 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.judge.values import tensors_within
+from kernelwright.ops.linear.formats import LOSSY
 from kernelwright.runtime.edits import NARROW
 
-PRECISIONS = ("tf32", *NARROW)
+PRECISIONS = ("tf32", *NARROW, *LOSSY)
 Gradients = dict[str, torch.Tensor | None]
 
 

@@ -50,6 +50,8 @@ COMPILE_TIMEOUT, TRIAL_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT = 60.0, 30.0, 30
 # When one of these changes, a candidate's name may mean other code.
 CANDIDATE_CODE = (
     "compiler/**/*.py",
+    "ops/**/*.cuh",
+    "ops/**/*.py",
     "runtime/descriptors.py",
     "runtime/device_functions.py",
     "runtime/hopper.py",

@@ -35,6 +35,8 @@ def _drawn(name: str, spec: TensorSpec, draw: Draw, device: torch.device) -> tor
         values[offsets] = is_past != bool(draw.number)
     else:
         values = torch.randn(spec.reach, device=device).mul_(draw.number)
+        if draw.zeros:
+            values *= torch.rand_like(values) >= draw.zeros
         if name.startswith("running_var"):
             values = values.abs() + 0.5
     values = values > 0 if spec.dtype == "bool" else values.to(spec.torch_dtype)

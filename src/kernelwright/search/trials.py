@@ -21,7 +21,7 @@ from kernelwright.measure.timer import Call, peak_memory, time_calls, time_repla
 from kernelwright.runtime.build import compile_kernel, machine_code, preload, resources
 from kernelwright.runtime.hazards import early_write, may_race
 from kernelwright.runtime.interpreter import interpreted
-from kernelwright.runtime.operators import FusedOperator
+from kernelwright.runtime.operators import Frozen, FusedOperator
 from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs, sampling
 
@@ -33,7 +33,7 @@ Json = dict[str, Any]
 def describe_region(region: Region, device: torch.device, settings: Settings) -> Json:
     """All that a worker needs to run candidates for the region."""
     return {
-        "reference": region.source("reference"),
+        "reference": region.specification("reference"),
         "inputs": {name: asdict(spec) for name, spec in region.inputs.items()},
         "outputs": [asdict(spec) for spec in region.outputs],
         "sampling": sampling(region),
@@ -88,7 +88,12 @@ def _load(program: Program, region: Json, device: torch.device) -> Callable[...,
         [(spec.shape, spec.strides, spec.torch_dtype) for spec in map(TensorSpec.from_json, specs)]
         for specs in (region["inputs"].values(), region["outputs"])
     )
-    return FusedOperator(launcher, inputs, outputs)
+    if program.packed is None or (at := program.packed_input) is None:
+        return FusedOperator(launcher, inputs, outputs)
+    inputs[at] = program.packed.shape, program.packed.strides, program.packed.torch_dtype
+    pack, operator = program.load("_pack"), FusedOperator(launcher, inputs, outputs)
+    frozen = Frozen(lambda *given: [pack(given[at])], operator, [at])
+    return lambda *given: operator(*given[:at], *frozen.constants(given), *given[at + 1 :])
 
 
 def calls_as_in_a_model(
@@ -126,7 +131,10 @@ def time_program(
                 function(*inputs)
         calls = {"trial": lambda: function(*inputs)}
         if device_time:
-            samples = time_replays(calls_as_in_a_model(function, region, inputs), device, rounds=5)
+            in_a_model = calls_as_in_a_model(function, region, inputs)
+            for call in in_a_model if loaded.packed else ():
+                call()  # which packs its weight
+            samples = time_replays(in_a_model, device, rounds=5)
         else:
             samples = time_calls(calls, device, rounds=3)["trial"]
         return statistics.median(samples), peak_memory(calls["trial"], device)

@@ -12,8 +12,9 @@ from kernelwright.measure.floor import STRICT_FLOAT32, work
 
 def region_work(region: Region) -> dict[str, int]:
     if isinstance(region, Pattern):
-        flops, dtype = 2 * region.products, region.dtype
+        flops, dtype, moved = 2 * region.products, region.arithmetic, region.moved
     else:
+        moved = [*region.inputs.values(), *region.outputs]
         anchor = region.computation.anchor
         flops, dtype = 2 * anchor.numel * anchor.depth, anchor.output.dtype
         if isinstance(anchor, Convolution) and anchor.transposed:
@@ -21,7 +22,7 @@ def region_work(region: Region) -> dict[str, int]:
         if suits_triple(region.computation):
             dtype = STRICT_FLOAT32
     arithmetic = "tf32" if region.tf32 else dtype
-    return work({arithmetic: flops}, [*region.inputs.values(), *region.outputs])
+    return work({arithmetic: flops}, moved)
 
 
 def region_size(region: Region) -> float:

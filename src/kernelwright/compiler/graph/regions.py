@@ -68,13 +68,17 @@ class Region:
         return digest(self.source("reference"), specs, self.tf32, self.varies, *sliced)
 
     def source(self, name: str) -> str:
-        """The region in plain PyTorch: its specification."""
+        """The region in plain PyTorch."""
         printer = Printer(self.device)
         inputs = self.graph.find_nodes(op="placeholder")
         for node in inputs:
             printer.name(node, node.name)
         body = [printer.statement(n) for n in self.graph.nodes if n.op == "call_function"]
         return printer.function(name, inputs, body, as_tuple(map(printer.text, self.output_nodes)))
+
+    def specification(self, name: str) -> str:
+        """What its kernels are verified against."""
+        return self.source(name)
 
     @functools.cached_property
     def computation(self) -> Computation:

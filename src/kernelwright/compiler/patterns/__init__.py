@@ -39,9 +39,9 @@ _STREAM_MATCHERS = (match_scan, match_long_rows, match_strided_rows, match_pool)
 LEAST_STREAM_BYTES = 2**26
 
 
-def find_patterns(aten: AtenGraph, settings: Settings) -> list[Site]:
+def find_patterns(aten: AtenGraph, settings: Settings, others: Collection[Site] = ()) -> list[Site]:
     sites: list[Site] = []
-    claimed: set[Node] = set()
+    claimed = {node for site in others for node in site.nodes}
     for match in _MATCHERS:
         for node in aten.graph.nodes:
             try:

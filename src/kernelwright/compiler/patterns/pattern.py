@@ -1,6 +1,5 @@
 """A region of several anchors or of none, which brings its own candidates instead of a schedule."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -14,9 +13,9 @@ from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.compiler.graph.regions import Region, Site
+from kernelwright.ops.settings import Choice, choice_name, choice_named
 from kernelwright.runtime.program import Program
 
-Choice = dict[str, int]  # a value for each of a pattern's knobs
 OVERLAP_KNOB = "overlap"  # any choice may add it, to the effect of the schedule's step
 
 
@@ -28,6 +27,7 @@ class Draw(NamedTuple):
     kind: Literal["normal", "classes", "causal"]
     number: float
     ignored: int | None = None  # a class that stands for no class
+    zeros: float = 0.0  # the share of normal values that are pruned
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,6 +57,16 @@ class Pattern(Region):
         return next(iter(self.inputs.values())).dtype
 
     @property
+    def arithmetic(self) -> str:
+        """The ceiling of its products, unless they are in TF32."""
+        return self.dtype
+
+    @property
+    def moved(self) -> list[TensorSpec]:
+        """What its kernels must read and write."""
+        return [*self.inputs.values(), *self.outputs]
+
+    @property
     def is_strict(self) -> bool:
         """Products run without tensor cores, and so hold whole factors in registers."""
         return self.dtype == "float32" and not self.tf32
@@ -82,7 +92,7 @@ class Pattern(Region):
         return None
 
     def choice_named(self, name: str) -> Choice:
-        choice = {knob: int(number) for knob, number in re.findall(r"(\w+)\((\d+)\)", name)}
+        choice = choice_named(name)
         knobs = tuple(knob for knob in choice if knob != OVERLAP_KNOB)
         if knobs != self.knobs or choice_name(choice) != name:
             raise IllegalSchedule(f"{name!r} is not a choice of {', '.join(self.knobs)}")
@@ -91,10 +101,6 @@ class Pattern(Region):
     def operand(self, node: str) -> tuple[str, TensorSpec]:
         """The input that was cut from the node of this name."""
         return self.names[node], self.inputs[self.names[node]]
-
-
-def choice_name(choice: Choice) -> str:
-    return " ".join(f"{knob}({number})" for knob, number in choice.items())
 
 
 def cut(

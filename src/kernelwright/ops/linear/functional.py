@@ -39,8 +39,8 @@ class PackedWeight:
     def route(self, tokens: int, dtype: torch.dtype = torch.bfloat16) -> str:
         """What runs a call with this many rows of input, and why if it is no kernel of ours."""
         matrix, device = self._matrix, self._matrix.records.device
-        if not has_kernels(device):
-            return "the plain reference, since the kernels need an NVIDIA GPU from sm_80 on"
+        if not has_kernels(device, dtype):
+            return "the plain reference, since the kernels need sm_80 or later, and no float64"
         outline = Outline(*(getattr(matrix, name) for name in Outline.__match_args__))
         given = tokens, dtype, _is_4_bit(self._inputs), settings.target_of(device)
         return routes.explained(outline, routes.choices(outline, *given)[0], tokens)
@@ -84,8 +84,8 @@ def _is_4_bit(inputs: Inputs) -> bool:
 def _check(name: str, given: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
     if not isinstance(given, Tensor):
         raise BadInput(f"{name} must be a tensor, not {type(given).__name__}")
-    if given.shape != shape or given.dtype not in FLOATS:
-        wanted = f"bfloat16, float16 or float32 of the shape {list(shape)}"
+    if given.shape != shape or given.dtype not in (*FLOATS, torch.float64):
+        wanted = f"floats of the shape {list(shape)}"
         raise BadInput(f"{name} must be {wanted}, not {given.dtype} of {list(given.shape)}")
     if given.device != like.device:
         raise BadInput(f"{name} is on {given.device}, and the weight on {like.device}")
@@ -144,6 +144,12 @@ def packed_linear(
     """As ``F.linear``, for inference. The result has the input's type."""
     _check_is_packed(weight)
     x = input if isinstance(input, QuantizedInput) else quantize_input(input, weight)
+    return multiplied(x, weight, bias)
+
+
+def multiplied(
+    x: QuantizedInput, weight: PackedWeight, bias: Tensor | None, choice: str = ""
+) -> Tensor:
     matrix = weight._matrix
     fits = x.shape[-1] == matrix.columns and x.codes.device == matrix.records.device
     if not (fits and _is_alike(x.made_for, weight._inputs)):
@@ -152,8 +158,9 @@ def packed_linear(
         _check("the bias", bias, (matrix.rows,), matrix.records)
         bias = bias.to(x.dtype)
     tensors = matrix.records, matrix.offsets, matrix.group_scales, matrix.row_scales
-    sizes = matrix.layout, matrix.rows, matrix.columns, matrix.record_bytes, matrix.dtype
+    held = str(matrix.dtype).removeprefix("torch.") if matrix.dtype else ""
+    sizes = matrix.layout, matrix.rows, matrix.columns, matrix.record_bytes, held
     y = packed_product(
-        x.codes, x.scales, bias, x.dtype, *tensors, *sizes, _is_4_bit(x.made_for), ""
+        x.codes, x.scales, bias, x.dtype, *tensors, *sizes, _is_4_bit(x.made_for), choice
     )
     return y.view(*x.shape[:-1], matrix.rows)

@@ -11,8 +11,10 @@ from kernelwright.ops.linear.kernels import cuda
 from kernelwright.ops.linear.packed import Matrix, Outline, as_floats, plain
 
 
-def has_kernels(device: torch.device) -> bool:
-    return settings.target_of(device).capability >= routes.LEAST_CAPABILITY
+def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return (
+        dtype != torch.float64 and settings.target_of(device).capability >= routes.LEAST_CAPABILITY
+    )
 
 
 def preceding(x: Tensor, gate: Tensor | None, gain: Tensor | None, epsilon: float) -> Tensor:
@@ -56,7 +58,7 @@ def quantized_rows(
     """A matrix's codes and scales, after a SiLU gate and an RMS norm if those are given."""
     if not len(x):
         return _empty_rows(x, format, is_grouped)
-    if not has_kernels(x.device):
+    if not has_kernels(x.device, x.dtype):
         given = is_grouped, rotates, smoothing, input_scale, gate, gain, epsilon
         codes, scales = plainly_quantized(x, format, *given)
         return codes.contiguous(), scales.contiguous()
@@ -98,18 +100,20 @@ def packed_product(
     rows: int,
     columns: int,
     record_bytes: int,
-    values_dtype: torch.dtype | None,
+    values_dtype: str,
     is_4_bit: bool,
     choice: str,
 ) -> Tensor:
     """``is_4_bit`` tells of the activations. An empty ``choice`` is the default one."""
-    outline = layout, rows, columns, record_bytes, values_dtype, group_scales is not None
+    held = getattr(torch, values_dtype, None)  # as a type, a run in float64 would widen it
+    outline = layout, rows, columns, record_bytes, held, group_scales is not None
     matrix = Matrix(*outline, records, offsets, group_scales, row_scales)
     if not len(x):
         return x.new_empty(0, rows, dtype=dtype)
-    if not has_kernels(x.device):
+    if not has_kernels(x.device, dtype):
+        within = torch.promote_types(dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
-            return reference.product(x, x_scales, plain(matrix), bias, torch.float32).to(dtype)
+            return reference.product(x, x_scales, plain(matrix), bias, within).to(dtype)
     target = settings.target_of(x.device)
     offered = routes.choices(Outline(*outline), len(x), dtype, is_4_bit, target)
     with settings.current(x.device):

@@ -44,10 +44,8 @@ def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> li
     depths = (4, 3, 2) if matrix.record_bytes < 2048 else (3, 2, 4)
     found = [
         {"route": STREAM, "tokens": held, "warps": warps, "stages": stages}
-        | {"overlap": overlap, "prefetch": prefetch, "native": native}
-        for (overlap, prefetch), warps, stages in itertools.product(
-            ((2, 64), (1, 0)), counts, depths
-        )
+        | {"early": early, "prefetch": prefetch, "native": native}
+        for (early, prefetch), warps, stages in itertools.product(((2, 64), (1, 0)), counts, depths)
     ]
     return [c for c in found if c["warps"] * cuda.warp_bytes(matrix, c) <= target.shared_bytes]
 

@@ -96,9 +96,9 @@ def stream(
     band_bytes = matrix.records.numel() // matrix.bands // UNIT * UNIT
     kernel[matrix.bands * -(-len(x) // choice["tokens"]),](
         *(out, x, x_scales, bias, *_arguments(matrix), len(x)),
-        *(band_bytes, 1024 * choice["prefetch"], int(choice["overlap"] > 1)),
+        *(band_bytes, 1024 * choice["prefetch"], int(choice["early"] > 1)),
         num_warps=warps,
-        overlaps=choice["overlap"] > 0 and target.capability >= OVERLAPS_FROM,
+        overlaps=choice["early"] > 0 and target.capability >= OVERLAPS_FROM,
     )
     return out
 
