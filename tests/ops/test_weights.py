@@ -64,3 +64,11 @@ def test_a_sparse_bit_in_the_padding_is_refused():
     weight = quantize(torch.ones(2, 11).bfloat16(), "sparse")
     with pytest.raises(BadInput, match="zero after the last of 10 columns"):
         check_weight(replace(weight, columns=10))
+
+
+@pytest.mark.parametrize(("group_size", "most"), [(128, 0.104), (-1, 0.112)])
+def test_int4_clips_for_less_error_than_plain_rounding(group_size, most):
+    dense = torch.randn(64, 1024)  # with a scale of a seventh of the peak: 0.117 and 0.142
+    weight = quantize(dense, "w4a8", group_size=group_size, rotate=False)
+    assert (weight.dequantized() - dense).norm() < most * dense.norm()
+    assert (weight.integers().min(), weight.integers().max()) == (-8, 7)

@@ -24,6 +24,7 @@ from kernelwright.ops.linear.formats import (
 
 PER_CHANNEL = -1  # as a group's size
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+CLIPPING = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74, 0.67, 0.6, 0.5)  # of INT4's unclipped scale
 TENSORS = ("codes", "scales", "outer_scales", "values", "input_scale", "smoothing")  # of a Weight
 
 
@@ -208,9 +209,23 @@ def quantize(
     return Weight(format, columns, codes, scales, smoothing=smoothing, rotated=rotate)
 
 
+def _int4_scales(grouped: Tensor) -> Tensor:
+    """Those with the least squared error. Clipping a group's peaks refines all its other values."""
+    least, most = grouped.aminmax(dim=-1, keepdim=True)
+    unclipped = numbers.scale_for(torch.maximum(most * (1 / 7), least * (-1 / 8)), 1)
+    best, best_error = unclipped.bfloat16(), torch.full_like(unclipped, torch.inf)
+    for factor in CLIPPING:
+        scales = (unclipped * factor).bfloat16()
+        exact = grouped / scales
+        missed = exact.round().clamp_(-8, 7).sub_(exact)
+        error = torch.linalg.vector_norm(missed, dim=-1, keepdim=True) * scales
+        best, best_error = torch.where(error < best_error, scales, best), error.minimum(best_error)
+    return best
+
+
 def _int4(values: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     grouped = values.unflatten(1, (groups, -1))
-    scales = numbers.scale_for(grouped.abs().amax(-1, keepdim=True), 7).bfloat16()
+    scales = _int4_scales(grouped)
     integers = (grouped / scales).round().clamp(-8, 7).to(torch.int8)
     return numbers.two_to_a_byte(integers.flatten(1)), scales.squeeze(-1)
 
@@ -220,6 +235,15 @@ def _sparse(dense: Tensor) -> Weight:
     bits = torch.arange(8, dtype=torch.uint8, device=dense.device)
     octets = numbers.padded(kept.to(torch.uint8), 8).unflatten(1, (-1, 8)) << bits
     return Weight(SPARSE, dense.shape[1], octets.sum(-1, dtype=torch.uint8), values=dense[kept])
+
+
+def check_options(storage: str, group_size: int | None, rotate: bool | None) -> None:
+    if storage != INT4 and (group_size is not None or rotate):
+        raise BadInput("group_size and rotate are for w4a8 and w4a4")
+    if group_size not in (None, GROUP, PER_CHANNEL):
+        raise BadInput(f"group_size must be {GROUP}, or -1 for whole rows, not {group_size!r}")
+    if not isinstance(rotate, bool | None):
+        raise BadInput(f"rotate must be True, False or None, not {rotate!r}")
 
 
 def _check(
@@ -241,10 +265,7 @@ def _check(
         raise BadInput(f"a weight may have up to {MOST_COLUMNS} columns, not {dense.shape[1]}")
     if not dense.isfinite().all():
         raise BadInput("the weight holds a NaN or an infinity")
-    if storage != INT4 and (group_size is not None or rotate):
-        raise BadInput("group_size and rotate are for w4a8 and w4a4")
-    if group_size not in (None, GROUP, PER_CHANNEL):
-        raise BadInput(f"group_size must be {GROUP}, or -1 for whole rows, not {group_size!r}")
+    check_options(storage, group_size, rotate)
     if smoothing is None:
         return
     if storage not in (INT8, INT4):

@@ -1,0 +1,1 @@
+"""Whole models: converting their linear layers, and saving and loading the result."""

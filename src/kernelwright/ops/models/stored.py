@@ -1,0 +1,69 @@
+"""Reading and writing safetensors and JSON files, with errors that name the cause."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.files import refuse_folders, writing_to
+
+
+def _safetensors() -> ModuleType:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise BadInput("model files need: pip install 'kernelwright[formats]'") from error
+    return safetensors
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {path.name}: {describe(error)}") from error
+    if not isinstance(content, dict):
+        raise BadInput(f"{path.name} must hold a JSON object")
+    return content
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, which are mapped from the file, and its metadata."""
+    library = _safetensors()
+    try:
+        with path.open("rb") as raw:
+            if raw.read(23) == b"version https://git-lfs":
+                raise BadInput(f"{path.name} is only a Git LFS pointer; run git lfs pull")
+        with torch.device("cpu"), library.safe_open(path, "pt") as file:
+            keys = file.keys()
+            return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
+    except OSError as error:
+        raise BadInput(f"cannot read {path.name}: {error.strerror or error}") from error
+    except library.SafetensorError as error:
+        raise BadInput(f"{path.name} is damaged, or is no safetensors file: {error}") from error
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """A reader sees the old file or the whole new one."""
+    library = _safetensors()
+    refuse_folders(path)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.touch()
+            mode = draft.stat().st_mode  # the library's own would shut out other users
+            library.torch.save_file(tensors, draft, metadata)
+            draft.chmod(mode)
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except library.SafetensorError as error:
+            raise BadInput(f"cannot write {path}: {error}") from error
+        finally:
+            draft.unlink(missing_ok=True)
