@@ -6,7 +6,8 @@ from torch import nn
 
 import kernelwright as kw
 from kernelwright import ops
-from kernelwright.ops.linear import planned
+from kernelwright.ops import planned
+from kernelwright.ops.linear.flat import flat_bytes, outline_of
 from kernelwright.ops.linear.formats import FORMATS
 from tests.ops.linear_support import drawn
 
@@ -30,7 +31,7 @@ def on_the_library(fast):
 def test_a_flat_weight_is_the_packed_one(device, format, columns):
     dense, x = drawn(40, columns, device, zeros=0.6), drawn(3, columns, device)
     flat = planned.pack_flat(dense, format)
-    assert len(flat) == planned.flat_bytes(planned.outline_of(format, 40, columns, x.dtype))
+    assert len(flat) == flat_bytes(outline_of(format, 40, columns, x.dtype))
     expected = ops.packed_linear(x, ops.pack(dense, format))
     torch.testing.assert_close(planned.flat_linear(x, flat, None, format, 40, ""), expected)
 
@@ -75,6 +76,19 @@ def test_a_model_with_packed_layers_can_be_optimized(device, format):
     model[0] = ops.PackedLinear(ops.pack(model[0].weight, format), model[0].bias)
     report = kw.report(kw.optimize(model, x, force=True, budget=0))
     assert report["verified"] and report["regions"][0]["runs_on"] == "generated kernels"
+
+
+class Cached(nn.Module):
+    def forward(self, q, k, v, mask):
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize(("keys", "is_proposed"), [(1100, True), (64, False)])
+def test_a_long_cache_gets_the_librarys_attention(device, keys, is_proposed):
+    q, k, v = (torch.randn(1, *s, 16).to(device) for s in ((4, 2), (2, keys), (2, keys)))
+    mask = torch.rand(1, 1, 2, keys, device=device) < 0.7
+    fast = kw.optimize(Cached().eval(), (q, k, v, mask), force=True, budget=0)
+    assert kw.report(fast)["verified"] and bool(on_the_library(fast)) == is_proposed
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.compiler.patterns.packed import signature
-from kernelwright.ops.linear.planned import specified_linear
+from kernelwright.ops.planned import specified_linear
 
 
 def _linear_arguments(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

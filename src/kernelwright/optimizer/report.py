@@ -9,7 +9,7 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
 from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.patterns.packed import PackedLayer
+from kernelwright.compiler.patterns.pattern import LibraryCall
 from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
 from kernelwright.optimizer.criteria import LEAST_GAIN, OURS, best_peer
@@ -26,7 +26,6 @@ from kernelwright.search.tuner import Tuner
 
 FORMAT = 1
 MOST_REGIONS_SHOWN = 8
-LIBRARYS = "Kernelwright's library"
 
 
 class Report(dict[str, Any]):
@@ -106,15 +105,14 @@ def _region_lines(regions: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, Any]:
     generated = choice is not None and not is_library(choice)
+    ours = "Kernelwright's library" if isinstance(region, LibraryCall) else "generated kernels"
     return {
         "name": program_name(region),
         "operations": region.operations,
         "inputs": {name: str(spec) for name, spec in region.inputs.items()},
         "uses": uses,
         "tf32": region.tf32,
-        "runs_on": (LIBRARYS if isinstance(region, PackedLayer) else "generated kernels")
-        if generated
-        else choice or "PyTorch",
+        "runs_on": ours if generated else choice or "PyTorch",
         "schedule": choice if generated else None,
     }
 

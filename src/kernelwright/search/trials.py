@@ -13,6 +13,7 @@ import torch
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.hardware import ceilings
@@ -79,7 +80,7 @@ def warm_up(device: str, imported: str) -> None:
 def _load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
     Settings(**region["settings"]).apply()
     launcher = program.load()
-    if program.kernels and device.type != "cuda":
+    if (program.kernels or IMPORT_PLANNED in program.launcher) and device.type != "cuda":
         launcher = interpreted(launcher)
     else:
         for kernel in program.kernels:

@@ -12,6 +12,7 @@ from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention import match_attention
 from kernelwright.compiler.patterns.chain import match_chain
+from kernelwright.compiler.patterns.decoding import match_decoding
 from kernelwright.compiler.patterns.feedforward import match_feedforward
 from kernelwright.compiler.patterns.gated import match_gated
 from kernelwright.compiler.patterns.long_rows import match_long_rows
@@ -28,6 +29,7 @@ from kernelwright.compiler.patterns.strided_rows import match_strided_rows
 _MATCHERS = (
     match_recurrence,
     match_attention,
+    match_decoding,
     match_gated,
     match_loss,
     match_chain,

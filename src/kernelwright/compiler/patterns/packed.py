@@ -15,19 +15,18 @@ from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED, Draw, LibraryCall, cut
 from kernelwright.ops.linear import routes
+from kernelwright.ops.linear.flat import flat_bytes, outline_of
 from kernelwright.ops.linear.formats import FORMATS, INT4, INT8, MOST_COLUMNS, SPARSE
 from kernelwright.ops.linear.packed import Outline
-from kernelwright.ops.linear.planned import flat_bytes, outline_of
 from kernelwright.ops.linear.weights import FLOATS
-from kernelwright.ops.settings import Choice, choice_name, choice_named
+from kernelwright.ops.settings import Choice
 from kernelwright.runtime.program import Program
 
 ZEROS = "zeros"  # in the meta of a frozen weight of F.linear: the share of its values that are
 LEAST_ZEROS = 0.4
 LEAST_WEIGHTS = 2**20  # launching takes longer than reading fewer
-_IMPORT = "from kernelwright.ops.linear.planned import"
 
 
 def signature(x_shape: Collection[int], rows: int, has_bias: bool) -> str:
@@ -36,7 +35,7 @@ def signature(x_shape: Collection[int], rows: int, has_bias: bool) -> str:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PackedLayer(Pattern):
+class PackedLayer(LibraryCall):
     kind = "packed"
     format: str
     zeros: float
@@ -86,32 +85,22 @@ class PackedLayer(Pattern):
         )
         return [choice for choice in found if choice["route"] != routes.EXPANDED]
 
-    def choice_named(self, name: str) -> Choice:
-        """Its knobs depend on the route."""
-        return choice_named(name)
-
     def specification(self, name: str) -> str:
         if self.format == SPARSE:
             return self.source(name)
-        call = f"specified_linear(x, weight, {self._bias}, {self.format!r})"
-        return self._function(name, "specified_linear", f"({call},)")
+        return self.calling(name, f"specified_linear(x, weight, {self._bias}, {self.format!r})")
 
     def write(self, choice: Choice) -> Program:
         name, outline = program_name(self), self.outline
-        own = choice_name({knob: value for knob, value in choice.items() if knob != OVERLAP_KNOB})
-        call = f"flat_linear(x, weight, {self._bias}, {self.format!r}, {outline.rows}, {own!r})"
-        pack = f"def {name}_pack(weight):\n    {_IMPORT} pack_flat\n\n"
-        pack += f"    return pack_flat(weight, {self.format!r})\n"
-        launcher = f"{pack}\n\n{self._function(name, 'flat_linear', f'({call},)')}"
+        given = f"{self._bias}, {self.format!r}, {outline.rows}, {self.quoted(choice)}"
+        pack = f"def {name}_pack(weight):\n    {IMPORT_PLANNED}\n\n"
+        pack += f"    return planned.pack_flat(weight, {self.format!r})\n"
+        launcher = f"{pack}\n\n{self.calling(name, f'flat_linear(x, weight, {given})')}"
         return Program(name, launcher, (), TensorSpec.dense((flat_bytes(outline),), "uint8"), 1)
 
     @property
-    def _bias(self) -> str:
-        return "bias" if "bias" in self.inputs else "None"
-
-    def _function(self, name: str, imported: str, result: str) -> str:
-        head = f"def {name}({', '.join(self.inputs)}):"
-        return f"{head}\n    {_IMPORT} {imported}\n\n    return {result}\n"
+    def _bias(self) -> str | None:
+        return "bias" if "bias" in self.inputs else None
 
 
 def _site(node: Node, format: str | None, least: float) -> Site | None:

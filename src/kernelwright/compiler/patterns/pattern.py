@@ -17,6 +17,7 @@ from kernelwright.ops.settings import Choice, choice_name, choice_named
 from kernelwright.runtime.program import Program
 
 OVERLAP_KNOB = "overlap"  # any choice may add it, to the effect of the schedule's step
+IMPORT_PLANNED = "from kernelwright.ops import planned"
 
 
 class Draw(NamedTuple):
@@ -101,6 +102,21 @@ class Pattern(Region):
     def operand(self, node: str) -> tuple[str, TensorSpec]:
         """The input that was cut from the node of this name."""
         return self.names[node], self.inputs[self.names[node]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LibraryCall(Pattern):
+    """Its programs call ``ops.planned``, and the knobs are the library's."""
+
+    def choice_named(self, name: str) -> Choice:
+        return choice_named(name)
+
+    def quoted(self, choice: Choice) -> str:
+        return repr(choice_name({k: value for k, value in choice.items() if k != OVERLAP_KNOB}))
+
+    def calling(self, name: str, call: str) -> str:
+        head = f"def {name}({', '.join(self.inputs)}):"
+        return f"{head}\n    {IMPORT_PLANNED}\n\n    return (planned.{call},)\n"
 
 
 def cut(

@@ -1,13 +1,11 @@
-"""What a plan calls. It keeps a frozen weight as one vector, whose size follows from its shape.
+"""A frozen weight as one vector, whose size follows from its shape, as a plan needs it."""
 
-Saved plans name ``pack_flat`` and ``flat_linear``, so their signatures stay as they are.
-"""
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernelwright.ops.linear import reference
 from kernelwright.ops.linear.bands import BAND, UNIT
 from kernelwright.ops.linear.formats import FORMATS, GROUP, INT4, INT8, NVFP4, SPARSE, rounded_up
 from kernelwright.ops.linear.functional import PackedWeight, multiplied, quantize_input
@@ -56,7 +54,7 @@ def flat_linear(
     x: Tensor, flat: Tensor, bias: Tensor | None, format: str, rows: int, choice: str
 ) -> Tensor:
     outline = outline_of(format, rows, x.shape[-1], x.dtype)
-    tensors, start = {}, 0
+    tensors, start = dict[str, Any](), 0
     for name, (size, dtype) in _parts(outline).items():
         tensors[name] = flat[start : start + size].view(dtype)
         start += rounded_up(size, 128)
@@ -65,10 +63,3 @@ def flat_linear(
     inputs = Inputs(format, outline.is_grouped, outline.layout == INT4, None, None)
     weight = PackedWeight(Matrix(**vars(outline) | tensors), inputs)
     return multiplied(quantize_input(x, weight), weight, bias, choice)
-
-
-@torch.library.custom_op("kernelwright::specified_linear", mutates_args=())
-def specified_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str) -> Tensor:
-    """What a format makes of a dense layer. As an operator, it rounds alike in a float64 run."""
-    within = torch.promote_types(x.dtype, torch.float32)
-    return reference.linear(x, quantize(weight.float(), format), bias, within).to(x.dtype)
