@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from kernelwright.ops.linear.kernels.cuda import headers
-from kernelwright.runtime.cuda_kernel import CudaKernel, _in_64_bits
+from kernelwright.runtime.cuda_kernel import CudaKernel, _passed
 from kernelwright.runtime.hopper import HOPPER_HELPERS
 
 HOPPER = Path(__file__).with_name("hopper_emulator.h")
@@ -67,7 +67,7 @@ def _launch(kernel, programs, *given, num_warps, overlaps=False):
     bounds = [t.data_ptr() + end for t in tensors for end in (0, t.nbytes)]
     launch = _built(kernel.name, kernel.source, len(given))
     sizes = programs, 32 * num_warps, kernel.shared_bytes
-    fault = launch(*sizes, _longs([*map(_in_64_bits, given)]), _longs(bounds), len(tensors))
+    fault = launch(*sizes, _longs([*map(_passed, given)]), _longs(bounds), len(tensors))
     assert fault is None, fault
 
 

@@ -8,7 +8,7 @@ from kernelwright.base.target import Target
 from kernelwright.measure.compare import compare
 from kernelwright.ops.linear import codes, reference, routes
 from kernelwright.ops.linear.functional import PackedWeight, pack, packed_linear, quantize_input
-from kernelwright.ops.linear.kernels import cuda
+from kernelwright.ops.linear.kernels import cuda, hopper
 from kernelwright.ops.linear.operators import preceding
 from kernelwright.ops.linear.packed import BITMAP, THREE_LAYERS, packed
 from kernelwright.ops.linear.weights import Weight, quantize
@@ -122,6 +122,30 @@ def test_int8_accumulates_to_the_bit(device, tokens):
         ones = torch.ones(tokens, 1, device=device)
         got = routes.multiply(a, ones, matrix, None, torch.float32, choice, target)
     assert torch.equal(got.int(), torch._int_mm(a, b.T))  # float32 holds every sum up to 2**24
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("sizes", [(1, 8, 128), (300, 1001, 640), (4500, 3000, 1024)])
+def test_hoppers_tiles_accumulate_to_the_bit(sizes, cluster):
+    (tokens, rows, columns), target = sizes, Target.of(torch.device("cuda"))
+    if target.capability != 90:
+        pytest.skip("needs sm_90")
+    a, b = (torch.randint(-128, 128, (n + 32, columns)).to("cuda", torch.int8) for n in sizes[:2])
+    of_tokens, of_rows = (2.0 ** torch.randint(-3, 4, (n, 1), device="cuda") for n in sizes[:2])
+    sums = torch._int_mm(a, b[: len(b) // 8 * 8].T)[:tokens, :rows]
+    # The bias cancels most of the first token's sums, whose last bits then show.
+    bias = -(sums * of_tokens * of_rows.T)[0].bfloat16()
+    matrix, _ = packed(Weight("int8", columns, b[:rows], of_rows))
+    choice = {"route": routes.HOPPER, "cluster": cluster}
+    got = routes.multiply(a[:tokens], of_tokens, matrix, bias, BF16, choice, target)
+    assert torch.equal(got, (sums * of_tokens * of_rows.T + bias).bfloat16())
+
+
+def test_hoppers_tiles_keep_a_product_in_flight():
+    code = disassembly(hopper.kernel_for(BF16, 2).binary())
+    assert code.count("IGMMA.64x256x32.S8.S8") == 4 and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+    assert "STL" not in code  # no register is spilled
 
 
 @pytest.mark.parametrize("group_size", [128, -1])

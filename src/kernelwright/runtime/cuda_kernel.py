@@ -15,10 +15,10 @@ from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
 # Quotients and roots are then those of Triton: within two units in the last place.
 _NVRTC_OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
-Argument = torch.Tensor | int | None
+Argument = torch.Tensor | ctypes.Structure | int | None
 
 
-def _in_64_bits(argument: Argument) -> int:
+def _passed(argument: Argument) -> ctypes.Structure | int:
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
@@ -46,7 +46,7 @@ def _nvrtc_binary(name: str, source: str, architecture: str) -> bytes:
 
 
 class CudaKernel:
-    """``source`` defines the function ``name``, whose arguments are pointers and ``long long``.
+    """``source`` defines the function ``name``, whose arguments are pointers, structs and ``long long``.
 
     It is for sm_90 and may call the functions of ``hopper``, unless a ``capability`` is given.
     """
@@ -104,7 +104,8 @@ class CudaKernel:
 
         if not int(_checked(driver.cuCtxGetCurrent())):  # a thread that has not used the card yet
             torch.cuda.set_device(torch.cuda.current_device())
-        arguments = tuple(map(_in_64_bits, given)), (ctypes.c_void_p,) * len(given)
+        values = tuple(map(_passed, given))
+        arguments = values, tuple(ctypes.c_void_p if isinstance(v, int) else None for v in values)
         sizes = programs, 1, 1, 32 * num_warps, 1, 1, self.shared_bytes
         stream = torch.cuda.current_stream().cuda_stream
         if not overlaps:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 _ENABLE_PEER_ACCESS = 1
+_UNSIGNED_TYPES, _SWIZZLE_128, _PROMOTE_256 = {1: 0, 2: 1}, 3, 3  # of a tensor map
 
 
 class _IpcHandle(ctypes.Structure):
@@ -48,6 +49,25 @@ class SharedMemory:
     def close(self) -> None:
         torch.cuda.synchronize()
         _call("cuMemFree_v2" if self._owned else "cuIpcCloseMemHandle", self._pointer)
+
+
+class TensorMap(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_ubyte * 128),)
+
+
+def tensor_map(matrix: torch.Tensor, rows: int) -> TensorMap:
+    """For copying boxes of ``rows`` by 128 bytes, swizzled, from a row-major matrix or to it."""
+    torch.cuda.set_device(matrix.device)  # a thread's first call gives it the context
+    space = ctypes.create_string_buffer(3 * 64)
+    aligned = TensorMap.from_buffer(space, -ctypes.addressof(space) % 64)
+    longs, ints, size = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2, matrix.itemsize
+    _call(
+        "cuTensorMapEncodeTiled",
+        *(ctypes.byref(aligned), _UNSIGNED_TYPES[size], 2, ctypes.c_void_p(matrix.data_ptr())),
+        *(longs(*matrix.shape[::-1]), longs(matrix.stride(0) * size)),
+        *(ints(128 // size, rows), ints(1, 1), 0, _SWIZZLE_128, _PROMOTE_256, 0),
+    )
+    return aligned
 
 
 def poison_free_blocks() -> None:

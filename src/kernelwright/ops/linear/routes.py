@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelwright.base.target import Target
 from kernelwright.ops.linear.formats import GROUP, INT4, INT8, NVFP4
-from kernelwright.ops.linear.kernels import cuda, tiled
+from kernelwright.ops.linear.kernels import cuda, hopper, tiled
 from kernelwright.ops.linear.packed import (
     BITMAP,
     DENSE,
@@ -20,8 +20,9 @@ from kernelwright.ops.linear.packed import (
     sparse_values,
 )
 from kernelwright.ops.settings import Choice
+from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 
-STREAM, TILED, EXPANDED = range(3)  # the knob "route"
+STREAM, TILED, EXPANDED, HOPPER = range(4)  # the knob "route"
 LEAST_CAPABILITY = 80
 NATIVE_INT4 = range(80, 90)  # later cards emulate the instruction
 # Streaming reads the weight again for every 32 tokens. Past these, the other route is faster.
@@ -75,6 +76,13 @@ def choices(
     """The default comes first. ``dtype`` is the result's, and ``is_4_bit`` of the activations."""
     is_integer = matrix.layout in (INT8, INT4)
     others = _tilings(matrix, tokens, dtype, target) if is_integer else [{"route": EXPANDED}]
+    if (
+        target.capability == CUDA_CAPABILITY
+        and dtype.itemsize == 2
+        and others[0].get("rows") == 256
+    ):
+        clusters = (2, 1) if -tokens % 256 < 128 or tokens > 2048 else (1, 2)
+        others = [{"route": HOPPER, "cluster": blocks} for blocks in clusters] + others
     has_other_type = dtype.itemsize != 2 or matrix.dtype not in (None, dtype)
     if matrix.layout == DENSE or (has_other_type and not is_integer):
         return others
@@ -90,7 +98,7 @@ def explained(matrix: Outline, choice: Choice, tokens: int) -> str:
     if choice["route"] == STREAM:
         native = ", on INT4 tensor cores (compiled for this card, but never timed on one)"
         return f"the streaming {matrix.layout} kernel" + native * choice["native"]
-    if choice["route"] == TILED:
+    if choice["route"] in (TILED, HOPPER):
         return "the tiled int8 kernel" + ", after widening the codes" * (matrix.layout == INT4)
     is_many = tokens > MOST_STREAMED[matrix.layout]
     why = f"is faster for {tokens} tokens" if is_many else "alone takes inputs of this type"
@@ -109,13 +117,14 @@ def multiply(
     """Of a matrix of activations, as ``quantized`` leaves them."""
     if choice["route"] == STREAM:
         return cuda.stream(x, x_scales, matrix, bias, dtype, choice, target)
-    if choice["route"] == TILED:
+    if choice["route"] in (TILED, HOPPER):
         is_narrow = matrix.layout == INT4
         codes = cuda.expand(matrix, torch.int8, target) if is_narrow else matrix.records
         codes = codes.view(torch.int8).view(-1, matrix.steps * GROUP)
         scales = as_floats(matrix.group_scales if matrix.is_grouped else matrix.row_scales)
         assert x_scales is not None and scales is not None
-        return tiled.int8_product(
+        kernel = hopper if choice["route"] == HOPPER else tiled
+        return kernel.int8_product(
             x, x_scales, codes, scales, bias, matrix.rows, dtype, choice, target
         )
     if x_scales is not None:

@@ -5,7 +5,7 @@
 enum Type { BFLOAT16, FLOAT16, FLOAT32, INT8 };
 
 DEVICE unsigned shared_start() {
-    extern __shared__ __align__(128) unsigned char shared[];
+    extern __shared__ __align__(1024) unsigned char shared[];
     return (unsigned)__cvta_generic_to_shared(shared);
 }
 DEVICE unsigned load_half(unsigned at) {
