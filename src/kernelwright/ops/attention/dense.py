@@ -13,12 +13,13 @@ from kernelwright.ops.attention.launching import (
     as_bytes,
     ceil_div,
     distinct,
+    fitted,
     head_sizes,
     merge_parts,
     new_output,
     new_parts,
     padded,
-    shrunk,
+    row_bytes,
 )
 from kernelwright.ops.attention.problems import Dense
 
@@ -45,41 +46,40 @@ def choices(problem: Dense, target: Target) -> list[Choice]:
     """
     general = _general_choices(problem, target)
     is_long = problem.queries >= LEAST_TMA_QUERIES and general[0]["splits"] == 1
-    is_plain = problem.dtype.itemsize == 2 and problem.suits_tma and not problem.mask_bytes
-    if not (target.capability == 90 and is_long and is_plain):
+    suits_tma = problem.dtype.itemsize == 2 and problem.is_aligned and not problem.mask_bytes
+    if not (target.capability == 90 and is_long and problem.is_ordinary and suits_tma):
         return general
     tiles = TMA_TILES[padded(max(problem.depth, problem.width), 64)]
     names = "rows", "keys", "warps", "stages", "skew"
     return [*({"tma": 1, **dict(zip(names, tile, strict=True))} for tile in tiles), general[0]]
 
 
+def _general_tiles(problem: Dense, target: Target) -> list[tuple[int, ...]]:
+    """Rows, keys, warps, stages, and the programs per multiprocessor that splitting aims at."""
+    vectors, head = problem.queries * problem.group, max(problem.depth, problem.width)
+    if problem.dtype.itemsize > 2:
+        # Only Hopper's products read float32 queries from shared memory. Elsewhere they spill.
+        is_roomy = problem.dtype.itemsize == 4 and target.capability == 90 and head <= 128
+        return [(64 if is_roomy and vectors >= 64 else 16, 32, 4, 2, 2), (32, 32, 4, 2, 2)]
+    if vectors <= 32:
+        return [(32, 64, 4, 3, 2), (32, 128, 4, 3, 1), (32, 64, 4, 2, 4)]
+    # What Triton cannot prove aligned is loaded through registers, which leaves fewer for scores.
+    is_ragged = (problem.depth | problem.width | problem.keys * bool(problem.mask_bytes)) % 16
+    return [(128, 32 if is_ragged else 64, 8, 3, 1), (64, 64, 4, 2, 2), (128, 32, 8, 3, 1)]
+
+
 def _general_choices(problem: Dense, target: Target) -> list[Choice]:
     size, vectors = problem.dtype.itemsize, problem.queries * problem.group
     depth, width = padded(problem.depth), padded(problem.width)
-    if size > 2:  # under 64 rows, Hopper needs no transposed copy of the values
-        tiles = [(32, 32, 4, 2, 2), (16, 32, 4, 2, 2)]
-    elif vectors <= 32:
-        tiles = [(32, 64, 4, 3, 2), (32, 128, 4, 3, 1), (32, 64, 4, 2, 4)]
-    else:
-        tiles = [(128, 64, 8, 3, 1), (64, 64, 4, 2, 2), (128, 32, 8, 3, 1)]
+    most_splits = min(problem.queries + problem.reach, problem.keys) // LEAST_SPLIT_KEYS
     found = []
-    for rows, keys, warps, stages, resident in tiles:
-        choice = {
-            "tma": 0,
-            "rows": min(rows, padded(vectors)),
-            "keys": keys,
-            "warps": warps,
-            "stages": stages,
-        }
-        copies = 2 if size == 4 else 1  # float32 is split in two
-        key_bytes = (depth + width) * size + choice["rows"] * problem.mask_bytes
-        choice = shrunk(choice, depth * size * copies + 4 * keys, key_bytes, target)
-        programs = problem.batch * problem.key_heads * ceil_div(vectors, choice["rows"])
-        splits = resident * target.multiprocessors // programs
-        seen = min(problem.keys, problem.queries + problem.reach)
-        found.append(
-            choice | {"splits": max(min(splits, seen // LEAST_SPLIT_KEYS, MOST_SPLITS), 1)}
-        )
+    for rows, keys, warps, stages, resident in _general_tiles(problem, target):
+        rows = min(rows, padded(vectors))
+        key_bytes = (depth + width) * size + rows * problem.mask_bytes
+        tile = fitted(rows, keys, warps, stages, row_bytes(depth, keys, size), key_bytes, target)
+        programs = problem.batch * problem.key_heads * ceil_div(vectors, tile["rows"])
+        splits = min(resident * target.multiprocessors // programs, most_splits, MOST_SPLITS)
+        found.append({"tma": 0, **tile, "splits": max(splits, 1)})
     return distinct(found)
 
 

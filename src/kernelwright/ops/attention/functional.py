@@ -86,8 +86,10 @@ def sparse_attention_route(
     force: bool = False,
 ) -> Route:
     """What ``sparse_attention`` would run for the same arguments, and why."""
-    tensors = _given(query, key, value, index_query, index_key, optional=(key_mask, query_start))
-    problems = checked_indexed(*[*tensors, block_size, top_k, local_blocks])
+    q, k, v, index_q, *rest = _given(
+        query, key, value, index_query, index_key, optional=(key_mask, query_start)
+    )
+    problems = checked_indexed(q, k, v, index_q, *rest, block_size, top_k, local_blocks)
     return sparse_route(*problems, key_mask is None and query_start is None, query.device, force)
 
 

@@ -11,6 +11,7 @@ from kernelwright.ops.attention.problems import Shape
 
 Choice = dict[str, int]
 SMALLEST_TILE = 16  # of a product, on each side
+SPARE_BYTES = 2048  # of shared memory, for barriers and reductions
 PARTS_AT_ONCE = 8
 MERGED_BYTES = 2048  # of each part, by one program: one 16-byte load for each of its threads
 
@@ -37,11 +38,17 @@ def head_sizes(shape: Shape) -> dict[str, int]:
     }
 
 
-def shrunk(choice: Choice, row_bytes: int, key_bytes: int, target: Target) -> Choice:
-    """With smaller tiles and fewer stages, as far as shared memory demands."""
-    rows, keys, stages = choice["rows"], choice["keys"], choice["stages"]
-    while rows * row_bytes + stages * keys * key_bytes > target.shared_bytes - 2048:
-        if rows > SMALLEST_TILE and 2 * rows * row_bytes > target.shared_bytes:
+def row_bytes(depth: int, keys: int, itemsize: int) -> int:
+    """Of shared memory, for a query and its weights. Float32 is held as two TF32 parts."""
+    return depth * (8 if itemsize == 4 else itemsize) + keys * itemsize
+
+
+def fitted(
+    rows: int, keys: int, warps: int, stages: int, per_row: int, per_key: int, target: Target
+) -> Choice:
+    """With a smaller tile and fewer stages, as far as the bytes of shared memory demand."""
+    while rows * per_row + stages * keys * per_key > target.shared_bytes - SPARE_BYTES:
+        if rows > SMALLEST_TILE and 2 * rows * per_row > target.shared_bytes:
             rows //= 2
         elif stages > 2 or (keys == SMALLEST_TILE and stages > 1):
             stages -= 1
@@ -49,8 +56,8 @@ def shrunk(choice: Choice, row_bytes: int, key_bytes: int, target: Target) -> Ch
             keys //= 2
         else:
             break
-    warps = choice["warps"] if rows >= 128 else min(choice["warps"], 4)
-    return choice | {"rows": rows, "keys": keys, "stages": stages, "warps": warps}
+    warps = min(warps, max(rows // SMALLEST_TILE, 4))
+    return {"rows": rows, "keys": keys, "warps": warps, "stages": stages}
 
 
 def new_output(q: Tensor, v: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ class Shape:
 class Dense(Shape):
     diagonal: int | None = None  # if causal, query i sees the keys up to i + diagonal
     mask_bytes: int = 0  # per element
-    suits_tma: bool = True
+    is_ordinary: bool = True  # channels are adjacent, and the scale is positive
+    is_aligned: bool = True  # every vector of the inputs and the result starts where TMA can read
 
     @classmethod
     def of(
@@ -62,10 +63,14 @@ class Dense(Shape):
             raise BadInput("bottom_right aligns a causal mask, so it needs is_causal=True")
         offset = shape.keys - shape.queries if bottom_right else 0
         diagonal = offset if is_causal and offset < shape.keys - 1 else None
-        # The kernel scales each row's maximum, which is another element under a negative scale.
-        suits_tma = all(map(_suits_tma, (q, k, v))) and shape.width % 8 == 0 and scale > 1e-30
-        mask_bytes = 0 if mask is None else mask.itemsize
-        return cls(**vars(shape), diagonal=diagonal, mask_bytes=mask_bytes, suits_tma=suits_tma)
+        return cls(
+            **vars(shape),
+            diagonal=diagonal,
+            mask_bytes=0 if mask is None else mask.itemsize,
+            # Fast kernels scale each row's maximum, which a negative scale would make the minimum.
+            is_ordinary=q.stride(3) == k.stride(3) == v.stride(3) == 1 and scale > 1e-30,
+            is_aligned=all(map(_is_aligned, (q, k, v))) and shape.depth % 8 == shape.width % 8 == 0,
+        )
 
     @property
     def reach(self) -> int:
@@ -227,7 +232,6 @@ def _require_positions(
         raise BadInput(f"{queries} queries cannot be the last of {keys} keys")
 
 
-def _suits_tma(tensor: Tensor) -> bool:
-    *outer, inner = tensor.stride()
-    is_aligned = all(step > 0 and step * tensor.itemsize % TMA_BYTES == 0 for step in outer)
-    return inner == 1 and is_aligned and tensor.data_ptr() % TMA_BYTES == 0
+def _is_aligned(tensor: Tensor) -> bool:
+    steps = [step * tensor.itemsize for step in tensor.stride()[:3]]
+    return all(steps) and math.gcd(tensor.data_ptr(), *steps) % TMA_BYTES == 0

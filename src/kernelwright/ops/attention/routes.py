@@ -28,7 +28,7 @@ def target_of(device: torch.device) -> Target:
 def dense_route(problem: Dense, device: torch.device, force: bool) -> Route:
     need = _beyond_the_library(problem)
     if device.type == "cuda" and not (need or force or problem.is_empty):
-        return Route("library", "PyTorch has a fused kernel for this call, which ours only nears")
+        return Route("library", "PyTorch has a fused kernel for this call, expected to be faster")
     route = kernel_route(problem, device, force)
     return Route("kernel", need) if need and route.name == "kernel" and not force else route
 
@@ -64,10 +64,12 @@ def _beyond_the_library(problem: Dense) -> str | None:
         return "PyTorch's backends differ on rows that a mask hides entirely"
     if problem.diagonal:
         return "PyTorch's fastest backend aligns a causal mask only at the top left"
-    if problem.group > 1 and (problem.dtype == torch.float32 or problem.depth != problem.width):
+    # PyTorch's flash backend also takes grouped heads, and pads odd sizes.
+    suits_flash = problem.dtype.itemsize == 2 and problem.depth == problem.width <= LARGEST_HEAD
+    if problem.group > 1 and not suits_flash:
         return "for these grouped heads PyTorch may store all the scores"
-    if not problem.suits_tma or problem.depth % 8 or max(problem.depth, problem.width) > 256:
-        return "with these strides, head sizes or scale PyTorch may store all the scores"
+    if not (problem.is_ordinary and (problem.is_aligned or (suits_flash and problem.depth % 8))):
+        return "PyTorch's fused kernels are not made for these strides, head sizes or scale"
     return None
 
 

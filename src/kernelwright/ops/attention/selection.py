@@ -5,7 +5,15 @@ from torch import Tensor
 
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.index import pick_blocks, score_blocks
-from kernelwright.ops.attention.launching import Choice, ceil_div, distinct, packed, padded, shrunk
+from kernelwright.ops.attention.launching import (
+    Choice,
+    ceil_div,
+    distinct,
+    fitted,
+    packed,
+    padded,
+    row_bytes,
+)
 from kernelwright.ops.attention.problems import Selection
 
 SCRATCH_BYTES = 2**28  # of block scores
@@ -18,7 +26,7 @@ def choices(problem: Selection, target: Target) -> list[Choice]:
     """
     size, vectors = problem.dtype.itemsize, problem.queries * problem.heads
     if size > 2:
-        tiles = [(32, 64, 4, 2, 8, 1024), (16, 64, 4, 2, 8, 1024)]
+        tiles = [(16, 64, 4, 2, 8, 1024), (32, 64, 4, 2, 8, 1024)]
     elif vectors <= 32:  # one wave of programs streams the keys, and the top-k is all latency
         tiles = [
             (32, 128, 4, 3, 2, 256),
@@ -36,18 +44,12 @@ def choices(problem: Selection, target: Target) -> list[Choice]:
             (128, 128, 8, 2, 32, 1024),
         ]
     tokens = max(SCRATCH_BYTES // (4 * problem.batch * problem.heads * problem.blocks), 1)
-    vector_bytes, found = padded(problem.depth) * size, []
+    depth, found = padded(problem.depth), []
     for rows, keys, warps, stages, waves, per_warp in tiles:
         rows, keys = min(rows, padded(vectors)), min(keys, padded(problem.block_size))
-        choice = {
-            "rows": rows,
-            "keys": keys,
-            "warps": min(warps, max(rows // 16, 4)),
-            "stages": stages,
-        }
-        choice = shrunk(choice, vector_bytes * size // 2, vector_bytes, target)
+        tile = fitted(rows, keys, warps, stages, row_bytes(depth, 0, size), depth * size, target)
         programs = waves * target.multiprocessors
-        found.append(choice | {"programs": programs, "tokens": tokens, "per_warp": per_warp})
+        found.append(tile | {"programs": programs, "tokens": tokens, "per_warp": per_warp})
     return distinct(found)
 
 

@@ -10,13 +10,14 @@ from kernelwright.ops.attention.launching import (
     Choice,
     ceil_div,
     distinct,
+    fitted,
     head_sizes,
     merge_parts,
     new_output,
     new_parts,
     packed,
     padded,
-    shrunk,
+    row_bytes,
 )
 from kernelwright.ops.attention.problems import Sparse
 
@@ -72,10 +73,10 @@ def _query_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
         (64, 4, 2, 4),
     ]:
         keys = min(keys if size == 2 else 32, padded(problem.block_size))
-        choice = {"key_outer": 0, "rows": rows, "keys": keys, "warps": warps, "stages": stages}
-        choice = shrunk(choice, depth * size * size // 2 + 4 * keys, (depth + width) * size, target)
-        wanted = max(waves * target.multiprocessors // problem.rows, 1)
-        found.append(choice | {"splits": ceil_div(problem.slots, ceil_div(problem.slots, wanted))})
+        sizes = row_bytes(depth, keys, size), (depth + width) * size
+        tile = fitted(rows, keys, warps, stages, *sizes, target)
+        share = ceil_div(problem.slots, max(waves * target.multiprocessors // problem.rows, 1))
+        found.append({"key_outer": 0, **tile, "splits": ceil_div(problem.slots, share)})
     return distinct(found)
 
 
