@@ -129,7 +129,18 @@ def test_a_model_too_large_for_one_pass_gets_the_same_samples(monkeypatch):
     at_once = dict(sampling.inputs_of(model, calls, layers))
     monkeypatch.setattr(sampling, "HOST_BYTES", 1)
     torch.testing.assert_close(dict(sampling.inputs_of(model, calls, layers)), at_once)
-    assert len(at_once["0"].unique()) == 200 and 400 < at_once["0"].mean() < 600
+    assert len(at_once["0"].unique()) == 200 and 400 < at_once["0"][:100].mean() < 600
+
+
+@torch.no_grad()
+def test_one_huge_token_among_many_keeps_its_column(monkeypatch):
+    monkeypatch.setattr(sampling, "KEPT_TOKENS", 200)
+    model, x = one_layer(), torch.randn(5000, COLUMNS)
+    x[:, 7] *= 1e-3
+    x[0, 7] = 1e4
+    exact = model(x[0])
+    convert(model, "w4a8", min_weights=0, examples=list(x.split(1000)), smooth=True)
+    assert error(model(x[0]), exact) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def _chosen(
 
 
 def calibrated(dense: Tensor, tokens: Tensor, given: Options) -> Calibrated:
-    """``tokens`` must be in random order."""
+    """The first quarter of ``tokens`` must be a random sample."""
     tokens = tokens.to(dense.device, torch.float32)
     count = min(len(tokens) // 4, MOST_HELD_OUT)
     # A text's first token can be a thousand times the others, and would decide everything alone.

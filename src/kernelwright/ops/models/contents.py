@@ -159,8 +159,8 @@ def install(model: nn.Module, contents: Contents, device: torch.device | None) -
     copies, assignments = [], []
     for places, source in sources:
         own = places[0].tensor
-        # In inference mode a model's tensors cannot be written to afterwards.
-        if destination(own) == own.device and not own.is_inference() and own.is_contiguous():
+        is_writable = not own.is_inference() and 0 not in own.stride()
+        if is_writable and destination(own) == own.device:
             copies.append((own, source))
             assignments += [(slot, slot.tensor) for slot in places]
             continue

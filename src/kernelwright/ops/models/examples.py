@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
 
-KEPT_TOKENS = 8192  # for each layer
+KEPT_TOKENS, LARGEST_TOKENS = 8192, 64  # for each layer
 HOST_BYTES = 4 << 30  # of tokens at once; for a larger model the examples run several times
 
 
@@ -29,7 +29,11 @@ def listed(examples: Iterable[Any]) -> list[Any]:
 
 
 class _Sample:
-    """A uniform sample of the tokens, in random order: those that drew the highest numbers."""
+    """Tokens in random order, which are those that drew the highest numbers, and then the largest.
+
+    A few tokens, such as a text's first, use columns that are silent in all others. A weight that
+    is fitted without them loses those columns.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
         self.generator = torch.Generator().manual_seed(0)
@@ -40,9 +44,12 @@ class _Sample:
         parts = x.unbind() if x.is_nested else [x]
         new = [part.reshape(-1, self.tokens.shape[1]).cpu() for part in parts]
         draws = torch.rand(sum(map(len, new)), generator=self.generator, device="cpu")
-        draws = torch.cat([self.draws, draws])
-        self.draws, kept = draws.topk(min(KEPT_TOKENS, len(draws)))
-        self.tokens = torch.cat([self.tokens, *new])[kept]
+        draws, tokens = torch.cat([self.draws, draws]), torch.cat([self.tokens, *new])
+        peaks = tokens.abs().amax(1)  # a NaN counts as the largest, and so is found
+        largest = peaks.topk(min(LARGEST_TOKENS, len(peaks) // 8)).indices
+        others = min(KEPT_TOKENS, len(peaks)) - len(largest)
+        kept = torch.cat([draws.index_fill(0, largest, -1).topk(others).indices, largest])
+        self.draws, self.tokens = draws[kept], tokens[kept]
 
 
 def _record(sample: _Sample, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
