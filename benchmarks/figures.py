@@ -17,6 +17,7 @@ from benchmarks import (
     unet3d,
     whole,
 )
+from benchmarks.library import perplexity
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "unet3d": Benchmark(unet3d.measure, unet3d.headline, unet3d.section),
     "diffusion": Benchmark(diffusion.measure, diffusion.headline, diffusion.section),
     "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
+    "perplexity": Benchmark(perplexity.measure, perplexity.headline, perplexity.section),
 } | {
     name: Benchmark(figure.measure, speed.headline, family.section)
     for family in (whole, level2)
