@@ -145,6 +145,7 @@ def test_one_batch_of_keys_serves_all_queries(device):
     check(q, k[:1], v[:1])
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize(("queries", "keys"), [(130, 130), (4, 520)])
 def test_large_scores_and_nan(device, queries, keys):
     q, k, v = tensors(device, BFLOAT, queries, keys, (1, 1))
@@ -202,7 +203,7 @@ def test_routes_on_the_cpu():
 def test_traffic():
     q = torch.empty(1, 1, 1024, 128, dtype=BFLOAT, device="meta")
     one = 1024 * 128 * 2
-    full, causal = attention_traffic(q, q, q), attention_traffic(q, q, q, is_causal=True)
+    full = attention_traffic(q, q, q)
     assert (full.compulsory, full.materialized) == (4 * one, 4 * one + 4 * 1024 * 1024 * 2)
     q = q.expand(1, 32, -1, -1)
     full, causal = attention_traffic(q, q, q), attention_traffic(q, q, q, is_causal=True)

@@ -14,6 +14,7 @@ def use_sparse_attention(model: nn.Module, *, indexer: bool = True, force: bool 
         from kernelwright.ops.attention import minimax
     except ImportError as error:
         raise KernelwrightError(
-            "this needs a transformers with minimax_m3_vl: pip install 'kernelwright[models]'"
+            "this needs minimax_m3_vl as in transformers 5.27: "
+            "pip install 'kernelwright[models]' 'transformers>=5.27'"
         ) from error
     minimax.install(model, indexer, force)

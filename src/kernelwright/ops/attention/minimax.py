@@ -12,6 +12,7 @@ from transformers.models.minimax_m3_vl.modeling_minimax_m3_vl import (
     MiniMaxM3VLAttention,
     MiniMaxM3VLIndexer,
     apply_rotary_pos_emb,
+    create_compression_mask,  # noqa: F401 (without it, the model's masks are not `Context.counts`)
 )
 
 from kernelwright.base.errors import BadInput

@@ -1,6 +1,8 @@
 """The registered operators. Each checks its call and takes its route when it runs."""
 
 import contextlib
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelwright.base.errors import KernelwrightError
+from kernelwright.base.target import Target
 from kernelwright.ops.attention import dense, reference, selection, sparse
-from kernelwright.ops.attention.launching import new_output
+from kernelwright.ops.attention.launching import Choice, new_output
 from kernelwright.ops.attention.problems import (
     Dense,
     Selection,
@@ -24,6 +27,13 @@ from kernelwright.runtime.interpreter import interpreting
 
 def _kernels_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else interpreting()
+
+
+@functools.lru_cache(maxsize=64)  # a model's layers repeat the same call
+def _first_choice(
+    choices: Callable[[Any, Target], list[Choice]], problem: Hashable, device: torch.device
+) -> Choice:
+    return choices(problem, target_of(device))[0]
 
 
 def _at_given_precision(device: torch.device) -> torch.autocast:
@@ -50,7 +60,7 @@ def _attention(
     route, scale = dense_route(problem, q.device, force), scale_for(q, scale)
     if route.name == "kernel":
         with _kernels_on(q.device):
-            choice = dense.choices(problem, target_of(q.device))[0]
+            choice = _first_choice(dense.choices, problem, q.device)
             return dense.launch(problem, choice, q, k, v, mask, scale)
     with _at_given_precision(q.device):
         if route.name == "library":
@@ -76,7 +86,7 @@ def _select_blocks(
     problem = Selection.of(*tensors, block_size, top_k, local_blocks)
     if kernel_route(problem, q.device, force).name == "kernel":
         with _kernels_on(q.device):
-            choice = selection.choices(problem, target_of(q.device))[0]
+            choice = _first_choice(selection.choices, problem, q.device)
             return selection.launch(problem, choice, *tensors)
     with _at_given_precision(q.device):
         return reference.select_blocks(*tensors, block_size, top_k, local_blocks)
@@ -97,7 +107,7 @@ def _block_sparse_attention(
     problem, scale = Sparse.of(*tensors, block_size), scale_for(q, scale)
     if kernel_route(problem, q.device, force).name == "kernel":
         with _kernels_on(q.device):
-            choice = sparse.choices(problem, target_of(q.device))[0]
+            choice = _first_choice(sparse.choices, problem, q.device)
             return sparse.launch(problem, choice, *tensors, scale)
     with _at_given_precision(q.device):
         return _laid_out(reference.block_sparse_attention(*tensors, block_size, scale), q, v)

@@ -47,10 +47,10 @@ def _key_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
     most_rows, found = padded(most_rows + 1, 2) // 2, []
     # Rows, warps, stages, tiles per job, and how many chunks share the scratch memory's size.
     for rows, warps, stages, tiles, chunks in [
+        (64, 4, 3, 32, 1),  # two programs fit a multiprocessor, and fill each other's waits
         (128, 8, 3, 32, 1),
         (64, 4, 2, 32, 1),
-        (128, 8, 3, 16, 2),
-        (128, 8, 5, 32, 1),
+        (64, 4, 3, 16, 2),
         (64, 4, 3, 64, 1),
     ]:
         held = keys * (depth + width) + rows * (min(stages, 3) * depth + width)
