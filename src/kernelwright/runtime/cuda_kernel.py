@@ -46,7 +46,7 @@ def _nvrtc_binary(name: str, source: str, architecture: str) -> bytes:
 
 
 class CudaKernel:
-    """``source`` defines the function ``name``, whose arguments are pointers, structs and ``long long``.
+    """``source`` defines the function ``name``, of pointers, structs and ``long long``.
 
     It is for sm_90 and may call the functions of ``hopper``, unless a ``capability`` is given.
     """
