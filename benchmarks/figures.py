@@ -17,7 +17,7 @@ from benchmarks import (
     unet3d,
     whole,
 )
-from benchmarks.library import perplexity
+from benchmarks.library import attention, linear, perplexity
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 
@@ -44,7 +44,16 @@ BENCHMARKS = {
     "diffusion": Benchmark(diffusion.measure, diffusion.headline, diffusion.section),
     "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
     "perplexity": Benchmark(perplexity.measure, perplexity.headline, perplexity.section),
-} | {
+}
+BENCHMARKS |= {
+    name: Benchmark(partial(linear.measure, name), linear.headline, linear.section)
+    for name in linear.FIGURES
+}
+BENCHMARKS |= {
+    name: Benchmark(measure, attention.headline, attention.section)
+    for name, measure in attention.FIGURES.items()
+}
+BENCHMARKS |= {
     name: Benchmark(figure.measure, speed.headline, family.section)
     for family in (whole, level2)
     for name, figure in family.FIGURES.items()

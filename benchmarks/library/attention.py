@@ -18,7 +18,8 @@ from kernelwright.base.settings import Settings
 from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call, speedup, time_calls, time_replays, time_span
-from kernelwright.ops.attention import exact_attention, reference, select_blocks, sparse_attention
+from kernelwright.ops import exact_attention, select_blocks, sparse_attention
+from kernelwright.ops.attention import reference
 from kernelwright.optimizer.criteria import OURS, fastest_of
 
 

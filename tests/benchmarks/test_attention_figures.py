@@ -7,7 +7,7 @@ from benchmarks.library import attention as figures
 from benchmarks.library.attention import Case
 from benchmarks.request import Request
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.ops.attention import select_blocks, sparse_attention
+from kernelwright.ops import select_blocks, sparse_attention
 from kernelwright.optimizer.criteria import OURS
 
 ORIGIN = {"device": "a card", "software": {"torch": "2"}, "commit": "0" * 40}

@@ -10,15 +10,8 @@ from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.target import Target
 from kernelwright.measure.compare import compare
 from kernelwright.measure.timer import captured, peak_memory
-from kernelwright.ops.attention import (
-    Attention,
-    attention_route,
-    attention_traffic,
-    dense,
-    exact_attention,
-    reference,
-    routes,
-)
+from kernelwright.ops import Attention, attention_route, attention_traffic, exact_attention
+from kernelwright.ops.attention import dense, reference, routes
 from kernelwright.ops.attention.problems import Dense
 from kernelwright.runtime.interpreter import interpreting
 
@@ -281,3 +274,12 @@ def test_float64_takes_linear_memory():
     q, k, v = tensors("cuda:0", DOUBLE, 8192, 8192, (2, 2), 64)
     assert peak_memory(lambda: exact_attention(q, k, v), q.device) == q.nbytes
     assert failure(exact_attention(q, k, v), q, k, v) is None
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_nan_in_a_masked_key_spreads_as_in_pytorch(device, force):
+    q, k, v = (torch.randn(1, 2, tokens, 16, device=device) for tokens in (3, 20, 20))
+    k[0, 0, 5], mask = torch.nan, torch.arange(20, device=device)[None] != 5
+    got = exact_attention(q, k, v, mask, force=force)
+    assert got[0, 0].isnan().all() and got[0, 1].isfinite().all()
+    assert torch.equal(got.isnan(), F.scaled_dot_product_attention(q, k, v, mask).isnan())

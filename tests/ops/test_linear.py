@@ -1,5 +1,6 @@
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelwright import BadInput
+from kernelwright import BadInput, KernelwrightError
 from kernelwright.measure.timer import captured
 from kernelwright.ops import PackedLinear, pack, packed_linear, quantize_input
 from kernelwright.ops.linear.formats import FORMATS
@@ -129,9 +130,11 @@ def test_autocast_sets_the_type():
         assert layer_of("nvfp4")(torch.randn(2, 256)).dtype == torch.bfloat16
 
 
-def test_a_backward_pass_is_refused():
-    result = layer_of("int8")(drawn(2, 256, "cpu").requires_grad_())
-    with pytest.raises(RuntimeError, match="no backward pass"):
+@pytest.mark.parametrize("format", ["int8", "nvfp4-a4", "sparse"])
+@pytest.mark.parametrize("wrapped", [lambda f: f, partial(torch.compile, backend="aot_eager")])
+def test_a_backward_pass_is_refused_when_it_runs(format, wrapped):
+    result = wrapped(layer_of(format))(drawn(2, 256, "cpu").requires_grad_())
+    with pytest.raises(KernelwrightError, match="no backward pass"):
         result.sum().backward()
 
 

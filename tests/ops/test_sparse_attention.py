@@ -8,16 +8,14 @@ import torch
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.measure.compare import compare
 from kernelwright.measure.timer import captured
-from kernelwright.ops.attention import (
+from kernelwright.ops import (
     SparseAttention,
     block_sparse_attention,
-    reference,
     select_blocks,
-    selection,
-    sparse,
     sparse_attention,
     sparse_attention_route,
 )
+from kernelwright.ops.attention import reference, selection, sparse
 from kernelwright.ops.attention.problems import Selection, Sparse
 from kernelwright.ops.attention.routes import target_of
 from kernelwright.runtime.interpreter import interpreting

@@ -7,7 +7,7 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.measure.compare import compare
-from kernelwright.ops.attention import use_sparse_attention
+from kernelwright.ops import use_sparse_attention
 
 transformers = pytest.importorskip("transformers")
 minimax = pytest.importorskip("transformers.models.minimax_m3_vl")

@@ -1,6 +1,37 @@
 """The library: tuned kernels for language models, each beside its plain PyTorch reference."""
 
+from kernelwright.ops.attention.functional import (
+    attention_route,
+    attention_traffic,
+    block_sparse_attention,
+    exact_attention,
+    select_blocks,
+    sparse_attention,
+    sparse_attention_route,
+)
+from kernelwright.ops.attention.integration import use_sparse_attention
+from kernelwright.ops.attention.modules import Attention, SparseAttention
 from kernelwright.ops.linear.functional import pack, packed_linear, quantize_input
 from kernelwright.ops.linear.layer import PackedLinear
+from kernelwright.ops.models.conversion import convert
+from kernelwright.ops.models.files import load, save
 
-__all__ = ["PackedLinear", "pack", "packed_linear", "quantize_input"]
+__all__ = [
+    "Attention",
+    "PackedLinear",
+    "SparseAttention",
+    "attention_route",
+    "attention_traffic",
+    "block_sparse_attention",
+    "convert",
+    "exact_attention",
+    "load",
+    "pack",
+    "packed_linear",
+    "quantize_input",
+    "save",
+    "select_blocks",
+    "sparse_attention",
+    "sparse_attention_route",
+    "use_sparse_attention",
+]

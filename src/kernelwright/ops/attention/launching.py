@@ -8,8 +8,8 @@ from torch import Tensor
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.general import merge
 from kernelwright.ops.attention.problems import Shape
+from kernelwright.ops.settings import Choice
 
-Choice = dict[str, int]
 SMALLEST_TILE = 16  # of a product, on each side
 SPARE_BYTES = 2048  # of shared memory, for barriers and reductions
 PARTS_AT_ONCE = 8

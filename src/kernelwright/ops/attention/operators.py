@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.target import Target
 from kernelwright.ops.attention import dense, reference, selection, sparse
 from kernelwright.ops.attention.launching import Choice, new_output
@@ -22,6 +21,7 @@ from kernelwright.ops.attention.problems import (
     scale_for,
 )
 from kernelwright.ops.attention.routes import dense_route, kernel_route, sparse_route, target_of
+from kernelwright.ops.registration import registered
 from kernelwright.runtime.interpreter import interpreting
 
 
@@ -158,37 +158,9 @@ def _traced_sparse_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Ten
     return new_output(q, v)
 
 
-@torch.library.custom_op("kernelwright::attention_backward", mutates_args=())
-def _refuse_backward(gradient: Tensor) -> Tensor:
-    """An operator, since torch.compile traces a backward pass even if nobody runs it."""
-    raise KernelwrightError(
-        "Kernelwright's attention is for inference and has no backward pass; "
-        "train with torch.nn.functional.scaled_dot_product_attention"
-    )
-
-
-_refuse_backward.register_fake(lambda gradient: gradient.new_empty(()))
-
-
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [x.shape if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    refusal = _refuse_backward(gradient)
-    return tuple(None if shape is None else refusal.expand(shape) for shape in ctx.shapes)
-
-
-def _registered(name: str, run: Any, trace: Any) -> Any:
-    operator = torch.library.custom_op(f"kernelwright::{name}", run, mutates_args=())
-    operator.register_fake(trace)
-    operator.register_autograd(_backward, setup_context=_note_inputs)
-    return operator
-
-
-exact_attention = _registered("exact_attention", _attention, _traced_attention)
-select_blocks = _registered("select_blocks", _select_blocks, _traced_select_blocks)
-block_sparse_attention = _registered(
+exact_attention = registered("exact_attention", _attention, _traced_attention)
+select_blocks = registered("select_blocks", _select_blocks, _traced_select_blocks)
+block_sparse_attention = registered(
     "block_sparse_attention", _block_sparse_attention, _traced_block_sparse_attention
 )
-sparse_attention = _registered("sparse_attention", _sparse_attention, _traced_sparse_attention)
+sparse_attention = registered("sparse_attention", _sparse_attention, _traced_sparse_attention)

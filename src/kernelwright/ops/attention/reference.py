@@ -19,7 +19,7 @@ def attention(
     def masked(scores: Tensor, tokens: slice) -> Tensor:
         if mask is not None:
             part = mask.expand(-1, -1, queries, -1)[:, :, tokens]
-            scores = scores + part if part.is_floating_point() else scores.where(part, HIDDEN)
+            scores = scores + (part if part.is_floating_point() else torch.where(part, 0.0, HIDDEN))
         if diagonal is not None:
             last_seen = torch.arange(queries, device=q.device)[tokens, None] + diagonal
             scores = scores.where(torch.arange(keys, device=q.device) <= last_seen, HIDDEN)

@@ -9,6 +9,7 @@ from kernelwright.ops.linear import reference, routes
 from kernelwright.ops.linear.formats import BLOCK, FORMATS, GROUP, NVFP4, rounded_up
 from kernelwright.ops.linear.kernels import cuda
 from kernelwright.ops.linear.packed import Matrix, Outline, as_floats, plain
+from kernelwright.ops.registration import registered
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -43,8 +44,7 @@ def plainly_quantized(
     return reference.integer_activations(x, bits or 8, groups, as_floats(smoothing), rotates)
 
 
-@torch.library.custom_op("kernelwright::quantized_rows", mutates_args=())
-def quantized_rows(
+def _quantized_rows(
     x: Tensor,
     format: str,
     is_grouped: bool,
@@ -78,7 +78,6 @@ def quantized_rows(
         )
 
 
-@quantized_rows.register_fake
 def _empty_rows(x: Tensor, format: str, is_grouped: bool, *_: object) -> tuple[Tensor, Tensor]:
     (tokens, columns), is_float = x.shape, FORMATS[format].storage == NVFP4
     width = rounded_up(columns, BLOCK if is_float else GROUP)
@@ -86,8 +85,7 @@ def _empty_rows(x: Tensor, format: str, is_grouped: bool, *_: object) -> tuple[T
     return codes, x.new_empty(tokens, width // GROUP if is_grouped else 1, dtype=torch.float32)
 
 
-@torch.library.custom_op("kernelwright::packed_product", mutates_args=())
-def packed_product(
+def _packed_product(
     x: Tensor,
     x_scales: Tensor | None,
     bias: Tensor | None,
@@ -122,15 +120,12 @@ def packed_product(
         return routes.multiply(x, x_scales, matrix, bias, dtype, chosen, target)
 
 
-@packed_product.register_fake
-def _(x: Tensor, x_scales: object, bias: object, dtype: torch.dtype, *given: object) -> Tensor:
+def _empty_product(
+    x: Tensor, x_scales: object, bias: object, dtype: torch.dtype, *given: object
+) -> Tensor:
     _records, _offsets, _group_scales, _row_scales, _layout, rows, *_ = given
     return x.new_empty(x.shape[0], rows, dtype=dtype)  # type: ignore[call-overload]
 
 
-def _refuse_gradients(*_: object) -> None:
-    raise RuntimeError("a packed linear layer is for inference, and has no backward pass")
-
-
-quantized_rows.register_autograd(_refuse_gradients)
-packed_product.register_autograd(_refuse_gradients)
+quantized_rows = registered("quantized_rows", _quantized_rows, _empty_rows)
+packed_product = registered("packed_product", _packed_product, _empty_product)

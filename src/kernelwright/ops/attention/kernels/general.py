@@ -82,7 +82,7 @@ def attend(
             if mask.dtype.is_floating():
                 scores += mask.to(scores.dtype)
             else:
-                scores = tl.where(mask != 0, scores, HIDDEN)
+                scores += tl.where(mask != 0, 0.0, HIDDEN)  # as PyTorch does, which keeps a NaN
         if start + KEYS > seen_by_all:
             scores = hide_beyond(scores, last_seen - start)
         v = load_vectors(v_ptr + key * v_strides[2], is_key, v_strides[3], WIDTH, PADDED_WIDTH)
