@@ -64,6 +64,6 @@ def match_decoding(node: Node, _: Settings) -> Site | None:
     is_narrow = max(shape.depth, shape.width) <= LARGEST_HEAD and q.dtype != torch.float64
     if not (is_narrow and 0 < shape.queries <= MOST_QUERIES and shape.keys >= LEAST_KEYS):
         return None
-    problem = Dense(**vars(shape), mask_bytes=0 if mask is None else mask.itemsize, suits_tma=False)
+    problem = Dense(**vars(shape), mask_bytes=0 if mask is None else mask.itemsize)
     roles |= {} if mask is None else {given.attn_mask: "mask"}
     return cut(Decoding, [node], roles, False, problem=problem, scale=scale)
