@@ -120,7 +120,7 @@ def _row(figure: Figure, x: Tensor, dense: Tensor, field: Mapping[str, Contender
     return {
         "shape": list(dense.shape),
         "tokens": len(x),
-        "route": calls[OURS][0].func.keywords["weight"].route(len(x)),  # type: ignore[attr-defined]
+        "route": calls[OURS][0].keywords["weight"].route(len(x)),
         "ms": {name: statistics.median(each) for name, each in samples.items()},
         "errors": errors,
         "weight_bytes": {name: each.weight_bytes for name, each in field.items()},
@@ -131,9 +131,14 @@ def _row(figure: Figure, x: Tensor, dense: Tensor, field: Mapping[str, Contender
 
 
 def measure(name: str, request: Request) -> Result:
-    figure, device, rows = FIGURES[name], torch.device(request.device), []
+    figure, device = FIGURES[name], torch.device(request.device)
     if device.type != "cuda":
         raise BadInput(f"{name} is measured on a GPU")
+    return measured(figure, device)
+
+
+def measured(figure: Figure, device: torch.device) -> Result:
+    rows = []
     torch.manual_seed(0)
     with torch.no_grad(), DeviceLock(device).held():
         for shape in SHAPES:

@@ -29,7 +29,7 @@ KINDS = {
     "three layers": ("sparse", {}, THREE_LAYERS),
 }
 STREAM = {"route": routes.STREAM, "tokens": 16, "warps": 4, "stages": 2, "native": 0}
-STREAM |= {"early": 2, "prefetch": 1}
+STREAM |= {"bands": 2}
 
 
 def weights(kind, rows, columns, device, dtype=BF16, zeros=0.5):
@@ -45,8 +45,8 @@ def multiplied(x, ready, bias, choice, target):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_streaming_off_every_boundary(device, kind):
-    weight, ready = weights(kind, 41, 1300, device)
-    x, bias = drawn(19, 1300, device), drawn(1, 41, device)[0]
+    weight, ready = weights(kind, 73, 1300, device)
+    x, bias = drawn(19, 1300, device), drawn(1, 73, device)[0]
     with kernels_on(device) as target:
         assert_right(multiplied(x, ready, bias, STREAM, target), x, weight, bias)
 
@@ -82,10 +82,10 @@ def assert_as_dense(got, x, weight, bias):
     assert compare(got, reference.linear(x, weight, bias, x.dtype), exact).failure is None
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4-a4", "bitmap", "three layers"])
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4-a4", "w4a8", "bitmap", "three layers"])
 def test_many_tokens_go_to_the_dense_library(device, kind):
-    weight, ready = weights(kind, 40, 100, device)
-    x, bias = drawn(130, 100, device), drawn(1, 40, device)[0]
+    weight, ready = weights(kind, 40, 200, device)
+    x, bias = drawn(130, 200, device), drawn(1, 40, device)[0]
     with kernels_on(device):
         assert ready.route(130).startswith("the dense library, which is faster for 130 tokens")
         assert_as_dense(packed_linear(x, ready, bias), x, weight, bias)
@@ -103,9 +103,9 @@ def test_float32_inputs_are_not_narrowed(device, kind):
 @pytest.mark.parametrize("kind", ["int8", "w4a8", "w4a8 by row"])
 def test_tiles_off_every_boundary(device, kind):
     weight, ready = weights(kind, 70, 300, device)
-    x, bias = drawn(150, 300, device), drawn(1, 70, device)[0]
+    x, bias = drawn(150, 300, device, FP16), drawn(1, 70, device, FP16)[0]
     with kernels_on(device):
-        assert ready.route(150).startswith("the tiled int8 kernel")
+        assert ready.route(150, FP16).startswith("the tiled int8 kernel")
         assert_right(packed_linear(x, ready, bias), x, weight, bias)
 
 

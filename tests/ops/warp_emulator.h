@@ -18,7 +18,6 @@ static void* in_a_tensor(const char* at) {
     return (void*)at;
 }
 DEVICE unsigned load_half(unsigned at) { return *(unsigned short*)bytes_at(at, 2); }
-DEVICE unsigned take_half(unsigned& at, unsigned is_there) { return is_there ? load_half((at += 2) - 2) : 0; }
 DEVICE unsigned load_word(unsigned at) { return *(unsigned*)bytes_at(at, 4); }
 DEVICE void load_words(unsigned* x, unsigned at) { memcpy(x, bytes_at(at, 16), 16); }
 DEVICE void store_half(unsigned at, unsigned x) { *(unsigned short*)bytes_at(at, 2) = x; }
@@ -36,7 +35,6 @@ template <int UNFINISHED> DEVICE void await_copies() {
     for (auto& groups = copies[threadIdx.x]; groups.size() > UNFINISHED + 1; groups.pop_front())
         for (Copy& copy : groups.front()) memcpy(bytes_at(copy.to, 16), in_a_tensor(copy.from), 16);
 }
-DEVICE void prefetch(const char* from, int bytes) { in_a_tensor(from), in_a_tensor(from + bytes - 16); }
 DEVICE void await_previous_kernel() {}
 DEVICE void release_next_kernel() {}
 

@@ -16,8 +16,9 @@ _SPARSE_LAYOUTS = {
     BITMAP: (sparse_layouts.bitmap_records, sparse_layouts.bitmap_from_records),
     THREE_LAYERS: (sparse_layouts.three_layer_records, sparse_layouts.three_layers_from_records),
 }
-# The bytes that memory delivers in the time that a layout's kernel takes to decode one weight.
-DECODING_BYTES = {BITMAP: 0.9, THREE_LAYERS: 0.9}
+# The bytes that an H200's memory delivers while a layout's kernel decodes one weight.
+DECODING_BYTES = {BITMAP: 1.1, THREE_LAYERS: 1.3}
+DECODING_MARGIN = 1.25  # those are for one token and a large matrix; others gain less
 RECORD_ROUNDING = 256  # bytes; a kernel is compiled for each size of the fullest record
 
 
@@ -128,8 +129,10 @@ def _sparse(dense: Tensor, layout: str | None) -> Matrix:
 
 def _cost(matrix: Matrix) -> float:
     """In bytes. Reading and decoding overlap, but not wholly."""
-    decoding = DECODING_BYTES.get(matrix.layout, 0) * matrix.rows * matrix.columns
-    return (matrix.records.numel() ** 3 + decoding**3) ** (1 / 3)
+    if matrix.layout == DENSE:
+        return matrix.records.numel()
+    decoding = DECODING_BYTES[matrix.layout] * matrix.rows * matrix.columns
+    return DECODING_MARGIN * (matrix.records.numel() ** 3 + decoding**3) ** (1 / 3)
 
 
 def sparse_values(matrix: Matrix) -> Tensor:

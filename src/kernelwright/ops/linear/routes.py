@@ -25,28 +25,25 @@ from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 STREAM, TILED, EXPANDED, HOPPER = range(4)  # the knob "route"
 LEAST_CAPABILITY = 80
 NATIVE_INT4 = range(80, 90)  # later cards emulate the instruction
-# Streaming reads the weight again for every 32 tokens. Past these, the other route is faster.
+# Streaming reads the weight again for every 32 tokens. Past these, another route won on an H200.
 MOST_STREAMED = {INT8: 32, INT4: 128, NVFP4: 128, BITMAP: 64, THREE_LAYERS: 64}
 # Tokens, rows, warps, stages, and programs that stay on a multiprocessor; the largest tiles first.
-_TILES = [(128, 256, 8, 4, 1), (128, 256, 8, 3, 1), (128, 128, 4, 3, 2), (128, 128, 8, 5, 1)]
-_TILES += [(128, 128, 4, 3, 0), (64, 128, 4, 4, 0), (64, 64, 4, 5, 0), (64, 32, 4, 6, 0)]
-_MOST_GROUPED_SUMS = 64  # for a thread, which holds them as integers and as floats
+_TILES = [(128, 128, 4, 3, 2), (128, 128, 4, 3, 0), (64, 128, 4, 4, 0), (64, 64, 4, 5, 0)]
+_TILES += [(64, 32, 4, 6, 0)]
+_MOST_GROUPED_TOKENS = 64  # of a tile, whose sums are held as integers and as floats
 
 
 def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> list[Choice]:
     held = next((size for size in (8, 16) if tokens <= size), 32)
     blocks = matrix.bands * -(-tokens // held)
-    # A block's warps share out its steps, so a matrix with few bands needs more of them.
-    wanted = (
-        16 if blocks <= target.multiprocessors else 8 if blocks <= 3 * target.multiprocessors else 4
-    )
-    counts = sorted((4, 8) if held == 32 else (4, 8, 16), key=lambda warps: abs(warps - wanted))
+    # With few blocks, each needs many warps. Registers hold two blocks of 16 for 8 tokens only.
+    is_few = blocks <= target.multiprocessors * (2 if held == 8 else 1)
+    counts = (8, 4) if held == 32 else (16, 8, 4) if is_few else (8, 16, 4)
     native = int(is_4_bit and matrix.layout == INT4 and target.capability in NATIVE_INT4)
-    depths = (4, 3, 2) if matrix.record_bytes < 2048 else (3, 2, 4)
     found = [
-        {"route": STREAM, "tokens": held, "warps": warps, "stages": stages}
-        | {"early": early, "prefetch": prefetch, "native": native}
-        for (early, prefetch), warps, stages in itertools.product(((2, 64), (1, 0)), counts, depths)
+        {"route": STREAM, "tokens": held, "bands": bands, "warps": warps, "stages": stages}
+        | {"native": native}
+        for stages, warps, bands in itertools.product((2, 3), counts, (1, 2))
     ]
     return [c for c in found if c["warps"] * cuda.warp_bytes(matrix, c) <= target.shared_bytes]
 
@@ -54,19 +51,19 @@ def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> li
 def _tilings(matrix: Outline, tokens: int, dtype: torch.dtype, target: Target) -> list[Choice]:
     def cost(choice: Choice) -> float:
         """Whole waves of tiles. A small tile loads more for each product."""
-        height, width = choice["tokens"], choice["rows"]
-        tiles = -(-tokens // height) * -(-matrix.rows // width)
-        return -(-tiles // target.multiprocessors) * (height * width + 24 * (height + width))
+        height = choice.get("tokens", hopper.TILE_TOKENS)
+        width, cluster = choice.get("rows", hopper.TILE_ROWS), choice.get("cluster", 1)
+        tiles = -(-tokens // (cluster * height)) * cluster * -(-matrix.rows // width)
+        return -(-tiles // target.multiprocessors) * (height * width + 48 * (height + width))
 
     knobs = ("route", "tokens", "rows", "warps", "stages", "resident")
     found = [dict(zip(knobs, (TILED, *tile), strict=True)) for tile in _TILES]
+    found = [each for each in found if tiled.shared_bytes(each, dtype) <= target.shared_bytes]
     if matrix.is_grouped:
-        found = [
-            c for c in found if c["tokens"] * c["rows"] <= 32 * c["warps"] * _MOST_GROUPED_SUMS
-        ]
-    return sorted(
-        (c for c in found if tiled.shared_bytes(c, dtype) <= target.shared_bytes), key=cost
-    )
+        found = [each for each in found if each["tokens"] <= _MOST_GROUPED_TOKENS]
+    elif target.capability == CUDA_CAPABILITY and dtype.itemsize == 2:
+        found += [{"route": HOPPER, "cluster": blocks} for blocks in (2, 1)]
+    return sorted(found, key=cost)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,20 +71,15 @@ def choices(
     matrix: Outline, tokens: int, dtype: torch.dtype, is_4_bit: bool, target: Target
 ) -> list[Choice]:
     """The default comes first. ``dtype`` is the result's, and ``is_4_bit`` of the activations."""
-    is_integer = matrix.layout in (INT8, INT4)
-    others = _tilings(matrix, tokens, dtype, target) if is_integer else [{"route": EXPANDED}]
-    if (
-        target.capability == CUDA_CAPABILITY
-        and dtype.itemsize == 2
-        and others[0].get("rows") == 256
-    ):
-        clusters = (2, 1) if -tokens % 256 < 128 or tokens > 2048 else (1, 2)
-        others = [{"route": HOPPER, "cluster": blocks} for blocks in clusters] + others
-    has_other_type = dtype.itemsize != 2 or matrix.dtype not in (None, dtype)
-    if matrix.layout == DENSE or (has_other_type and not is_integer):
+    is_integer, others = matrix.layout in (INT8, INT4), [{"route": EXPANDED}]
+    if is_integer:
+        # Scaling each group costs more than int8 saves. Rotated inputs might overflow float16.
+        expands = matrix.is_grouped and dtype == torch.bfloat16
+        others = others * expands + _tilings(matrix, tokens, dtype, target)
+    elif matrix.layout == DENSE or dtype.itemsize != 2 or matrix.dtype not in (None, dtype):
         return others
     streams, most = _streams(matrix, tokens, is_4_bit, target), MOST_STREAMED[matrix.layout]
-    if tokens <= most or streams[0]["native"]:
+    if tokens <= most or any(each["native"] for each in streams):
         return streams + others[:2]
     return others + streams[:2] * (tokens <= 4 * most)
 
@@ -128,12 +120,14 @@ def multiply(
             x, x_scales, codes, scales, bias, matrix.rows, dtype, choice, target
         )
     if x_scales is not None:
-        x = (x * x_scales).to(dtype)
+        groups = x.unflatten(1, (x_scales.shape[1], -1))
+        x = torch.mul(
+            groups, x_scales[..., None], out=torch.empty_like(groups, dtype=dtype)
+        ).flatten(1)
     is_dense = matrix.layout == DENSE
     dense = (
         sparse_values(matrix) if is_dense else cuda.expand(matrix, matrix.dtype or dtype, target)
     )
+    columns = x.shape[1]  # a rotation fills the padding
     with torch.autocast(x.device.type, enabled=False):
-        return F.linear(
-            x[:, : matrix.columns], dense[: matrix.rows, : matrix.columns].to(dtype), bias
-        )
+        return F.linear(x, dense[: matrix.rows, :columns].to(dtype), bias)

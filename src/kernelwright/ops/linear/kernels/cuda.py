@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.target import Target
-from kernelwright.ops.linear.bands import BAND, UNIT
+from kernelwright.ops.linear.bands import BAND
 from kernelwright.ops.linear.codes import LARGEST_E2M1, LARGEST_E4M3, largest_integer, padded
 from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4, rounded_up
 from kernelwright.ops.linear.packed import THREE_LAYERS, Matrix, Outline
@@ -54,7 +54,7 @@ def _layout(matrix: Matrix, dtype: torch.dtype, native: bool = False) -> str:
     if matrix.layout == NVFP4:
         return f"Nvfp4<{TYPES[dtype]}>"
     name = "ThreeLayers" if matrix.layout == THREE_LAYERS else "Bitmap"
-    return f"{name}<{TYPES[dtype]}, {matrix.record_bytes}{', 1' * (native and name == 'Bitmap')}>"
+    return f"{name}<{TYPES[dtype]}, {matrix.record_bytes}>"
 
 
 def _scratch_bytes(matrix: Outline) -> int:
@@ -68,8 +68,8 @@ def _arguments(matrix: Matrix) -> tuple[Tensor | int | None, ...]:
 
 def warp_bytes(matrix: Outline, choice: Choice) -> int:
     """Of shared memory: a warp's ring of records, and later its sums."""
-    ring = choice["stages"] * matrix.record_bytes + _scratch_bytes(matrix)
-    return max(ring, choice["tokens"] * BAND * 4)
+    ring = choice["stages"] * choice["bands"] * matrix.record_bytes + _scratch_bytes(matrix)
+    return max(ring, choice["tokens"] * choice["bands"] * BAND * 4)
 
 
 def stream(
@@ -83,29 +83,27 @@ def stream(
 ) -> Tensor:
     """``x`` is a matrix. The weight is read once for each ``choice["tokens"]`` of its rows."""
     x, out = aligned(padded(x, matrix.step_columns)), x.new_empty(len(x), matrix.rows, dtype=dtype)
-    warps, own = choice["warps"], warp_bytes(matrix, choice)
-    layout = _layout(matrix, x.dtype, bool(choice.get("native")))
+    tokens, bands, warps, stages = (choice[k] for k in ("tokens", "bands", "warps", "stages"))
+    layout, own = _layout(matrix, x.dtype, bool(choice["native"])), warp_bytes(matrix, choice)
     kernel = _kernel(
         f"kernelwright_stream_{matrix.layout}",
         f"char* out, const char* x, const float* x_scales, const char* bias, {_WEIGHT},"
-        " long long tokens, long long band_bytes, long long prefetched, long long releases",
-        f"multiply<{layout}, {TYPES[dtype]}, {choice['tokens'] // 8}, {warps}, {choice['stages']},"
-        f" {own}>(out, x, x_scales, bias, {_AS_WEIGHT}, tokens, band_bytes, prefetched, releases)",
+        " long long tokens",
+        f"multiply<{layout}, {TYPES[dtype]}, {tokens // 8}, {bands}, {warps}, {stages}, {own}>"
+        f"(out, x, x_scales, bias, {_AS_WEIGHT}, tokens)",
         *(warps, warps * own, target.capability),
     )
-    band_bytes = matrix.records.numel() // matrix.bands // UNIT * UNIT
-    kernel[matrix.bands * -(-len(x) // choice["tokens"]),](
+    kernel[-(-matrix.bands // bands) * -(-len(x) // tokens),](
         *(out, x, x_scales, bias, *_arguments(matrix), len(x)),
-        *(band_bytes, 1024 * choice["prefetch"], int(choice["early"] > 1)),
         num_warps=warps,
-        overlaps=choice["early"] > 0 and target.capability >= OVERLAPS_FROM,
+        overlaps=target.capability >= OVERLAPS_FROM,
     )
     return out
 
 
 def expand(matrix: Matrix, dtype: torch.dtype, target: Target) -> Tensor:
-    """Padded and row-major: INT4's codes as int8, or the values of the others."""
-    if matrix.layout == INT4:
+    """The values, padded and row-major. As int8, INT4's codes without their scales."""
+    if dtype == torch.int8:
         matrix = replace(matrix, is_grouped=False, row_scales=None)
     out = matrix.records.new_empty(matrix.bands * BAND, matrix.padded_columns, dtype=dtype)
     layout = _layout(matrix, dtype if dtype.itemsize == 2 else torch.bfloat16)

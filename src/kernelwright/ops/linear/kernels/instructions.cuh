@@ -13,14 +13,6 @@ DEVICE unsigned load_half(unsigned at) {
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(x) : "r"(at) : "memory");
     return x;
 }
-// The half at `at`, which then moves on. Zero if `is_there` is.
-DEVICE unsigned take_half(unsigned& at, unsigned is_there) {
-    unsigned x;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.u32 %0, 0;"
-                 " @p ld.shared.u16 %0, [%1]; @p add.u32 %1, %1, 2; }"
-                 : "=&r"(x), "+r"(at) : "r"(is_there) : "memory");
-    return x;
-}
 DEVICE unsigned load_word(unsigned at) {
     unsigned x;
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x) : "r"(at) : "memory");
@@ -57,13 +49,9 @@ template <int UNFINISHED> DEVICE void await_copies() {
 }
 
 #if __CUDA_ARCH__ >= 900
-DEVICE void prefetch(const char* from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 #else
-DEVICE void prefetch(const char*, int) {}
 DEVICE void await_previous_kernel() {}
 DEVICE void release_next_kernel() {}
 #endif

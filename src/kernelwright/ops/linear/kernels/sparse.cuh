@@ -2,7 +2,7 @@
 
 // A mask for each lane and tile, then the values: by tile, by quartet of columns, and by lane.
 // Neighbouring lanes thus read neighbouring words, and no bank is asked twice.
-template <Type TYPE, int MOST_BYTES, bool PREDICATED = false> struct Bitmap : VaryingRecords<MOST_BYTES>, Halves<TYPE> {
+template <Type TYPE, int MOST_BYTES> struct Bitmap : VaryingRecords<MOST_BYTES>, Halves<TYPE> {
     using VaryingRecords<MOST_BYTES>::VaryingRecords;
     static constexpr float FACTOR = 1;
 
@@ -19,14 +19,14 @@ template <Type TYPE, int MOST_BYTES, bool PREDICATED = false> struct Bitmap : Va
     template <int TILES>
     static DEVICE void add(float (*sums)[TILES][4], unsigned stage, unsigned, const Tokens<TILES>& x) {
         // One sum across the warp serves four quartets, each in a byte.
-        unsigned masks[2], before[2][2], totals[2][2], start = stage + 256;
+        unsigned masks[2], middles[2][2], totals[2][2], start = stage + 256;
         UNROLLED for (int tile = 0; tile < 2; ++tile) {
             masks[tile] = load_word(stage + 128 * tile + 4 * lane());
             unsigned by_pair = masks[tile] - (masks[tile] >> 1 & 0x55555555);
             unsigned later = by_pair >> 2 & 0x33333333, counts = (by_pair & 0x33333333) + later;
             UNROLLED for (int odd = 0; odd < 2; ++odd) {
                 unsigned own = counts >> 4 * odd & 0x0F0F0F0F, so_far = running_sum(own);
-                before[tile][odd] = so_far - (PREDICATED ? own : later >> 4 * odd & 0x0F0F0F0F), totals[tile][odd] = from_lane(so_far, 31);
+                middles[tile][odd] = so_far - (later >> 4 * odd & 0x0F0F0F0F), totals[tile][odd] = from_lane(so_far, 31);
             }
         }
         UNROLLED for (int tile = 0; tile < 2; ++tile) {
@@ -34,14 +34,11 @@ template <Type TYPE, int MOST_BYTES, bool PREDICATED = false> struct Bitmap : Va
             selectors(picks, masks[tile]), selectors(picks + 8, masks[tile] >> 16);
             UNROLLED for (int quartet = 0; quartet < 8; ++quartet) {
                 unsigned two_bytes_each = 2 << quartet / 2 * 8;
-                unsigned at = add_byte_products(before[tile][quartet % 2], two_bytes_each, start);
+                unsigned at = add_byte_products(middles[tile][quartet % 2], two_bytes_each, start);
                 start = add_byte_products(totals[tile][quartet % 2], two_bytes_each, start);
-                UNROLLED for (int pair = 2 * quartet; pair < 2 * quartet + 2; ++pair) if (!PREDICATED) {
+                UNROLLED for (int pair = 2 * quartet; pair < 2 * quartet + 2; ++pair) {
                     unsigned from = at - 4 + pair % 2 * 4;
                     pairs[pair] = pick_bytes(load_half(from), load_half(from + 2), picks[pair]);
-                } else {
-                    unsigned low = take_half(at, masks[tile] & 1u << 2 * pair);
-                    pairs[pair] = pick_bytes(low, take_half(at, masks[tile] & 2u << 2 * pair), 0x5410);
                 }
             }
             Halves<TYPE>::add_rows(sums[tile], pairs, pairs + 8, x);

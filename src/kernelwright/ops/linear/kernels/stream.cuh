@@ -1,5 +1,5 @@
-// Streams a weight past a few tokens. A block owns a band of 32 rows, and its warps share out the
-// band's steps. A step's record is in the order in which tensor cores want it: the rows are the
+// Streams a weight past a few tokens. A block owns bands of 32 rows, and its warps share out the
+// steps along them. A step's record is in the order in which tensor cores want it: the rows are the
 // instruction's 16-row side, and the tokens its 8 columns.
 //
 // A lane has rows `lane / 4` and 8 more in each of two tiles, and the `lane % 4`-th quarter of the
@@ -116,74 +116,74 @@ template <Type TYPE> DEVICE float element(const char* array, int at) {
     return widened<TYPE>(((const unsigned short*)array)[at]);
 }
 
-// The block asks the L2 cache for the start of its share of the records.
-template <int WARPS> DEVICE void prefetch_band(const char* records, long long share, int band, int most) {
-    int part = (int)((share < most ? share : most) / (16 * WARPS)) * 16;
-    if (lane() == 0 && part) prefetch(records + band * share + threadIdx.x / 32 * part, part);
-}
-
-// out = x * weight' + bias. Blocks that share a band are neighbours, so that they share it in L2.
-template <class Layout, Type OUT, int TILES, int WARPS, int STAGES, int WARP_BYTES>
-DEVICE void multiply(char* out, const char* x, const float* x_scales, const char* bias, Weight weight,
-                     int tokens, long long band_bytes, int prefetched_bytes, bool releases) {
-    static_assert(WARP_BYTES >= STAGES * Layout::STAGE_BYTES + Layout::SCRATCH_BYTES, "the ring");
-    static_assert(WARP_BYTES >= 8 * TILES * BAND * 4, "the sums take the ring's place");
+// out = x * weight' + bias. Blocks that share their bands are neighbours, and so share them in L2.
+// With two BANDS, a warp uses the activations that it has loaded twice.
+//
+// It does not release the next kernel early: those blocks would crowd onto the multiprocessors
+// that are free first, which has cost up to half of the speed.
+template <class Layout, Type OUT, int TILES, int BANDS, int WARPS, int STAGES, int WARP_BYTES>
+DEVICE void multiply(char* out, const char* x, const float* x_scales, const char* bias, Weight weight, int tokens) {
+    constexpr int STAGE_BYTES = BANDS * Layout::STAGE_BYTES, ROWS = BANDS * BAND;
+    static_assert(WARP_BYTES >= STAGES * STAGE_BYTES + Layout::SCRATCH_BYTES, "the ring");
+    static_assert(WARP_BYTES >= 8 * TILES * ROWS * 4, "the sums take the ring's place");
     int batches = (tokens + 8 * TILES - 1) / (8 * TILES);
     int warp = from_lane(threadIdx.x / 32, 0);  // so that the compiler knows the lanes to agree
-    int band = blockIdx.x / batches, first = blockIdx.x % batches * 8 * TILES;
-    if (releases) release_next_kernel();
-    // A prefetch changes no value, so it need not wait.
-    if (first == 0) prefetch_band<WARPS>(weight.records, band_bytes, band, prefetched_bytes);
+    int band = blockIdx.x / batches * BANDS, first = blockIdx.x % batches * 8 * TILES;
     await_previous_kernel();
 
-    Walk walk = {band, warp, WARPS};
-    Layout layout(weight, walk);
-    unsigned ring = shared_start() + warp * WARP_BYTES, scratch = ring + STAGES * Layout::STAGE_BYTES;
+    Walk walk = {band, warp, WARPS}, second = {least(band + 1, weight.bands() - 1), warp, WARPS};
+    Layout layouts[2] = {{weight, walk}, {weight, second}};
+    unsigned ring = shared_start() + warp * WARP_BYTES, scratch = ring + STAGES * STAGE_BYTES;
     auto fetch = [&](unsigned stage, int step) {
-        if (step < weight.steps) layout.fetch(stage);
+        if (step < weight.steps)
+            UNROLLED for (int at = 0; at < BANDS; ++at) layouts[at].fetch(stage + at * Layout::STAGE_BYTES);
         commit_copies();
     };
-    UNROLLED for (int at = 0; at < STAGES; ++at) fetch(ring + at * Layout::STAGE_BYTES, warp + at * WARPS);
+    UNROLLED for (int at = 0; at < STAGES; ++at) fetch(ring + at * STAGE_BYTES, warp + at * WARPS);
 
     Activations<Layout, TILES> activations(x, x_scales, first, tokens - 1, weight.steps, walk);
     Tokens<TILES> even, odd;
     if (warp < weight.steps) activations.load(even);
     // The last lines need these, and would wait for memory with nothing else to do.
-    constexpr int TURNS = (8 * TILES + WARPS - 1) / WARPS;
-    int row = least(band * BAND + lane(), weight.rows - 1);
-    float row_scale = weight.row_scales ? weight.row_scales[row] : 1, token_scales[TURNS];
-    float offset = bias ? element<OUT>(bias, row) : 0;
+    constexpr int AT_ONCE = 32 * WARPS / ROWS, TURNS = (8 * TILES + AT_ONCE - 1) / AT_ONCE;
+    int row = band * BAND + threadIdx.x % ROWS, known = least(row, weight.rows - 1);
+    float row_scale = weight.row_scales ? weight.row_scales[known] : 1, token_scales[TURNS];
+    float offset = bias ? element<OUT>(bias, known) : 0;
     UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
-        int token = least(first + warp + turn * WARPS, tokens - 1);
+        int token = least(first + threadIdx.x / ROWS + turn * AT_ONCE, tokens - 1);
         token_scales[turn] = x_scales && !Layout::GROUPED ? x_scales[token] : 1;
     }
 
-    typename Layout::Sum sums[2][TILES][4] = {};
+    typename Layout::Sum sums[2 * BANDS][TILES][4] = {};
     unsigned stage = ring;
     auto take = [&](int step, Tokens<TILES>& now, Tokens<TILES>& next) {
         if (step + WARPS < weight.steps) activations.load(next);
         await_copies<STAGES - 1>(), sync_warp();
-        Layout::template add<TILES>(sums, stage, scratch, now);
-        sync_warp(), fetch(stage, step + STAGES * WARPS);
-        stage = stage + Layout::STAGE_BYTES == scratch ? ring : stage + Layout::STAGE_BYTES;
+        UNROLLED for (int at = 0; at < BANDS; ++at) {
+            Layout::template add<TILES>(sums + 2 * at, stage + at * Layout::STAGE_BYTES, scratch, now);
+            sync_warp();
+        }
+        fetch(stage, step + STAGES * WARPS);
+        stage = stage + STAGE_BYTES == scratch ? ring : stage + STAGE_BYTES;
     };
     for (int step = warp; step < weight.steps; step += 2 * WARPS) {
         take(step, even, odd);
         if (step + WARPS < weight.steps) take(step + WARPS, odd, even);
     }
 
-    UNROLLED for (int at = 0; at < 8 * TILES; ++at) {
-        int tile = at / 4 % 2, batch = at / 8, part = at % 4;
+    UNROLLED for (int at = 0; at < 8 * BANDS * TILES; ++at) {
+        int tile = at / (4 * TILES), batch = at / 4 % TILES, part = at % 4;
         int token = 8 * batch + lane() % 4 * 2 + part % 2, own = 16 * tile + part / 2 * 8 + lane() / 4;
-        store_word(ring + 4 * (token * BAND + own), bits_of(sums[tile][batch][part]));
+        // A token's rows are permuted, which spares a conflict of banks.
+        store_word(ring + 4 * (token * ROWS + (own ^ token / 2 % 4 * 8)), bits_of(sums[tile][batch][part]));
     }
     __syncthreads();
     UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
-        int token = warp + turn * WARPS;
-        if (token >= least(8 * TILES, tokens - first) || band * BAND + lane() >= weight.rows) break;
+        int token = threadIdx.x / ROWS + turn * AT_ONCE;
+        if (token >= least(8 * TILES, tokens - first) || row >= weight.rows) break;
+        unsigned own = shared_start() + 4 * (token * ROWS + (threadIdx.x % ROWS ^ token / 2 % 4 * 8));
         typename Layout::Sum sum = 0;  // in a fixed order, so that results repeat
-        UNROLLED for (int each = 0; each < WARPS; ++each)
-            add_bits(sum, load_word(shared_start() + each * WARP_BYTES + 4 * (token * BAND + lane())));
+        UNROLLED for (int each = 0; each < WARPS; ++each) add_bits(sum, load_word(own + each * WARP_BYTES));
         float y = sum * Layout::FACTOR * token_scales[turn] * row_scale + offset;
         long long at = (long long)(first + token) * weight.rows + row;
         if (OUT == FLOAT32) ((float*)out)[at] = y;
@@ -206,6 +206,7 @@ template <class Layout, Type OUT, int WARPS> DEVICE void expand(char* out, Weigh
     UNROLLED for (int tile = 0; tile < TILES; ++tile) {
         unsigned one = Layout::ONE << (2 * tile % PER_WORD + lane() / 4 % 2) * (32 / PER_WORD);
         identity.words[tile][2 * tile / PER_WORD] = lane() / 8 == lane() % 4 ? one : 0;
+        identity.scales[tile][0] = identity.scales[tile][1] = 1;
     }
     typename Layout::Sum sums[2][TILES][4] = {};
     await_copies<0>(), sync_warp();

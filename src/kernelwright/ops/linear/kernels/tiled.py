@@ -41,10 +41,9 @@ def kernelwright_int8_product(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ):
     down, across = tl.cdiv(tokens, TOKENS), tl.cdiv(rows, ROWS)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN):
+    for tile in range(tl.program_id(0), down * across, tl.num_programs(0)):
         top = tile // (BAND * across) * BAND
         height, within = tl.minimum(down - top, BAND), tile % (BAND * across)
         token, row = (top + within % height) * TOKENS, within // height * ROWS
@@ -95,7 +94,7 @@ def int8_product(
         x_scales,
         *((None, scales) if is_grouped else (scales, None)),
         *(bias, len(x), rows, len(weight), x.shape[1] // GROUP),
-        *(tile_tokens, tile_rows, GROUP, BAND_OF_TILES, choice["resident"] == 1 and not is_grouped),
+        *(tile_tokens, tile_rows, GROUP, BAND_OF_TILES),
         num_warps=choice["warps"],
         num_stages=choice["stages"],
     )
