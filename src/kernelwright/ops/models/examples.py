@@ -73,9 +73,8 @@ def _sampled(
 ) -> dict[str, Tensor]:
     samples = {name: _Sample(layer) for name, layer in layers.items()}
     cards = {each.device for each in model.parameters() if each.is_cuda}
-    # Compiled code would not notice the new hooks.
-    eager = torch.compiler.set_stance("force_eager")
-    with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(list(cards)), eager:
+    with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(list(cards)):
+        undo.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code misses hooks
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False  # no dropout, and running statistics stay as they are
