@@ -106,6 +106,16 @@ def test_the_weight_survives_casts_pickles_and_state_dicts(format):
         assert torch.equal(each(x), layer(x))
 
 
+@pytest.mark.parametrize(
+    "keywords", [{"rotate": False}, {"group_size": -1}, {"smoothing": torch.linspace(1, 9, 256)}]
+)
+def test_a_state_dict_carries_each_setting_either_way(keywords):
+    x, layers = drawn(3, 256, "cpu"), [layer_of("w4a8"), layer_of("w4a8", **keywords)]
+    for source, other in (layers, layers[::-1]):
+        (other := copy.deepcopy(other)).load_state_dict(source.state_dict())
+        assert torch.equal(other(x), source(x))
+
+
 def test_a_wrong_state_dict_changes_no_weight():
     layer, x = layer_of("nvfp4"), drawn(3, 256, "cpu")
     before = layer(x)

@@ -38,7 +38,7 @@ AbsentCard = Annotated[
 ]
 Precision = Annotated[
     Literal["tf32", "bf16", "fp16", "int8", "nvfp4", "nvfp4-a4", "w4a8", "w4a4"] | None,
-    typer.Option(help="Allow products narrower than the model's own. Under 16 bits needs --frozen."),
+    typer.Option(help="Allow narrower products. Under 16 bits, add --frozen."),
 ]
 Algebra = Annotated[bool, typer.Option(help="Try rewrites that are equal in exact arithmetic.")]
 Frozen = Annotated[

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.ops.linear.formats import FORMATS, INT4
 from kernelwright.ops.linear.functional import PackedWeight, QuantizedInput, packed_linear
 from kernelwright.ops.linear.packed import Inputs, Matrix, packed, unpacked
 from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
 
+ROTATED = "rotated"  # a key of the state_dict
 _OF_MATRIX = ("records", "offsets", "group_scales", "row_scales")
 _OF_INPUTS = ("smoothing", "input_scale")
 
@@ -73,19 +75,24 @@ class PackedLinear(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = self.unpacked()
         found = {prefix + name: getattr(weight, name) for name in TENSORS}
+        if weight.storage == INT4:
+            found[prefix + ROTATED] = torch.tensor(weight.rotated, device=weight.codes.device)
         destination.update({key: tensor for key, tensor in found.items() if tensor is not None})
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         metadata, strict, missing, unexpected, errors = others
         device = self.get_buffer("_records").device
-        given = {name: state[prefix + name] for name in TENSORS if prefix + name in state}
+        needed = ["codes", *[ROTATED] * (FORMATS[self.format].storage == INT4)]
+        names = {*TENSORS, *needed}
+        given = {name: state[prefix + name] for name in names if prefix + name in state}
         rest = {key: value for key, value in state.items() if key.removeprefix(prefix) not in given}
         super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
-        if "codes" not in given:
-            missing.append(prefix + "codes")
+        if absent := [prefix + name for name in needed if name not in given]:
+            missing.extend(absent)
             return
+        rotated = bool(given.pop(ROTATED, False))
         moved = {name: tensor.to(device) for name, tensor in given.items()}
-        weight = Weight(self.format, self.in_features, **moved, rotated=self._rotated)
+        weight = Weight(self.format, self.in_features, **moved, rotated=rotated)
         try:
             check_weight(weight)
             if weight.rows != self.out_features:
