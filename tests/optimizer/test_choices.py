@@ -151,7 +151,7 @@ def test_a_plan_made_under_autocast_runs_under_autocast():
 
 def test_a_precision_that_cannot_apply_is_named():
     with pytest.raises(kw.BadInput, match="one of tf32, bf16, fp16"):
-        kw.optimize(Mlp(), rows(), precision="int8")
+        kw.optimize(Mlp(), rows(), precision="int3")
     with pytest.raises(kw.BadInput, match="the model holds float16"):
         kw.optimize(Mlp().half(), rows().half(), precision="bf16")
 

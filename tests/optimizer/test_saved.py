@@ -25,7 +25,7 @@ def verifications(monkeypatch):
     """From here on nothing may be searched."""
     jobs, verify = [], Job.verify
     monkeypatch.setattr(api, "run_pipeline", None)
-    monkeypatch.setattr(Job, "verify", lambda job, module: jobs.append(job) or verify(job, module))
+    monkeypatch.setattr(Job, "verify", lambda job, *given: jobs.append(job) or verify(job, *given))
     return jobs
 
 
