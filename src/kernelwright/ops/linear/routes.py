@@ -25,7 +25,7 @@ from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 STREAM, TILED, EXPANDED, HOPPER = range(4)  # the knob "route"
 LEAST_CAPABILITY = 80
 NATIVE_INT4 = range(80, 90)  # later cards emulate the instruction
-# Streaming reads the weight again for every 32 tokens. Past these, another route won on an H200.
+# Streaming reads the weight again for every 32 tokens. Near these, another route catches up.
 MOST_STREAMED = {INT8: 32, INT4: 128, NVFP4: 128, BITMAP: 64, THREE_LAYERS: 64}
 # Tokens, rows, warps, stages, and programs that stay on a multiprocessor; the largest tiles first.
 _TILES = [(128, 128, 4, 3, 2), (128, 128, 4, 3, 0), (64, 128, 4, 4, 0), (64, 64, 4, 5, 0)]

@@ -120,7 +120,7 @@ template <Type TYPE> DEVICE float element(const char* array, int at) {
 // With two BANDS, a warp uses the activations that it has loaded twice.
 //
 // It does not release the next kernel early: those blocks would crowd onto the multiprocessors
-// that are free first, which has cost up to half of the speed.
+// that are free first, which on an H200 cost up to 30% of the speed.
 template <class Layout, Type OUT, int TILES, int BANDS, int WARPS, int STAGES, int WARP_BYTES>
 DEVICE void multiply(char* out, const char* x, const float* x_scales, const char* bias, Weight weight, int tokens) {
     constexpr int STAGE_BYTES = BANDS * Layout::STAGE_BYTES, ROWS = BANDS * BAND;
