@@ -23,8 +23,8 @@ from kernelwright.base.errors import BadInput, IllegalSchedule
 from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
+from kernelwright.base.target import OVERLAPS_FROM
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM
 from kernelwright.compiler.schedule.space import neighbours, starting_points
 from kernelwright.optimizer.problems import regions_of
 from kernelwright.search.candidates import Candidate, Novelties, Proposer

@@ -10,6 +10,7 @@ import torch
 from kernelwright.base.errors import BadInput
 from kernelwright.base.version import VERSION
 
+OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch, and tma
 TF32_PASSES = 3  # that make a product as accurate as one in float32
 # Compute capability -> (shared bytes that one block may use, multiprocessors of a typical card).
 _ARCHITECTURES = {

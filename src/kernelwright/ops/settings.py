@@ -9,6 +9,7 @@ from torch import Tensor
 from kernelwright.base.target import Target
 
 Choice = dict[str, int]  # a value for each of a kernel's knobs
+LEAST_CAPABILITY = 80
 
 
 def choice_name(choice: Choice) -> str:

@@ -97,5 +97,5 @@ class Plan:
             tuple(fields["edits"]),
             fields["bucket"],
             tuple(fields["rewrites"]),
-            tuple(fields.get("quantized", ())),
+            tuple(fields["quantized"]),
         )

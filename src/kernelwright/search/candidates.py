@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Trial
-from kernelwright.base.target import Target
+from kernelwright.base.target import OVERLAPS_FROM, Target
 from kernelwright.compiler.codegen.generate import generate, program_name
 from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.printer import as_tuple
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Pattern, choice_name
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
+from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
 from kernelwright.search.baseline import anchor_alone

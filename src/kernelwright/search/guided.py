@@ -9,9 +9,9 @@ import numpy as np
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.store import Example, Trial
-from kernelwright.base.target import Target
+from kernelwright.base.target import OVERLAPS_FROM, Target
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, STEP_NAMES, Schedule, validate
+from kernelwright.compiler.schedule.schedule import STEP_NAMES, Schedule, validate
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.search.candidates import Candidate, Novelties, is_library
 from kernelwright.search.cost import CostModel

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
@@ -18,7 +19,6 @@ from kernelwright.compiler.graph.ir import Map, Operand, Value, ancestry
 from kernelwright.compiler.graph.lowering import PERMUTES
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention_kernels import Heads, Hidden, write_attention
-from kernelwright.compiler.patterns.draft import ceil_div, padded
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
 from kernelwright.compiler.patterns.tail import Tail, is_passive
 from kernelwright.runtime.program import Program

@@ -8,19 +8,12 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked, times, total
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.ir import Operand, Value
-from kernelwright.compiler.patterns.draft import (
-    Draft,
-    Lines,
-    below,
-    ceil_div,
-    flat_offset,
-    padded,
-    pieces,
-)
+from kernelwright.compiler.patterns.draft import Draft, Lines, below, flat_offset, pieces
 from kernelwright.compiler.patterns.pattern import Choice, Pattern
 from kernelwright.compiler.patterns.tail import value_lines
 from kernelwright.runtime.program import Program

@@ -8,13 +8,14 @@ from typing import ClassVar
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.writer import times
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
+from kernelwright.compiler.patterns.draft import Draft, Lines, below, pieces
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
 from kernelwright.compiler.patterns.products import Linear, awaits, linear_factors, stored
 from kernelwright.compiler.patterns.tail import Tail, value_lines

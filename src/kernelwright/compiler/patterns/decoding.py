@@ -14,8 +14,8 @@ from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.pattern import Draw, LibraryCall, cut
 from kernelwright.ops.attention import dense
 from kernelwright.ops.attention.problems import Dense, checked_dense, scale_for
-from kernelwright.ops.attention.routes import LARGEST_HEAD, LEAST_CAPABILITY
-from kernelwright.ops.settings import Choice
+from kernelwright.ops.attention.routes import LARGEST_HEAD
+from kernelwright.ops.settings import LEAST_CAPABILITY, Choice
 from kernelwright.runtime.program import Program
 
 # With more queries PyTorch's kernels fill the card, and fewer keys are not worth splitting.

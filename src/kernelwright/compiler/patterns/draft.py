@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelwright.base.rounding import SMALLEST_SIDE, padded
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.codegen.writer import LARGEST_32_BIT_REACH, digit_of, times, total
@@ -12,16 +13,6 @@ from kernelwright.compiler.patterns.pattern import OVERLAP_KNOB, Choice, Pattern
 from kernelwright.runtime.program import OVERLAP, Kernel, Program
 
 Lines = Sequence["str | Lines"]  # a nested list is an indented block
-SMALLEST_SIDE = 16  # of a product on tensor cores
-
-
-def ceil_div(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def padded(size: int, least: int = SMALLEST_SIDE) -> int:
-    """The next power of two."""
-    return max(1 << (size - 1).bit_length(), least)
 
 
 def pieces(size: int, widest: int, least: int = SMALLEST_SIDE) -> list[tuple[int, int]]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.writer import times
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.chain import Chain, Layer, follow_layers
-from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
+from kernelwright.compiler.patterns.draft import Draft, Lines, below, pieces
 from kernelwright.compiler.patterns.pattern import Choice, cut
 from kernelwright.compiler.patterns.products import Linear, Matrix, packed, stored
 from kernelwright.compiler.patterns.tail import value_lines

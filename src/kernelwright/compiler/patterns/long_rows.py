@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import masked
 from kernelwright.compiler.graph.builder import is_pointwise, tensor_of
 from kernelwright.compiler.graph.ir import Reduce, Value
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded
+from kernelwright.compiler.patterns.draft import Draft, Lines, below
 from kernelwright.compiler.patterns.pattern import Choice, cut
 from kernelwright.compiler.patterns.stream import (
     Rows,

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
@@ -15,7 +16,7 @@ from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.ir import Operand, Value, ancestry
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import Draft, below, ceil_div, flat_offset, padded
+from kernelwright.compiler.patterns.draft import Draft, below, flat_offset
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
 from kernelwright.compiler.patterns.products import (
     TILE_KNOBS,

@@ -18,14 +18,13 @@ from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED, Draw, LibraryCall, cut
 from kernelwright.ops.linear import routes
 from kernelwright.ops.linear.flat import flat_bytes, outline_of
-from kernelwright.ops.linear.formats import FORMATS, INT4, INT8, MOST_COLUMNS, SPARSE
+from kernelwright.ops.linear.formats import FORMATS, INT4, INT8, LEAST_ZEROS, MOST_COLUMNS, SPARSE
 from kernelwright.ops.linear.packed import Outline
 from kernelwright.ops.linear.weights import FLOATS
-from kernelwright.ops.settings import Choice
+from kernelwright.ops.settings import LEAST_CAPABILITY, Choice
 from kernelwright.runtime.program import Program
 
 ZEROS = "zeros"  # in the meta of a frozen weight of F.linear: the share of its values that are
-LEAST_ZEROS = 0.4
 LEAST_WEIGHTS = 2**20  # launching takes longer than reading fewer
 
 
@@ -80,9 +79,7 @@ class PackedLayer(LibraryCall):
     def choices(self, target: Target) -> list[Choice]:
         outline, is_4_bit = self.outline, FORMATS[self.format].activation_bits == 4
         given = self.elements // outline.rows, self.inputs["x"].torch_dtype, is_4_bit, target
-        found = (
-            routes.choices(outline, *given) if target.capability >= routes.LEAST_CAPABILITY else []
-        )
+        found = routes.choices(outline, *given) if target.capability >= LEAST_CAPABILITY else []
         return [choice for choice in found if choice["route"] != routes.EXPANDED]
 
     def specification(self, name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from torch.fx import Node
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.tail import NEUTRAL, combined, reduce_call
 from kernelwright.compiler.codegen.writer import all_of, digit_of, masked, times, total
@@ -17,7 +18,7 @@ from kernelwright.compiler.graph.builder import arguments, operation
 from kernelwright.compiler.graph.ir import Slide
 from kernelwright.compiler.graph.lowering import SLIDING_POOLS, pool_slides
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import Draft, below, ceil_div, padded
+from kernelwright.compiler.patterns.draft import Draft, below
 from kernelwright.compiler.patterns.pattern import Choice, cut
 from kernelwright.compiler.patterns.stream import Stream, is_dense
 from kernelwright.runtime.program import Program

@@ -7,19 +7,13 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked, times, total
 from kernelwright.compiler.graph.anchors import PRODUCTS
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
-from kernelwright.compiler.patterns.draft import (
-    Draft,
-    Lines,
-    below,
-    ceil_div,
-    flat_offset,
-    padded,
-)
+from kernelwright.compiler.patterns.draft import Draft, Lines, below, flat_offset
 from kernelwright.compiler.patterns.pattern import Choice, Pattern
 
 TILE_KNOBS = ("rows", "columns", "depth", "warps", "pipeline", "pack")

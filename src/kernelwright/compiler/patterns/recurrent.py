@@ -9,12 +9,12 @@ import torch
 from torch.fx import Graph, Node
 
 from kernelwright.base.errors import Unsupported
+from kernelwright.base.rounding import padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import padded
 from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern
 from kernelwright.compiler.patterns.recurrent_kernels import Layers, Split, write_recurrence
 from kernelwright.runtime.program import Program

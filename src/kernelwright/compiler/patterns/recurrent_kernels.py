@@ -11,9 +11,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked
-from kernelwright.compiler.patterns.draft import Draft, Lines, below, ceil_div, padded, pieces
+from kernelwright.compiler.patterns.draft import Draft, Lines, below, pieces
 from kernelwright.compiler.patterns.pattern import Choice, Pattern
 from kernelwright.compiler.patterns.products import Matrix, product_loop, tile_indices
 from kernelwright.runtime.program import COOPERATIVE, Kernel, Program

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from kernelwright.base.rounding import padded
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.writer import all_of, masked
 from kernelwright.compiler.graph.builder import Input, arguments, literal, operation, tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.draft import Draft, Lines, below, padded
+from kernelwright.compiler.patterns.draft import Draft, Lines, below
 from kernelwright.compiler.patterns.pattern import Choice, cut
 from kernelwright.compiler.patterns.scan_steps import ScanSteps, steps_around
 from kernelwright.compiler.patterns.stream import Rows, RowStream, reductions_in, roots_of

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.writer import all_of, masked
 from kernelwright.compiler.graph.builder import is_pointwise, tensor_of
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.graph.views import View
-from kernelwright.compiler.patterns.draft import Draft, below, ceil_div, padded
+from kernelwright.compiler.patterns.draft import Draft, below
 from kernelwright.compiler.patterns.pattern import Choice, cut
 from kernelwright.compiler.patterns.stream import (
     Rows,

@@ -8,7 +8,6 @@ from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.ir import Computation, Convolution
 
 MOST_PARTS = 16
-OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch, and tma
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from kernelwright.base.target import TF32_PASSES, Target
+from kernelwright.base.target import OVERLAPS_FROM, TF32_PASSES, Target
 from kernelwright.compiler.graph.ir import Computation, Convolution, Matmul, Reduce
 from kernelwright.compiler.schedule.cells import cells_of, trailing_merges
 from kernelwright.compiler.schedule.halo_space import halo_changes, halo_points
 from kernelwright.compiler.schedule.packing import image_vector, packing_of
-from kernelwright.compiler.schedule.schedule import OVERLAPS_FROM, Schedule
+from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.tile import power_of_two
 
 MOST_ACCUMULATORS = 128  # per thread; more would spill

@@ -5,23 +5,22 @@ import math
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.general import attend
 from kernelwright.ops.attention.kernels.hopper import attend_with_tma
 from kernelwright.ops.attention.launching import (
-    Choice,
     as_bytes,
-    ceil_div,
     distinct,
     fitted,
     head_sizes,
     merge_parts,
     new_output,
     new_parts,
-    padded,
     row_bytes,
 )
 from kernelwright.ops.attention.problems import Dense
+from kernelwright.ops.settings import Choice
 
 SECTION_BYTES = 2**24  # of keys and values in use at a time. Each half of an H100's L2 holds 25 MB.
 LEAST_TMA_QUERIES = 128

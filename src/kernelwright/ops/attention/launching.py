@@ -5,23 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from kernelwright.base.rounding import SMALLEST_SIDE, ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.general import merge
 from kernelwright.ops.attention.problems import Shape
 from kernelwright.ops.settings import Choice
 
-SMALLEST_TILE = 16  # of a product, on each side
 SPARE_BYTES = 2048  # of shared memory, for barriers and reductions
 PARTS_AT_ONCE = 8
 MERGED_BYTES = 2048  # of each part, by one program: one 16-byte load for each of its threads
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def padded(size: int, least: int = SMALLEST_TILE) -> int:
-    return max(1 << (size - 1).bit_length(), least)
 
 
 def distinct(choices: Iterable[Choice]) -> list[Choice]:
@@ -48,15 +40,15 @@ def fitted(
 ) -> Choice:
     """With a smaller tile and fewer stages, as far as the bytes of shared memory demand."""
     while rows * per_row + stages * keys * per_key > target.shared_bytes - SPARE_BYTES:
-        if rows > SMALLEST_TILE and 2 * rows * per_row > target.shared_bytes:
+        if rows > SMALLEST_SIDE and 2 * rows * per_row > target.shared_bytes:
             rows //= 2
-        elif stages > 2 or (keys == SMALLEST_TILE and stages > 1):
+        elif stages > 2 or (keys == SMALLEST_SIDE and stages > 1):
             stages -= 1
-        elif keys > SMALLEST_TILE:
+        elif keys > SMALLEST_SIDE:
             keys //= 2
         else:
             break
-    warps = min(warps, max(rows // SMALLEST_TILE, 4))
+    warps = min(warps, max(rows // SMALLEST_SIDE, 4))
     return {"rows": rows, "keys": keys, "warps": warps, "stages": stages}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kernelwright.base.target import Target
 from kernelwright.ops.attention import dense, reference, selection, sparse
-from kernelwright.ops.attention.launching import Choice, new_output
+from kernelwright.ops.attention.launching import new_output
 from kernelwright.ops.attention.problems import (
     Dense,
     Selection,
@@ -22,6 +22,7 @@ from kernelwright.ops.attention.problems import (
 )
 from kernelwright.ops.attention.routes import dense_route, kernel_route, sparse_route, target_of
 from kernelwright.ops.registration import registered
+from kernelwright.ops.settings import Choice
 from kernelwright.runtime.interpreter import interpreting
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.rounding import ceil_div
 from kernelwright.base.tensors import dtype_name
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -106,7 +107,7 @@ class Sparse(Shape):
 
     @property
     def blocks(self) -> int:
-        return -(-self.keys // self.block_size)
+        return ceil_div(self.keys, self.block_size)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Selection:
 
     @property
     def blocks(self) -> int:
-        return -(-self.keys // self.block_size)
+        return ceil_div(self.keys, self.block_size)
 
     @property
     def is_empty(self) -> bool:

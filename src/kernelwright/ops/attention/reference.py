@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div
+
 MOST_SCORES = 2**26  # at a time
 HIDDEN = float("-inf")
 
@@ -72,7 +74,7 @@ def block_sparse_attention(
     scale: float,
 ) -> Tensor:
     keys, group = k.shape[2], q.shape[1] // k.shape[1]
-    positions, blocks = _positions(q, keys, query_start), -(-keys // block_size)
+    positions, blocks = _positions(q, keys, query_start), ceil_div(keys, block_size)
 
     def masked(scores: Tensor, tokens: slice) -> Tensor:
         chosen = picks[:, :, tokens, :, None] == torch.arange(blocks, device=q.device)

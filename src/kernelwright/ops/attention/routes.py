@@ -1,16 +1,16 @@
 """Which code a call runs, and why."""
 
-import functools
 from typing import Literal, NamedTuple
 
 import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.target import Target
+from kernelwright.ops import settings
 from kernelwright.ops.attention.problems import Dense, Selection, Sparse
+from kernelwright.ops.settings import LEAST_CAPABILITY
 
 LARGEST_HEAD = 256
-LEAST_CAPABILITY = 80
 MOST_VECTORS = 2**30  # of queries in all, or of one head's keys: their numbers have 32 bits
 
 
@@ -19,10 +19,9 @@ class Route(NamedTuple):
     reason: str
 
 
-@functools.cache
 def target_of(device: torch.device) -> Target:
     """Without a card, the kernels are interpreted with Hopper's settings."""
-    return Target.of(device) if device.type == "cuda" else Target.named("sm_90")
+    return settings.target_of(device) if device.type == "cuda" else Target.named("sm_90")
 
 
 def dense_route(problem: Dense, device: torch.device, force: bool) -> Route:

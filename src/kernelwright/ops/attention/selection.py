@@ -3,18 +3,12 @@
 import torch
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.index import pick_blocks, score_blocks
-from kernelwright.ops.attention.launching import (
-    Choice,
-    ceil_div,
-    distinct,
-    fitted,
-    packed,
-    padded,
-    row_bytes,
-)
+from kernelwright.ops.attention.launching import distinct, fitted, packed, row_bytes
 from kernelwright.ops.attention.problems import Selection
+from kernelwright.ops.settings import Choice
 
 SCRATCH_BYTES = 2**28  # of block scores
 LEAST_PADDED_BLOCKS = 256  # each size is compiled apart

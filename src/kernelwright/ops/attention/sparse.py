@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.key_outer import attend_by_block, count_picks, fill_lists
 from kernelwright.ops.attention.kernels.query_outer import attend_by_query
 from kernelwright.ops.attention.launching import (
-    Choice,
-    ceil_div,
     distinct,
     fitted,
     head_sizes,
@@ -16,10 +15,10 @@ from kernelwright.ops.attention.launching import (
     new_output,
     new_parts,
     packed,
-    padded,
     row_bytes,
 )
 from kernelwright.ops.attention.problems import Sparse
+from kernelwright.ops.settings import Choice
 
 SCRATCH_BYTES = 2**30  # of partial results
 LEAST_SHARING = 4  # picks per block, below which holding a block saves less than its parts cost

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.ops.attention import dense
-from kernelwright.ops.attention.launching import ceil_div
 from kernelwright.ops.attention.problems import Dense
 
 SCORE_PASSES = 4  # the scores are written and read, and so are the weights

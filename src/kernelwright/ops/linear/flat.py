@@ -6,22 +6,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernelwright.ops.linear.bands import BAND, UNIT
-from kernelwright.ops.linear.formats import FORMATS, GROUP, INT4, INT8, NVFP4, SPARSE, rounded_up
+from kernelwright.base.rounding import rounded_up
+from kernelwright.ops.linear.bands import UNIT
+from kernelwright.ops.linear.formats import FORMATS, GROUP, INT4, SPARSE
 from kernelwright.ops.linear.functional import PackedWeight, multiplied, quantize_input
-from kernelwright.ops.linear.packed import BITMAP, Inputs, Matrix, Outline, packed
-from kernelwright.ops.linear.quantized_layouts import NVFP4_BYTES
+from kernelwright.ops.linear.packed import (
+    BITMAP,
+    GROUP_SCALE_BYTES,
+    Inputs,
+    Matrix,
+    Outline,
+    packed,
+    quantized_outline,
+)
 from kernelwright.ops.linear.weights import quantize
 
 # A plan must be right for any weight, so a bitmap gets room for one without zeros.
-_RECORD_BYTES = {INT8: 4096, INT4: 2048 + 2 * BAND, NVFP4: NVFP4_BYTES, SPARSE: 4096 + 256 + UNIT}
+_FULLEST_BITMAP_BYTES = 4096 + 256 + UNIT
 
 
 def outline_of(format: str, rows: int, columns: int, dtype: torch.dtype) -> Outline:
     storage = FORMATS[format].storage
-    layout, held = (BITMAP, dtype) if storage == SPARSE else (storage, None)
-    is_grouped = storage == INT4 and columns > GROUP
-    return Outline(layout, rows, columns, _RECORD_BYTES[storage], held, is_grouped)
+    if storage == SPARSE:
+        return Outline(BITMAP, rows, columns, _FULLEST_BITMAP_BYTES, dtype, False)
+    return quantized_outline(storage, rows, columns, storage == INT4 and columns > GROUP)
 
 
 def _parts(outline: Outline) -> dict[str, tuple[int, torch.dtype]]:
@@ -30,10 +38,10 @@ def _parts(outline: Outline) -> dict[str, tuple[int, torch.dtype]]:
     if outline.layout == BITMAP:
         first = {"offsets": (4 * (records + 1), torch.int32)}
     elif outline.is_grouped:
-        first = {"group_scales": (2 * BAND * records, torch.int16)}
+        first = {"group_scales": (GROUP_SCALE_BYTES * records, torch.int16)}
     else:
         first = {"row_scales": (4 * outline.rows, torch.int32)}
-    own = outline.record_bytes - 2 * BAND * (outline.layout == INT4)
+    own = outline.record_bytes - GROUP_SCALE_BYTES * outline.is_grouped
     return first | {"records": (records * own, torch.uint8)}
 
 

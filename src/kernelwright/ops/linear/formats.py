@@ -9,6 +9,7 @@ GROUP = 128  # columns that share a scale in INT4, and that are rotated together
 BLOCK = 16  # columns that share a scale in NVFP4
 # One program holds a whole row of activations, and 127 * 127 times this fits 32 bits.
 MOST_COLUMNS = 65536
+LEAST_ZEROS = 0.4  # of a weight; with fewer, the positions cost about what the zeros save
 
 
 class Format(NamedTuple):
@@ -31,7 +32,3 @@ def format_named(name: str) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise BadInput(f"format must be one of {', '.join(FORMATS)}, not {name!r}")
     return FORMATS[name]
-
-
-def rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.tensors import dtype_name
 from kernelwright.ops import settings
 from kernelwright.ops.linear import routes
 from kernelwright.ops.linear.formats import FORMATS, NVFP4
@@ -91,7 +92,7 @@ def _check(name: str, given: Tensor, shape: tuple[int, ...], like: Tensor) -> No
         raise BadInput(f"{name} is on {given.device}, and the weight on {like.device}")
 
 
-def _check_is_packed(weight: PackedWeight) -> None:
+def check_is_packed(weight: PackedWeight) -> None:
     if not isinstance(weight, PackedWeight):
         raise BadInput(f"the weight must be what pack returns, not a {type(weight).__name__}")
 
@@ -108,7 +109,7 @@ def quantize_input(
 
     With ``gate``, ``x * silu(gate)`` is quantized. With ``gain``, its RMS norm with ``eps`` is.
     """
-    _check_is_packed(weight)
+    check_is_packed(weight)
     matrix, inputs = weight._matrix, weight._inputs
     _check("the input", x, (*getattr(x, "shape", ())[:-1], matrix.columns), matrix.records)
     if torch.is_autocast_enabled(x.device.type):
@@ -142,7 +143,7 @@ def packed_linear(
     input: Tensor | QuantizedInput, weight: PackedWeight, bias: Tensor | None = None
 ) -> Tensor:
     """As ``F.linear``, for inference. The result has the input's type."""
-    _check_is_packed(weight)
+    check_is_packed(weight)
     x = input if isinstance(input, QuantizedInput) else quantize_input(input, weight)
     return multiplied(x, weight, bias)
 
@@ -158,7 +159,7 @@ def multiplied(
         _check("the bias", bias, (matrix.rows,), matrix.records)
         bias = bias.to(x.dtype)
     tensors = matrix.records, matrix.offsets, matrix.group_scales, matrix.row_scales
-    held = str(matrix.dtype).removeprefix("torch.") if matrix.dtype else ""
+    held = dtype_name(matrix.dtype) if matrix.dtype else ""
     sizes = matrix.layout, matrix.rows, matrix.columns, matrix.record_bytes, held
     y = packed_product(
         x.codes, x.scales, bias, x.dtype, *tensors, *sizes, _is_4_bit(x.made_for), choice

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.linear.formats import FORMATS, INT4
-from kernelwright.ops.linear.functional import PackedWeight, QuantizedInput, packed_linear
+from kernelwright.ops.linear.functional import (
+    PackedWeight,
+    QuantizedInput,
+    check_is_packed,
+    packed_linear,
+)
 from kernelwright.ops.linear.packed import Inputs, Matrix, packed, unpacked
 from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
 
@@ -26,8 +31,7 @@ class PackedLinear(torch.nn.Module):
         super().__init__()
         if isinstance(weight, Weight):
             weight = PackedWeight(*packed(weight))
-        if not isinstance(weight, PackedWeight):
-            raise BadInput(f"the weight must be what pack returns, not a {type(weight).__name__}")
+        check_is_packed(weight)
         self._hold(weight._matrix, weight._inputs)
         if bias is not None and getattr(bias, "shape", None) != (self.out_features,):
             raise BadInput(f"the bias must be a tensor of the shape [{self.out_features}]")

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.ops import settings
 from kernelwright.ops.linear import reference, routes
-from kernelwright.ops.linear.formats import BLOCK, FORMATS, GROUP, NVFP4, rounded_up
+from kernelwright.ops.linear.formats import BLOCK, FORMATS, GROUP, NVFP4
 from kernelwright.ops.linear.kernels import cuda
 from kernelwright.ops.linear.packed import Matrix, Outline, as_floats, plain
 from kernelwright.ops.registration import registered
@@ -14,7 +15,8 @@ from kernelwright.ops.registration import registered
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return (
-        dtype != torch.float64 and settings.target_of(device).capability >= routes.LEAST_CAPABILITY
+        dtype != torch.float64
+        and settings.target_of(device).capability >= settings.LEAST_CAPABILITY
     )
 
 
@@ -40,7 +42,7 @@ def plainly_quantized(
     (storage, bits), x = FORMATS[format], preceding(x, gate, gain, epsilon)
     if storage == NVFP4:
         return reference.nvfp4_activations(x, as_floats(input_scale))
-    groups = -(-x.shape[1] // GROUP) if is_grouped else 1
+    groups = ceil_div(x.shape[1], GROUP) if is_grouped else 1
     return reference.integer_activations(x, bits or 8, groups, as_floats(smoothing), rotates)
 
 
@@ -113,9 +115,9 @@ def _packed_product(
         with torch.autocast(x.device.type, enabled=False):
             return reference.product(x, x_scales, plain(matrix), bias, within).to(dtype)
     target = settings.target_of(x.device)
-    offered = routes.choices(Outline(*outline), len(x), dtype, is_4_bit, target)
+    given = Outline(*outline), len(x), dtype, is_4_bit, target
     with settings.current(x.device):
-        chosen = settings.choice_named(choice) or offered[0]
+        chosen = settings.choice_named(choice) if choice else routes.choices(*given)[0]
         bias = None if bias is None else bias.contiguous()
         return routes.multiply(x, x_scales, matrix, bias, dtype, chosen, target)
 

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.ops.linear import quantized_layouts, sparse_layouts
 from kernelwright.ops.linear.bands import BAND, UNIT, in_chunks
-from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4, rounded_up
+from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4
 from kernelwright.ops.linear.weights import Weight, quantize
 
 BITMAP, THREE_LAYERS, DENSE = "bitmap", "three_layers", "dense"  # layouts of a sparse weight
@@ -19,6 +20,9 @@ _SPARSE_LAYOUTS = {
 # The bytes that an H200's memory delivers while a layout's kernel decodes one weight.
 DECODING_BYTES = {BITMAP: 1.1, THREE_LAYERS: 1.3}
 DECODING_MARGIN = 1.25  # those are for one token and a large matrix; others gain less
+# Of a record. INT4's scales lie apart, and join it in shared memory.
+CODE_BYTES = {INT8: BAND * GROUP, INT4: BAND * GROUP // 2, NVFP4: quantized_layouts.NVFP4_BYTES}
+GROUP_SCALE_BYTES = 2 * BAND
 RECORD_ROUNDING = 256  # bytes; a kernel is compiled for each size of the fullest record
 
 
@@ -35,7 +39,7 @@ class Outline:
 
     @property
     def bands(self) -> int:
-        return -(-self.rows // BAND)
+        return ceil_div(self.rows, BAND)
 
     @property
     def step_columns(self) -> int:
@@ -43,7 +47,7 @@ class Outline:
 
     @property
     def steps(self) -> int:
-        return -(-self.columns // self.step_columns)
+        return ceil_div(self.columns, self.step_columns)
 
     @property
     def padded_columns(self) -> int:
@@ -91,26 +95,27 @@ def packed(weight: Weight, layout: str | None = None) -> tuple[Matrix, Inputs]:
     return matrix, Inputs(weight.format, matrix.is_grouped, weight.rotated, *extras)
 
 
+def quantized_outline(storage: str, rows: int, columns: int, is_grouped: bool) -> Outline:
+    size = CODE_BYTES[storage] + GROUP_SCALE_BYTES * is_grouped
+    return Outline(storage, rows, columns, size, None, is_grouped)
+
+
 def _quantized(weight: Weight) -> Matrix:
     codes, scales, columns = weight.codes, weight.scales, weight.columns
     assert scales is not None
-    shape, missing = (weight.storage, weight.rows, columns), -weight.rows % BAND
+    is_grouped, missing = weight.storage == INT4 and weight.groups > 1, -weight.rows % BAND
+    outline = vars(quantized_outline(weight.storage, weight.rows, columns, is_grouped))
     if weight.storage == NVFP4:
         [records] = in_chunks(quantized_layouts.nvfp4_records, codes, scales, columns=columns)
-        outer = _as_integers(weight.outer_scales)
-        return Matrix(*shape, quantized_layouts.NVFP4_BYTES, None, False, records, row_scales=outer)
+        return Matrix(**outline, records=records, row_scales=_as_integers(weight.outer_scales))
     if weight.storage == INT8:
         records = F.pad(codes, (0, -columns % GROUP, 0, missing)).view(torch.uint8).flatten()
-        size = BAND * GROUP
     else:
         [records] = in_chunks(quantized_layouts.int4_records, codes, columns=columns)
-        size = BAND * GROUP // 2
-    if weight.groups == 1:
-        return Matrix(
-            *shape, size, None, False, records, row_scales=_as_integers(scales.float().flatten())
-        )
-    by_group = _as_integers(F.pad(scales.T, (0, missing)))
-    return Matrix(*shape, size + 2 * BAND, None, True, records, group_scales=by_group)
+    if is_grouped:
+        by_group = _as_integers(F.pad(scales.T, (0, missing)))
+        return Matrix(**outline, records=records, group_scales=by_group)
+    return Matrix(**outline, records=records, row_scales=_as_integers(scales.float().flatten()))
 
 
 def _sparse(dense: Tensor, layout: str | None) -> Matrix:
@@ -156,7 +161,7 @@ def plain(matrix: Matrix) -> Weight:
         codes, scales = in_chunks(
             quantized_layouts.nvfp4_from_records, bands, columns=columns, rows=1
         )
-        blocks = -(-columns // BLOCK)
+        blocks = ceil_div(columns, BLOCK)
         cut = codes[:rows, : blocks * BLOCK // 2].contiguous(), scales[:rows, :blocks].contiguous()
         return Weight("nvfp4", columns, *cut, row_scales)
     by_group = as_floats(matrix.group_scales)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div
 from kernelwright.base.target import Target
 from kernelwright.ops.linear.formats import GROUP, INT4, INT8, NVFP4
 from kernelwright.ops.linear.kernels import cuda, hopper, tiled
@@ -23,7 +24,6 @@ from kernelwright.ops.settings import Choice
 from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 
 STREAM, TILED, EXPANDED, HOPPER = range(4)  # the knob "route"
-LEAST_CAPABILITY = 80
 NATIVE_INT4 = range(80, 90)  # later cards emulate the instruction
 # Streaming reads the weight again for every 32 tokens. Near these, another route catches up.
 MOST_STREAMED = {INT8: 32, INT4: 128, NVFP4: 128, BITMAP: 64, THREE_LAYERS: 64}
@@ -35,7 +35,7 @@ _MOST_GROUPED_TOKENS = 64  # of a tile, whose sums are held as integers and as f
 
 def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> list[Choice]:
     held = next((size for size in (8, 16) if tokens <= size), 32)
-    blocks = matrix.bands * -(-tokens // held)
+    blocks = matrix.bands * ceil_div(tokens, held)
     # With few blocks, each needs many warps. Registers hold two blocks of 16 for 8 tokens only.
     is_few = blocks <= target.multiprocessors * (2 if held == 8 else 1)
     counts = (8, 4) if held == 32 else (16, 8, 4) if is_few else (8, 16, 4)
@@ -53,8 +53,8 @@ def _tilings(matrix: Outline, tokens: int, dtype: torch.dtype, target: Target) -
         """Whole waves of tiles. A small tile loads more for each product."""
         height = choice.get("tokens", hopper.TILE_TOKENS)
         width, cluster = choice.get("rows", hopper.TILE_ROWS), choice.get("cluster", 1)
-        tiles = -(-tokens // (cluster * height)) * cluster * -(-matrix.rows // width)
-        return -(-tiles // target.multiprocessors) * (height * width + 48 * (height + width))
+        tiles = ceil_div(tokens, cluster * height) * cluster * ceil_div(matrix.rows, width)
+        return ceil_div(tiles, target.multiprocessors) * (height * width + 48 * (height + width))
 
     knobs = ("route", "tokens", "rows", "warps", "stages", "resident")
     found = [dict(zip(knobs, (TILED, *tile), strict=True)) for tile in _TILES]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.rounding import rounded_up
 from kernelwright.base.tensors import dtype_name, is_strided
 from kernelwright.ops.linear import codes as numbers
 from kernelwright.ops.linear.formats import (
@@ -19,7 +20,6 @@ from kernelwright.ops.linear.formats import (
     NVFP4,
     SPARSE,
     format_named,
-    rounded_up,
 )
 
 PER_CHANNEL = -1  # as a group's size

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernelwright.base.files import home
+from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.measure.hardware.readings import Reading, store_of
 from kernelwright.ops.linear import reference
-from kernelwright.ops.linear.formats import FORMATS, GROUP, INT4, INT8, rounded_up
+from kernelwright.ops.linear.formats import FORMATS, GROUP, INT4, INT8
 from kernelwright.ops.linear.weights import PER_CHANNEL, Weight, quantize
 from kernelwright.ops.models.compensation import compensated
 
@@ -81,7 +82,7 @@ def _chosen(
     dense: Tensor, tokens: Tensor, given: Options, smoothing: Tensor
 ) -> tuple[Options, str]:
     storage = FORMATS[given.format].storage
-    rows = dense[:: -(-len(dense) // MOST_TRIED_ROWS)]
+    rows = dense[:: ceil_div(len(dense), MOST_TRIED_ROWS)]
     exact = tokens @ rows.float().T
 
     def error(options: Options) -> float:

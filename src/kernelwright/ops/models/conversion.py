@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.base.tensors import dtype_name, is_strided
-from kernelwright.ops.linear.formats import GROUP, INT4, INT8, MOST_COLUMNS, SPARSE, format_named
+from kernelwright.ops.linear.formats import (
+    GROUP,
+    INT4,
+    INT8,
+    LEAST_ZEROS,
+    MOST_COLUMNS,
+    SPARSE,
+    format_named,
+)
 from kernelwright.ops.linear.layer import PackedLinear
 from kernelwright.ops.linear.weights import FLOATS, PER_CHANNEL, Weight, check_options, quantize
 from kernelwright.ops.models.calibration import FEWEST_TOKENS, Options, calibrated
@@ -22,7 +30,6 @@ from kernelwright.ops.models.layers import check_model, names_by_module, obstacl
 from kernelwright.ops.models.outcomes import Outcome, Outcomes
 
 GAINING_WEIGHTS = 4_000_000  # in a smaller layer the launch takes longer than reading the weight
-FEWEST_ZEROS = 0.4  # with fewer, the positions cost about what the zeros save
 _SMALL = "too small to beat the dense library on a card"
 
 
@@ -133,8 +140,8 @@ def _unsuited(dense: Tensor, format: str, min_weights: int) -> str | None:
         return advice if dense.numel() < GAINING_WEIGHTS else "it has fewer than min_weights"
     if dense.is_meta:
         raise BadInput("its weight is on the meta device, and holds no values")
-    if format == SPARSE and int(dense.count_nonzero()) > (1 - FEWEST_ZEROS) * dense.numel():
-        return f"under {FEWEST_ZEROS:.0%} of its weights are zero; prune it first"
+    if format == SPARSE and int(dense.count_nonzero()) > (1 - LEAST_ZEROS) * dense.numel():
+        return f"under {LEAST_ZEROS:.0%} of its weights are zero; prune it first"
     return None
 
 

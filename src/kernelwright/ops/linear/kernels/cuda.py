@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kernelwright.base.target import Target
+from kernelwright.base.rounding import ceil_div, rounded_up
+from kernelwright.base.target import OVERLAPS_FROM, Target
 from kernelwright.ops.linear.bands import BAND
 from kernelwright.ops.linear.codes import LARGEST_E2M1, LARGEST_E4M3, largest_integer, padded
-from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4, rounded_up
+from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4
 from kernelwright.ops.linear.packed import THREE_LAYERS, Matrix, Outline
 from kernelwright.ops.settings import Choice, aligned
 from kernelwright.runtime.cuda_kernel import CudaKernel
@@ -22,7 +23,6 @@ TYPES = {
     torch.float32: "FLOAT32",
     torch.int8: "INT8",
 }
-OVERLAPS_FROM = 90  # the capability
 EXPANDING_WARPS = 4
 _WEIGHT = (
     "const char* records, const unsigned* offsets, const char* group_scales,"
@@ -93,7 +93,7 @@ def stream(
         f"(out, x, x_scales, bias, {_AS_WEIGHT}, tokens)",
         *(warps, warps * own, target.capability),
     )
-    kernel[-(-matrix.bands // bands) * -(-len(x) // tokens),](
+    kernel[ceil_div(matrix.bands, bands) * ceil_div(len(x), tokens),](
         *(out, x, x_scales, bias, *_arguments(matrix), len(x)),
         num_warps=warps,
         overlaps=target.capability >= OVERLAPS_FROM,
@@ -115,7 +115,7 @@ def expand(matrix: Matrix, dtype: torch.dtype, target: Target) -> Tensor:
         EXPANDING_WARPS * (matrix.record_bytes + _scratch_bytes(matrix)),
         target.capability,
     )
-    blocks = -(-matrix.bands * matrix.steps // EXPANDING_WARPS)
+    blocks = ceil_div(matrix.bands * matrix.steps, EXPANDING_WARPS)
     kernel[blocks,](out, *_arguments(matrix), num_warps=EXPANDING_WARPS)
     return out
 
@@ -142,8 +142,8 @@ def quantize(
     # Few tokens want many threads, and many want several blocks on a multiprocessor.
     is_few, span = tokens <= target.multiprocessors, 32 * BLOCK
     held = min(width, 4 * span) if scaling == "BY_GROUP" and gain is None else width
-    pieces = max(-(-held // (32 * span)), 1 if is_few or held <= 4 * span else 2)
-    warps = -(-held // (pieces * span))
+    pieces = max(ceil_div(held, 32 * span), 1 if is_few or held <= 4 * span else 2)
+    warps = ceil_div(held, pieces * span)
     largest = int(LARGEST_E2M1 * LARGEST_E4M3) if is_float else largest_integer(bits)
     flags = ", ".join(str(int(each is not None)) for each in (gate, gain, smoothing))
     kernel = _kernel(
@@ -156,7 +156,7 @@ def quantize(
         *(warps, 256, target.capability),
     )
     rows = (None if t is None else aligned(padded(t, BLOCK)) for t in (x, gate, gain, smoothing))
-    kernel[tokens * -(-width // (warps * pieces * span)),](
+    kernel[tokens * ceil_div(width, warps * pieces * span),](
         *(out, scales, *rows, fixed_scale, int(is_few)),
         num_warps=warps,
         overlaps=target.capability >= OVERLAPS_FROM,

@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.base.target import Target
-from kernelwright.ops.linear.formats import GROUP, rounded_up
+from kernelwright.ops.linear.formats import GROUP
 from kernelwright.ops.linear.kernels.cuda import TYPES, headers
 from kernelwright.ops.settings import Choice, aligned
 from kernelwright.runtime import driver
@@ -46,7 +47,7 @@ def int8_product(
     """As that of ``tiled``, for a 16-bit result and a scale for each row."""
     x, out = aligned(x), x.new_empty(len(x), rounded_up(rows, 8), dtype=dtype)
     blocks = choice["cluster"]
-    tiles = -(-len(x) // (blocks * TILE_TOKENS)) * -(-rows // TILE_ROWS)
+    tiles = ceil_div(len(x), blocks * TILE_TOKENS) * ceil_div(rows, TILE_ROWS)
     boxes = (out, 16), (x, TILE_TOKENS), (weight, TILE_ROWS // blocks)
     kernel_for(dtype, blocks)[blocks * min(tiles, target.multiprocessors // blocks),](
         *(driver.tensor_map(*box) for box in boxes),

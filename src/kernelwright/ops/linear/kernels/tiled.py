@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelwright.base.rounding import rounded_up
 from kernelwright.base.target import Target
-from kernelwright.ops.linear.formats import GROUP, rounded_up
+from kernelwright.ops.linear.formats import GROUP
 from kernelwright.ops.settings import Choice, aligned
 
 BAND_OF_TILES = 8  # rows of tiles that run together, and so share the weight in L2
