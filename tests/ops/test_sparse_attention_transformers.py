@@ -9,7 +9,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.measure.compare import compare
 from kernelwright.ops import use_sparse_attention
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 minimax = pytest.importorskip("transformers.models.minimax_m3_vl")
 
 PROMPT, STEPS = 14, (1, 2)

@@ -36,14 +36,17 @@ _MOST_GROUPED_TOKENS = 64  # of a tile, whose sums are held as integers and as f
 def _streams(matrix: Outline, tokens: int, is_4_bit: bool, target: Target) -> list[Choice]:
     held = next((size for size in (8, 16) if tokens <= size), 32)
     blocks = matrix.bands * ceil_div(tokens, held)
-    # With few blocks, each needs many warps. Registers hold two blocks of 16 for 8 tokens only.
-    is_few = blocks <= target.multiprocessors * (2 if held == 8 else 1)
-    counts = (8, 4) if held == 32 else (16, 8, 4) if is_few else (8, 16, 4)
+    # From a sweep on an H100: the fastest has about the most warps that fit the card in one wave.
+    crowding = blocks / target.multiprocessors
+    counts = (16, 8, 4) if crowding <= 1 else (8, 16, 4) if crowding <= 3 else (4, 8, 16)
+    shares_tokens = crowding * held > 100  # two bands then spare more loads than they cost warps
     native = int(is_4_bit and matrix.layout == INT4 and target.capability in NATIVE_INT4)
     found = [
         {"route": STREAM, "tokens": held, "bands": bands, "warps": warps, "stages": stages}
         | {"native": native}
-        for stages, warps, bands in itertools.product((2, 3), counts, (1, 2))
+        for stages, warps, bands in itertools.product(
+            (2, 3), (8, 4) if held == 32 else counts, (2, 1) if shares_tokens else (1, 2)
+        )
     ]
     return [c for c in found if c["warps"] * cuda.warp_bytes(matrix, c) <= target.shared_bytes]
 
