@@ -5,7 +5,8 @@ from torch import Tensor
 
 TOKEN = 0  # the next step's input
 POSITION = 1  # of that token; the cache holds all that came before
-FAULT = 2  # not zero once a wait has run out of patience
+FAULT = 2  # with the following bits
+STALLED, NOT_FINITE = 1, 2  # a wait ran out of patience; the logits allowed no choice
 
 
 def new_state(device: torch.device) -> Tensor:

@@ -1,0 +1,1 @@
+"""A decode step as tasks in queues, and the proof that they can run together."""

@@ -1,0 +1,78 @@
+"""The recipe that each runtime starts from, and those near a given one."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.target import Target
+from kernelwright.decode.schedule.launch import GRAPH, MOST_SPLITS, RUNTIMES, Launch
+from kernelwright.decode.schedule.lowering import Recipe
+from kernelwright.decode.schedule.step import Shape
+from kernelwright.ops.settings import choice_name, choice_named
+
+CPU_QUEUES = 4  # they only take turns there
+RESERVED_BYTES = 1024  # of shared memory, for each block
+LEAST_PAGES = 6  # for two blocks to share a multiprocessor
+_WARPS = 8, 10, 12, 6, 4, 2
+
+
+def _fitted(launch: Launch, shape: Shape, room: int) -> Launch | None:
+    """With as many pages as fit."""
+    depth = (room - replace(launch, depth=0).shared_bytes(shape)) // launch.page_bytes
+    deepest = replace(launch, depth=min(depth // launch.warps, 4))
+    return None if deepest.flaws(shape) else deepest
+
+
+def _rooms(runtime: str, target: Target) -> list[int]:
+    """A graph's next kernel can only begin to load if its block fits beside this one's."""
+    whole = target.shared_bytes
+    return [(whole - RESERVED_BYTES) // 2, whole] if runtime == GRAPH else [whole]
+
+
+def default_recipe(shape: Shape, target: Target, runtime: str) -> Recipe:
+    queues = target.multiprocessors or CPU_QUEUES
+    splits = max(min(queues // shape.bundles, MOST_SPLITS), 1)
+    plain = Launch(runtime, warps=8, depth=2, loaders=2, flight=0, page_bytes=8192, page_rows=4)
+    if not target.capability:
+        return Recipe(plain, queues, splits)
+    for room in _rooms(runtime, target):
+        fitting = [_fitted(replace(plain, warps=warps), shape, room) for warps in _WARPS]
+        best = max(filter(None, fitting), key=lambda launch: launch.pages, default=None)
+        if best and (best.pages >= LEAST_PAGES or room == target.shared_bytes):
+            return Recipe(best, queues, splits)
+    raise BadInput(f"this model's widest layer does not fit the shared memory of {target.name}")
+
+
+def neighbours(recipe: Recipe, shape: Shape, target: Target) -> Iterator[Recipe]:
+    """One knob away, and the most promising first. Not all are legal."""
+    launch = recipe.launch
+    for flight in (3, 0, 2, 4, 6):
+        yield replace(recipe, launch=replace(launch, flight=flight))
+    for splits in (recipe.splits // 2, recipe.splits * 2, target.multiprocessors // shape.bundles):
+        yield replace(recipe, splits=min(max(splits, 1), MOST_SPLITS))
+    changes = [{"warps": warps} for warps in (*_WARPS[:4], 16)]
+    changes += [{"page_bytes": size} for size in (4096, 8192, 12288, 16384)]
+    changes += [{"page_rows": 6 - launch.page_rows}, {"loaders": 1}, {"loaders": 2}, {"loaders": 4}]
+    for change in changes:
+        for room in _rooms(launch.runtime, target):
+            if fitted := _fitted(replace(launch, **change), shape, room):  # type: ignore[arg-type]
+                yield replace(recipe, launch=fitted)
+    for counters in (1, 2, 4):
+        yield replace(recipe, counters=counters)
+    for queues in (2 ** (target.multiprocessors.bit_length() - 1), target.multiprocessors):
+        yield replace(recipe, queues=queues)
+
+
+def recipe_name(recipe: Recipe) -> str:
+    knobs = asdict(recipe)
+    launch = knobs.pop("launch")
+    return f"{launch.pop('runtime')} {choice_name(launch | knobs)}"
+
+
+def recipe_named(name: str) -> Recipe | None:
+    """None for the name of a schedule that no recipe made."""
+    if (runtime := name.partition(" ")[0]) not in RUNTIMES:
+        return None
+    knobs = choice_named(name)
+    own = [knobs.pop(knob) for knob in ("queues", "splits", "counters")]
+    return Recipe(Launch(runtime, **knobs), *own)
