@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.target import Target
 from kernelwright.decode.sampling.memory import Memory
 from kernelwright.decode.sampling.reference import Reference
 from kernelwright.decode.sampling.settings import Sampling, check_integer
@@ -32,6 +33,10 @@ class Sampler:
         self.memory = Memory(sampling, vocabulary, torch.device(device), boundaries)
         self.device = self.memory.seed.device  # with its index
         self.choose: Callable[[Tensor, Tensor], None] = Reference(sampling, self.memory)
+        if self.device.type == "cuda":
+            from kernelwright.decode.sampling.launching import Launcher  # which needs Triton
+
+            self.choose = Launcher(sampling, self.memory, Target.of(self.device))
 
     def start(self, prompt: Sequence[int], seed: int) -> None:
         """Begins a sequence. A graph that was captured earlier stays valid."""
