@@ -1,0 +1,1 @@
+"""Batch-1 decode: its speed, and the study of its schedule validator."""
