@@ -17,6 +17,7 @@ from benchmarks import (
     unet3d,
     whole,
 )
+from benchmarks.decode import validator
 from benchmarks.library import attention, linear, perplexity
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "diffusion": Benchmark(diffusion.measure, diffusion.headline, diffusion.section),
     "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
     "perplexity": Benchmark(perplexity.measure, perplexity.headline, perplexity.section),
+    "decode-validator": Benchmark(validator.measure, validator.headline, validator.section),
 }
 BENCHMARKS |= {
     name: Benchmark(partial(linear.measure, name), linear.headline, linear.section)
