@@ -12,7 +12,7 @@ from kernelwright.base.target import Target
 from kernelwright.decode.sampling.launching import Launcher
 from kernelwright.decode.sampling.memory import BAD_LOGITS
 from kernelwright.decode.sampling.reference import filtered, gumbel_noise, penalised
-from kernelwright.decode.sampling.reset import BLANK_LINE, NEWLINE, PLAIN
+from kernelwright.decode.sampling.reset import BLANK_LINE, NEWLINE, PLAIN, TOTAL
 from kernelwright.decode.sampling.sampler import Sampler
 from kernelwright.decode.sampling.settings import ReSET, Sampling
 from kernelwright.decode.state import FAULT, POSITION, TOKEN, new_state
@@ -133,7 +133,14 @@ def test_equals_of_the_last_kept_token_are_kept(sampling, device):
 
 
 def test_top_p_weighs_more_groups_than_it_reads_at_once(device):
-    check_the_edge(Sampling(temperature=1, top_p=0.9), 17_000, device)
+    check_the_edge(Sampling(temperature=1, top_p=0.95), 17_000, device)
+
+
+@pytest.mark.parametrize("strictest", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_the_best_token_is_always_kept(strictest, device):
+    sampling, rows = Sampling(temperature=9, **strictest), torch.randn(2, 70)
+    for sampler in with_kernels(sampling, 70, device), Sampler(sampling, 70, CPU):
+        assert drawn(sampler, rows) == rows.argmax(1).tolist()
 
 
 def test_greedy_takes_the_first_of_equals(device):
@@ -179,13 +186,24 @@ def test_large_vocabularies(name, vocabulary):
     check_against_the_reference(SETTINGS[name], vocabulary, 40, torch.device("cuda:0"))
 
 
-def test_the_kernels_choose_resets_temperatures_as_the_reference_does(device):
-    rule = ReSET(threshold=2.5, low=0, high=1000, window=3)  # so that a token shows which it was
-    rows = torch.randn(24, 64) * (torch.rand(24, 1) * 3 + 0.5)
-    sampling = Sampling(reset=rule)
+@pytest.mark.parametrize("window", [2, 3])
+def test_the_kernels_choose_resets_temperatures_as_the_reference_does(window, device):
+    # So far apart that a token shows which it was.
+    sampling = Sampling(reset=ReSET(threshold=1.5, low=0, high=1000, window=window))
+    rows = torch.randn(60, 64) * (torch.rand(60, 1) * 3 + 0.5)
     plain = drawn(Sampler(sampling, 64, CPU, kinds(64)), rows, [1])
-    assert 6 < (torch.tensor(plain) == rows.argmax(1)).sum() < 18
+    assert 10 < (torch.tensor(plain) == rows.argmax(1)).sum() < 50
     assert drawn(with_kernels(sampling, 64, device), rows, [1]) == plain
+
+
+def test_rounding_does_not_make_the_first_step_a_hard_one(device):
+    sampling, logits = Sampling(reset=ReSET(threshold=0.1, low=0, high=1000)), torch.randn(64)
+    for sampler in with_kernels(sampling, 64, device), Sampler(sampling, 64, CPU, kinds(64)):
+        drawn(sampler, [torch.zeros(64)])
+        sampler.memory.history[0, TOTAL] *= 1 - 1e-15  # now below the ring's sum
+        state = new_state(sampler.device)
+        sampler(logits.to(sampler.device), state)
+        assert state[TOKEN] != logits.argmax()
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 9, "top_p": 0.8}])
