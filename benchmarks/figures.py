@@ -17,6 +17,7 @@ from benchmarks import (
     unet3d,
     whole,
 )
+from benchmarks.decode import speed as decoding
 from benchmarks.decode import validator
 from benchmarks.library import attention, linear, perplexity
 from benchmarks.mutants import figure as mutants
@@ -54,6 +55,10 @@ BENCHMARKS |= {
 BENCHMARKS |= {
     name: Benchmark(measure, attention.headline, attention.section)
     for name, measure in attention.FIGURES.items()
+}
+BENCHMARKS |= {
+    name: Benchmark(measure, decoding.headline, decoding.section)
+    for name, measure in decoding.FIGURES.items()
 }
 BENCHMARKS |= {
     name: Benchmark(figure.measure, speed.headline, family.section)
