@@ -6,6 +6,7 @@ from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from kernelwright.decode.generator import generate
     from kernelwright.optimizer.api import export, load, optimize, report
     from kernelwright.optimizer.profiling.api import profile
 
@@ -14,6 +15,7 @@ __all__ = [
     "KernelwrightError",
     "__version__",
     "export",
+    "generate",
     "load",
     "optimize",
     "profile",
@@ -31,4 +33,8 @@ def __getattr__(name: str) -> Any:
         from kernelwright.optimizer.profiling.api import profile
 
         return profile
+    if name == "generate":
+        from kernelwright.decode.generator import generate
+
+        return generate
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ from kernelwright.base.version import VERSION
 from kernelwright.cli import dataset, formats, tasks
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
+from kernelwright.cli.generate import calibrate_reset, generate
 from kernelwright.cli.floor import decode_floor
 from kernelwright.cli.options import (
     AsJson,
@@ -161,6 +162,8 @@ def bench(
 for command in (profile, probe, check, formats.check_run, formats.check_solution, formats.solve):
     app.command()(command)
 app.command()(decode_floor)
+for command in (generate, calibrate_reset):
+    app.command()(command)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(dataset.app, name="dataset")
 
