@@ -11,8 +11,8 @@ from kernelwright.base.version import VERSION
 from kernelwright.cli import dataset, formats, tasks
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
-from kernelwright.cli.generate import calibrate_reset, generate
 from kernelwright.cli.floor import decode_floor
+from kernelwright.cli.generate import calibrate_reset, generate
 from kernelwright.cli.options import (
     AsJson,
     Batch,
