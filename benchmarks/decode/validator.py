@@ -40,7 +40,7 @@ TARGETS = "sm_80", "sm_90", "sm_120"
 WHOLE_ON = "sm_90"  # where default recipes keep all their layers
 FEW_LAYERS = 2  # the second reuses every buffer of the first
 HEADS = (2, 1), (4, 2), (4, 4), (6, 2), (8, 1), (10, 1), (11, 1), (16, 1), (18, 2), (24, 2)
-SMALL_SCHEDULES, LEAST_UNSAFE = 320, 7000
+SMALL_SCHEDULES, LEAST_UNSAFE = 500, 7000
 SEVERAL, REAL_SIZE = "two or three at once", "of a schedule of real size"
 SEVERAL_EACH = 12  # such mutants of each small schedule
 
@@ -56,8 +56,8 @@ def small_schedule(seed: int) -> Schedule:
     pick = random.Random(seed).choice
     while True:
         sizes = pick((1, 2, 2, 3)), pick((16, 32, 64)), pick((24, 48, 104)), *pick(HEADS)
-        formats = {"weights": pick(WEIGHTS), "head_weights": pick(WEIGHTS)}
-        shape = Shape(*sizes, pick((16, 32)), pick((9, 40, 101)), **formats)
+        shape = Shape(*sizes, pick((16, 32)), pick((9, 40, 101)))
+        shape = replace(shape, weights=pick(WEIGHTS), head_weights=pick(WEIGHTS))
         launch = Launch(pick(RUNTIMES), pick((1, 2, 8)), 2, 2, 0, 8192, pick((2, 4)))
         recipe = Recipe(launch, pick((1, 2, 3, 4, 5, 7, 12)), pick((1, 2, 3)), pick((1, 2, 4)))
         if _few_waits(schedule := lower(shape, recipe)):
@@ -209,9 +209,9 @@ def section(results: list[Result]) -> list[str]:
         "",
         f"`decode-validator`: {headline(result)}. {provenance(result)}.",
         "",
-        "- A mutant is unsafe if a simulator, which shares no code with the validator, runs it into "
-        "a deadlock, a bad access or wrong logits. Besides random interleavings, it holds each "
-        "task open until no other can go on. No two mutants are alike.",
+        "- A mutant is unsafe if a simulator, which shares no code with the validator, runs it "
+        "into a deadlock, a bad access or wrong logits. Besides random interleavings, it holds "
+        "each task open until no other can go on. No two mutants are alike.",
         "- A well-formed mutant has valid ranges, coverage and thresholds, so that only the checks "
         "for races and deadlock can refuse it.",
         f"- The validator is conservative: it refuses {result['safe_refused']:,} of the {safe:,} "

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.rounding import ceil_div, rounded_up
-from kernelwright.decode.schedule.launch import Launch
+from kernelwright.decode.schedule.launch import MOST_SPLITS, Launch
+from kernelwright.decode.schedule.limits import shape_flaws
 from kernelwright.decode.schedule.step import (
     ATTENTION,
     EMBEDDING,
+    MERGE,
     PRODUCT,
     Access,
     Operation,
@@ -18,7 +20,7 @@ from kernelwright.decode.schedule.step import (
     Step,
     step_of,
 )
-from kernelwright.decode.schedule.tasks import Schedule, Task
+from kernelwright.decode.schedule.tasks import MOST_QUEUES, MOST_WAITS, Schedule, Task
 
 LINE = 32  # values in a line of the cache, which two buffers should not share
 
@@ -32,10 +34,22 @@ class Recipe:
     splits: int
     counters: int = 1  # of a product; with more, attention need not wait for other heads' rows
 
+    def flaws(self, shape: Shape) -> list[str]:
+        sizes = {
+            "queues": (self.queues, MOST_QUEUES),
+            "splits": (self.splits, MOST_SPLITS),
+            "counters": (self.counters, MOST_WAITS),  # the next product waits for them all
+        }
+        return self.launch.flaws(shape) + [
+            f"there must be 1 to {most} {name}, not {size}"
+            for name, (size, most) in sizes.items()
+            if not 1 <= size <= most
+        ]
+
 
 def lower(shape: Shape, recipe: Recipe) -> Schedule:
     """The result still has to pass the validator."""
-    if found := recipe.launch.flaws(shape):
+    if found := shape_flaws(shape) or recipe.flaws(shape):
         raise IllegalSchedule(found[0])
     step = step_of(shape, recipe.splits)
     lowering = _Lowering(step, recipe)
@@ -91,6 +105,8 @@ class _Lowering:
         launch = self.recipe.launch
         grain = launch.paging(operation).rows if operation.kind == PRODUCT else 1
         grains, most = ceil_div(operation.units, grain), launch.most_units(operation) // grain
+        if operation.kind == MERGE:  # it waits for each bundle that it touches
+            most = min(most, (MOST_WAITS - 1) * self.step.shape.bundle + 1)
         if not most:
             raise IllegalSchedule(f"the rows of {operation.role} take too many pages")
         for begin, end in _even_cuts(grains, min(share, grains)):

@@ -12,7 +12,8 @@ from kernelwright.decode.schedule.step import Shape, Step, step_of
 
 FORMAT = 1
 MOST_FILE_BYTES = 2**25
-MOST_WAITS = 8
+MOST_BRACKETS = 2**21  # ten for each of the most tasks that the validator takes
+MOST_WAITS, MOST_QUEUES = 8, 256
 
 
 class Task(NamedTuple):
@@ -65,6 +66,9 @@ def read_schedule(path: Path) -> Schedule:
             content = file.read(MOST_FILE_BYTES + 1)
         if len(content) > MOST_FILE_BYTES:
             raise BadInput(f"it is over {MOST_FILE_BYTES // 2**20} MiB")
+        # Parsed, each takes up to 90 bytes, so a file of little else would take over a gigabyte.
+        if content.count(b"[") + content.count(b"{") > MOST_BRACKETS:
+            raise BadInput(f"it has over {MOST_BRACKETS} lists and objects")
         return _schedule(json.loads(content))
     except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"cannot read the schedule {path}: {error}") from error
@@ -75,7 +79,7 @@ def _typed(found: Any, kinds: Mapping[str, Any], what: str) -> dict[str, Any]:
         raise BadInput(f"{what} must be an object with just {', '.join(kinds)}")
     for name, kind in kinds.items():
         if type(found[name]) is not kind:
-            raise BadInput(f"{name} of {what} must be of the type {kind.__name__}")
+            raise BadInput(f"{name[:80]!r} of {what} must be of the type {kind.__name__}")
     return found
 
 

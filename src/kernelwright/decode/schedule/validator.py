@@ -20,10 +20,10 @@ from kernelwright.base.target import Target
 from kernelwright.decode.schedule.launch import MOST_SPLITS
 from kernelwright.decode.schedule.limits import shape_flaws
 from kernelwright.decode.schedule.step import LOGITS, PRODUCT, Access
-from kernelwright.decode.schedule.tasks import MOST_WAITS, Schedule, Task
+from kernelwright.decode.schedule.tasks import MOST_QUEUES, MOST_WAITS, Schedule, Task
 
 # Beyond these a schedule is refused: no check is ever skipped.
-MOST_TASKS, MOST_QUEUES, MOST_ARENA = 200_000, 256, 2**28
+MOST_TASKS, MOST_ARENA = 200_000, 2**28
 MOST_COUNT = 2**16 - 1  # a counter's number and its threshold share a word
 ALIGNMENT = 4  # values that a thread loads at once
 MOST_FLAWS = 20
