@@ -98,8 +98,7 @@ def measure(model: str, rows_of: Rows, target: float, request: Request) -> Resul
         raise BadInput("decoding is measured on a GPU")
     Settings().apply()
     bandwidth = Bandwidth.of(device)
-    with (lock := DeviceLock(device)).held():
-        rows = rows_of(source_of(model, device), lock, bandwidth)
+    rows = rows_of(source_of(model, device), DeviceLock(device), bandwidth)
     return {
         "software": software() | {"transformers": transformers().__version__},
         "value": rows[0]["speedup"],

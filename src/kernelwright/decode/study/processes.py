@@ -44,11 +44,10 @@ def race_here(context: int, **fields: Any) -> dict[str, Any]:
     lock, peers = DeviceLock(device, report_wait), peers_on(device, subject.tuned)
     Settings().apply()
     try:
-        with lock.held():
-            config = load_config(subject.model)
-            source = load_source(config, device, subject.weights, subject.random_weights)
-            models = {OURS: prepared(source, subject.weights)}
-            return asdict(race(source, models, peers, context, lock, count_kernels=True))
+        config = load_config(subject.model)
+        source = load_source(config, device, subject.weights, subject.random_weights)
+        models = {OURS: prepared(source, subject.weights)}
+        return asdict(race(source, models, peers, context, lock, count_kernels=True))
     except BadInput as error:  # whose type a worker's errors do not keep
         return {"refused": str(error)}
 

@@ -100,22 +100,23 @@ def race(
 ) -> Race:
     """Our runtimes for each of ``models``, beside ``peers`` that run ``source``.
 
+    Call it outside any ``DeviceLock``, which choosing an engine by measurement would wait for.
     Counting kernels leaves the profiler attached, which slows this process's later launches.
     """
     device, length, theirs = lock.device, context + STEPS, read_model(source)
     tokens = drawn_tokens(theirs, context)
     contenders: dict[str, Contender] = {}
-    model_of, defaults = {}, {}
+    model_of: dict[str, Model] = {}
+    defaults: dict[str, str] = {}
+    gc.collect()  # an earlier race's caches
+    for label, model in models.items():
+        progress(f"context {context}: building {label}")
+        for runtime, ours in runtimes_of(model, length).items():
+            name = f"{label} {runtime}"
+            contenders[name], model_of[name] = ours, model
+            defaults.setdefault(label, name)
+    gc.collect()  # a graph's end may free its stream's cuBLAS workspace, which the peers will use
     with lock.held(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        gc.collect()  # an earlier race's caches
-        for label, model in models.items():
-            progress(f"context {context}: building {label}")
-            for runtime, ours in runtimes_of(model, length).items():
-                name = f"{label} {runtime}"
-                contenders[name], model_of[name] = ours, model
-                defaults.setdefault(label, name)
-        # A graph's end frees its stream's cuBLAS workspace, so none may end after a peer's capture.
-        gc.collect()
         for name in peers:
             progress(f"context {context}: building {name}")
             with _named(name, context):
