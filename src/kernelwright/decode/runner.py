@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
-from kernelwright.base.rounding import ceil_div, padded
+from kernelwright.base.rounding import padded, rounded_up
 from kernelwright.decode.checkpoint import Checkpoint
 from kernelwright.decode.choosing import engine_for
 from kernelwright.decode.engine import Chooser, Engine
@@ -76,7 +76,7 @@ class Runner:
         return Started(steps, steps.began - began, runtime)
 
     def _context_for(self, length: int) -> int:
-        stepped = ceil_div(length, LARGEST_GROWTH) * LARGEST_GROWTH
+        stepped = rounded_up(length, LARGEST_GROWTH)
         return self.context or min(padded(length, LEAST_CONTEXT), stepped, self._most_positions)
 
     def _engine_for(self, length: int) -> Engine:

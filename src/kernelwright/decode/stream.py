@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.decode.request import Request
 from kernelwright.decode.runner import Runner
 from kernelwright.decode.text import Speller, StopFilter
@@ -33,20 +34,19 @@ class Stream(Iterator[str]):
         self._tokens: list[int] = []
         self._pieces: list[str] = []
         self._reason = ""
-        self._failure: BaseException | None = None
+        self._is_sound = True
 
     def __next__(self) -> str:
         with self._runner.lock:
-            if self._failure:  # a token may be lost, so going on would give another text
-                raise self._failure
-            try:
-                while not self._reason:
-                    if piece := self._advance():
-                        self._pieces.append(piece)
-                        return piece
-            except BaseException as error:
-                self._failure = error
-                raise
+            while not self._reason:
+                if not self._is_sound:  # a token may be lost, so the text would be another
+                    raise KernelwrightError("this stream has ended, by an error or an interrupt")
+                self._is_sound = False
+                piece = self._advance()
+                self._is_sound = True
+                if piece:
+                    self._pieces.append(piece)
+                    return piece
         raise StopIteration
 
     def _advance(self) -> str:
