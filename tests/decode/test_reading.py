@@ -153,6 +153,7 @@ def test_a_changed_model_is_refused_by_name(named):
         (lambda: converted("int8"), {"weights": "nvfp4"}, "already in int8"),
         (lambda: tiny_source().model, {}, "has no model.embed_tokens"),
         (lambda: nn.Linear(2, 2), {}, "model_type None"),
+        (lambda: "./absent/model", {}, "is not a folder"),
         (lambda: 7, {}, "not a int"),
         (tiny_source, {"weights": "int4"}, "one of bf16, int8, nvfp4"),
         (tiny_source, {"weights": "bf16"}, "cast it"),

@@ -34,7 +34,7 @@ System = Annotated[str | None, typer.Option(help="A system message. It implies -
 Temperature = Annotated[float | None, _sampling("0 is greedy.")]
 TopK = Annotated[int | None, _sampling("Keep this many tokens. 0 keeps all.")]
 TopP = Annotated[float | None, _sampling("Keep the likeliest tokens, up to this probability.")]
-MinP = Annotated[float | None, _sampling("Drop tokens under this share of the best one's odds.")]
+MinP = Annotated[float | None, _sampling("Drop tokens under this share of the top probability.")]
 Penalty = Annotated[float | None, _sampling("Above 1, earlier tokens become less likely.")]
 
 

@@ -60,9 +60,11 @@ class Checkpoint:
             return self._tokenizer
         if not (name := self.config.name_or_path):
             return "the model was not loaded from a checkpoint"
+        load = transformers().AutoTokenizer.from_pretrained
         try:
             with blamed_on_user(f"loading that of {name}"):
-                found = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                # Mistral's own format, taken if its library is installed, has no chat template.
+                found = load(name, trust_remote_code=False, mistral_format=False)
         except BadInput as error:
             return str(error)
         # Where its files are missing, transformers may make one that knows only special tokens.

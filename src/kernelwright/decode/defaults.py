@@ -46,7 +46,7 @@ def sampling_for(config: Any, keywords: Mapping[str, Any]) -> Sampling:
         raise BadInput("reset chooses the temperature, so give only one of the two")
     own = {name: value for name in _DEFAULTS if (value := getattr(config, name)) is not None}
     draws = config.do_sample or given.keys() - {"repetition_penalty"}
-    settings = _DEFAULTS | own | given
+    settings: dict[str, Any] = _DEFAULTS | own | given
     if not draws:
         settings = {"repetition_penalty": settings["repetition_penalty"]}
     sampling = Sampling(**settings)

@@ -35,6 +35,9 @@ def check_weights(weights: str | None) -> None:
 
 def load_config(name: str | os.PathLike[str]) -> Any:
     library = transformers()
+    is_path = not isinstance(name, str) or name.startswith((".", "/", "~"))
+    if is_path and not os.path.isdir(name):  # transformers would take it for a name on the hub
+        raise BadInput(f"{name} is not a folder")
     with blamed_on_user(f"reading the configuration of {name}"):
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     check_config(config)
