@@ -3,17 +3,21 @@
 import contextlib
 import ctypes
 import functools
+import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from kernelwright.decode.kernels import build
 from kernelwright.ops.linear.kernels.cuda import headers
 from kernelwright.runtime.cuda_kernel import CudaKernel, _passed
 from kernelwright.runtime.hopper import HOPPER_HELPERS
 
 HOPPER = Path(__file__).with_name("hopper_emulator.h")
 WARPS = Path(__file__).parents[1] / "ops" / "warp_emulator.h"  # for the library
+SIGNALS = Path(__file__).parents[1] / "decode" / "signals_emulator.h"
 # Fortified builds refuse to jump between stacks.
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-U_FORTIFY_SOURCE", "-fwrapv", "-w", "-fno-gnu-unique"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover", "-fno-strict-aliasing"]
@@ -31,11 +35,11 @@ def _folder(header):
 @functools.cache
 def _built(name, source, count):
     arguments = ", ".join(f"Any{{given[{at}]}}" for at in range(count))
-    if source.startswith(instructions := headers("instructions.cuh")):
+    setup = "tensors.assign((decltype(&tensors[0]))bounds, (decltype(&tensors[0]))bounds + count);"
+    if source.startswith(instructions := build.instructions()):
+        header, source = SIGNALS, source.removeprefix(instructions)
+    elif source.startswith(instructions := headers("instructions.cuh")):
         header, source = WARPS, source.removeprefix(instructions)
-        setup = (
-            "tensors.assign((decltype(&tensors[0]))bounds, (decltype(&tensors[0]))bounds + count);"
-        )
     else:
         header, source, name, setup = HOPPER, HOPPER_HELPERS + source, f"kernelwright::{name}", ""
     text = f"""#include "{header.name}"
@@ -45,15 +49,22 @@ def _built(name, source, count):
             template <class T> operator T*() {{ return (T*)bits; }}
             operator long long() {{ return bits; }}
         }};
-        extern "C" const char* launch(int programs, int threads, int bytes, long long* given,
-                                      void* bounds, int count) {{
+        extern "C" const char* launch(int first, int end, int programs, int threads, int bytes,
+                                      long long* given, void* bounds, int count) {{
             {setup}
+            first_block = first, end_block = end;
             return emulate(programs, threads, bytes, [=] {{ {name}({arguments}); }});
         }}"""
     library = Path(_folder(header).name, f"{hash(text)}.so")
     command = ["g++", *FLAGS, "-shared", f"-I{library.parent}", "-x", "c++", "-", "-o", library]
     subprocess.run(command, input=text, text=True, check=True)
-    launch = ctypes.CDLL(str(library)).launch
+    return library
+
+
+@functools.cache
+def _loaded(library, copy):
+    """Each copy has globals of its own, and so can run a block beside the others."""
+    launch = ctypes.CDLL(shutil.copy(library, f"{library}.{copy}")).launch
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -62,16 +73,23 @@ def _longs(numbers):
     return (ctypes.c_longlong * len(numbers))(*numbers)
 
 
-def _launch(kernel, programs, *given, num_warps, overlaps=False):
-    tensors = [each for each in given if hasattr(each, "nbytes")]
+def _launch(reachable, kernel, programs, *given, num_warps, overlaps=False, cooperates=False):
+    tensors = [each for each in (*given, *reachable) if hasattr(each, "nbytes")]
     bounds = [t.data_ptr() + end for t in tensors for end in (0, t.nbytes)]
-    launch = _built(kernel.name, kernel.source, len(given))
+    library = _built(kernel.name, kernel.source, len(given))
     sizes = programs, 32 * num_warps, kernel.shared_bytes
-    fault = launch(*sizes, _longs([*map(_passed, given)]), _longs(bounds), len(tensors))
-    assert fault is None, fault
+    rest = *sizes, _longs([*map(_passed, given)]), _longs(bounds), len(tensors)
+    if cooperates:
+        copies = [_loaded(library, block) for block in range(programs)]
+        with ThreadPoolExecutor(programs) as pool:
+            faults = [*pool.map(lambda at: copies[at](at, at + 1, *rest), range(programs))]
+    else:
+        faults = [_loaded(library, 0)(0, programs, *rest)]
+    assert not any(faults), faults
 
 
-def emulated_on(device):
+def emulated_on(device, reachable=()):
+    """``reachable`` are the tensors that a kernel finds through a table."""
     if device.type == "cuda":
         return contextlib.nullcontext()
-    return mock.patch.object(CudaKernel, "_launch", _launch)
+    return mock.patch.object(CudaKernel, "_launch", lambda *a, **k: _launch(reachable, *a, **k))

@@ -43,6 +43,8 @@ static std::vector<Fibre> fibres;
 static std::function<void()> body;
 static jmp_buf scheduler;
 static const char* fault;
+static bool is_spinning;  // the running warp, which must then let the others run
+static unsigned first_block = 0, end_block = ~0u;  // other copies of this library may run the rest
 
 static void give_way() { if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1); }
 static void require(bool condition, const char* otherwise) { if (!condition) fault = otherwise, give_way(); }
@@ -150,9 +152,9 @@ __attribute__((noinline)) static void resume(Fibre& fibre) {
 
 // Returns what went wrong, if anything did.
 static const char* emulate(int programs, int threads, int shared_bytes, std::function<void()> kernel) {
-    std::mt19937 random(programs);
+    std::mt19937 random(programs + first_block);
     body = kernel, gridDim.x = programs, fault = nullptr;
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+    for (blockIdx.x = first_block; blockIdx.x < std::min(gridDim.x, end_block); ++blockIdx.x) {
         memory.assign(shared_bytes / 4, NAN), barriers.clear();
         std::fill_n(meetings, 64, Meeting{});
         fibres = std::vector<Fibre>(threads);
@@ -160,7 +162,7 @@ static const char* emulate(int programs, int threads, int shared_bytes, std::fun
         while (std::any_of(fibres.begin(), fibres.end(), is_ready)) {
             // One warp runs as far ahead as it can.
             Fibre* warp = &fibres[random() % (threads / 32) * 32];
-            while (std::any_of(warp, warp + 32, is_ready))
+            while (!std::exchange(is_spinning, false) && std::any_of(warp, warp + 32, is_ready))
                 for (Fibre* fibre = warp; fibre < warp + 32; ++fibre)
                     if (is_ready(*fibre)) {
                         threadIdx.x = fibre - fibres.data(), fibre->watched = nullptr;

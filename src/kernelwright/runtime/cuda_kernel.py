@@ -97,9 +97,17 @@ class CudaKernel:
         return functools.partial(self._launch, *grid)
 
     def _launch(
-        self, programs: int, *given: Argument, num_warps: int, overlaps: bool = False
+        self,
+        programs: int,
+        *given: Argument,
+        num_warps: int,
+        overlaps: bool = False,
+        cooperates: bool = False,
     ) -> None:
-        """A kernel that ``overlaps`` starts early, and must itself wait for the one before it."""
+        """A kernel that ``overlaps`` starts early, and must itself wait for the one before it.
+
+        One that ``cooperates`` starts only when all of its blocks can run at once.
+        """
         from cuda.bindings import driver
 
         if not int(_checked(driver.cuCtxGetCurrent())):  # a thread that has not used the card yet
@@ -108,6 +116,9 @@ class CudaKernel:
         arguments = values, tuple(ctypes.c_void_p if isinstance(v, int) else None for v in values)
         sizes = programs, 1, 1, 32 * num_warps, 1, 1, self.shared_bytes
         stream = torch.cuda.current_stream().cuda_stream
+        if cooperates:
+            _checked(driver.cuLaunchCooperativeKernel(self.loaded(), *sizes, stream, arguments))
+            return
         if not overlaps:
             _checked(driver.cuLaunchKernel(self.loaded(), *sizes, stream, arguments, 0))
             return
