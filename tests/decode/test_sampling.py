@@ -10,12 +10,11 @@ from transformers.generation import logits_process as warpers
 from kernelwright.base.errors import BadInput
 from kernelwright.base.target import Target
 from kernelwright.decode.sampling.launching import Launcher
-from kernelwright.decode.sampling.memory import BAD_LOGITS
 from kernelwright.decode.sampling.reference import filtered, gumbel_noise, penalised
 from kernelwright.decode.sampling.reset import BLANK_LINE, NEWLINE, PLAIN, TOTAL
 from kernelwright.decode.sampling.sampler import Sampler
 from kernelwright.decode.sampling.settings import ReSET, Sampling
-from kernelwright.decode.state import FAULT, POSITION, TOKEN, new_state
+from kernelwright.decode.state import FAULT, NOT_FINITE, POSITION, TOKEN, new_state
 from kernelwright.runtime.interpreter import interpreted
 
 CPU = torch.device("cpu")
@@ -236,7 +235,7 @@ def test_bad_logits_are_reported_and_the_token_is_in_range(name, flaw, device):
         state = torch.tensor([-1, 8, 5, 0], dtype=torch.int32, device=sampler.device)
         sampler(logits.to(sampler.device), state)
         assert 0 <= state[TOKEN] < 70
-        assert (state[POSITION], state[FAULT]) == (9, 5 | BAD_LOGITS)
+        assert (state[POSITION], state[FAULT]) == (9, 5 | NOT_FINITE)
 
 
 @pytest.mark.parametrize("temperature", [2e-6, 1e6])

@@ -25,6 +25,7 @@ from kernelwright.cli.options import (
 )
 from kernelwright.cli.probe import probe
 from kernelwright.cli.profile import profile
+from kernelwright.cli.schedules import decode_schedule, decode_tune, decode_validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -161,9 +162,15 @@ def bench(
 
 for command in (profile, probe, check, formats.check_run, formats.check_solution, formats.solve):
     app.command()(command)
-app.command()(decode_floor)
-for command in (generate, calibrate_reset):
-    app.command()(command)
+for leaf in (
+    generate,
+    calibrate_reset,
+    decode_schedule,
+    decode_validate,
+    decode_tune,
+    decode_floor,
+):
+    app.command(rich_help_panel="Decoding")(leaf)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(dataset.app, name="dataset")
 

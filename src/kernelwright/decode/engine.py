@@ -6,23 +6,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import BadInput
 from kernelwright.base.target import Target
 from kernelwright.decode import plain
 from kernelwright.decode.model import Model
 from kernelwright.decode.schedule.step import LOGITS
 from kernelwright.decode.schedule.tasks import Schedule
 from kernelwright.decode.schedule.validator import certify
-from kernelwright.decode.state import FAULT, NOT_FINITE, POSITION, STALLED, TOKEN, new_state
+from kernelwright.decode.state import FAULT, POSITION, TOKEN, new_state, raise_on
 
 Chooser = Callable[[Tensor, Tensor], object]  # from the logits, it advances the state
-
-
-def raise_on(fault: int) -> None:
-    if fault & STALLED:
-        raise KernelwrightError("a task gave up waiting for another, so this step is void")
-    if fault & NOT_FINITE:
-        raise KernelwrightError("the model's logits are not finite; its type may be too narrow")
 
 
 class Engine(ABC):

@@ -11,8 +11,8 @@ from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.tensors import dtype_name
 from kernelwright.decode.model import Model
 from kernelwright.decode.proof import check_reading
-from kernelwright.decode.reading import check_config, read_model
-from kernelwright.decode.schedule.step import DENSE
+from kernelwright.decode.reading import check_config, read_model, shape_of
+from kernelwright.decode.schedule.step import DENSE, Shape
 from kernelwright.judge.problem import blamed_on_user
 from kernelwright.ops.linear.formats import INT8, NVFP4
 
@@ -47,12 +47,19 @@ def load_config(name: str | os.PathLike[str]) -> Any:
     return config
 
 
-def dtype_for(config: Any, device: torch.device, weights: str | None) -> torch.dtype:
+def _dtype_for(config: Any, on_card: bool, weights: str | None) -> torch.dtype:
     """The checkpoint's, unless ``weights`` allows a narrower one. The CPU widens it."""
     stored = config.dtype or torch.float32
     if weights == BF16 or (weights and stored.itemsize > 2):
         return torch.bfloat16
-    return stored if device.type == "cuda" or weights else torch.float32
+    _check_width(stored, on_card)
+    return stored if on_card or weights else torch.float32
+
+
+def shape_for(config: Any, on_card: bool, weights: str | None) -> Shape:
+    """Of the model that loading would give."""
+    dtype = dtype_name(_dtype_for(config, on_card, weights))
+    return shape_of(config, dtype=dtype, weights=weights if weights in (INT8, NVFP4) else DENSE)
 
 
 def load_source(
@@ -60,8 +67,8 @@ def load_source(
 ) -> nn.Module:
     """The model of transformers itself."""
     check_weights(weights)
-    kind, dtype = transformers().AutoModelForCausalLM, dtype_for(config, device, weights)
-    _check_width(dtype, device)
+    kind = transformers().AutoModelForCausalLM
+    dtype = _dtype_for(config, device.type == "cuda", weights)
     with blamed_on_user(f"loading {config.name_or_path or 'the model'}"):
         if random_weights:
             with torch.random.fork_rng([device] * (device.type == "cuda")), device:
@@ -75,8 +82,8 @@ def load_source(
     return source
 
 
-def _check_width(dtype: torch.dtype, device: torch.device) -> None:
-    if device.type == "cuda" and dtype.itemsize != 2:
+def _check_width(dtype: torch.dtype, on_card: bool) -> None:
+    if on_card and dtype.itemsize != 2:
         advice = "ask for weights in bf16, or cast the model"
         raise BadInput(f"on a card, decoding does not support {dtype_name(dtype)}; {advice}")
 
@@ -85,7 +92,7 @@ def prepared(source: nn.Module, weights: str | None = None) -> Model:
     """``source`` is unchanged, and shares all weights that are not quantized."""
     check_weights(weights)
     model = read_model(source)
-    _check_width(model.dtype, model.device)
+    _check_width(model.dtype, model.device.type == "cuda")
     if weights == BF16 and model.dtype != torch.bfloat16:
         raise BadInput(f"the model is in {model.shape.dtype}; cast it for weights in bf16")
     held = model.shape.weights

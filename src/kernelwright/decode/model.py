@@ -12,6 +12,8 @@ from kernelwright.ops.linear.formats import INT8, NVFP4
 from kernelwright.ops.linear.functional import PackedWeight, pack, packed_linear
 from kernelwright.ops.linear.packed import as_floats, plain
 
+EPSILON = 1e-6  # of a random model
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -167,7 +169,7 @@ def random_model(shape: Shape, device: torch.device, seed: int = 0) -> Model:
         head=linear(shape.vocabulary, shape.hidden, shape.head_weights),
         frequencies=1e4 ** -(torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim),
         rotary_scale=1.0,
-        epsilon=1e-6,
+        epsilon=EPSILON,
         score_scale=shape.head_dim**-0.5,
         most_positions=2**20,
     )

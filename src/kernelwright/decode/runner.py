@@ -18,7 +18,7 @@ from kernelwright.decode.request import Request
 from kernelwright.decode.sampling.reset import boundaries
 from kernelwright.decode.sampling.sampler import Sampler
 from kernelwright.decode.sampling.settings import Sampling, check_integer
-from kernelwright.decode.schedule.launch import RUNTIMES
+from kernelwright.decode.schedule.launch import check_runtime
 from kernelwright.decode.stepping import Steps
 
 # A new engine costs seconds, so a cache doubles, until that would waste too much memory.
@@ -36,8 +36,7 @@ class Runner:
     def __init__(
         self, checkpoint: Checkpoint, context: int | None = None, runtime: str | None = None
     ) -> None:
-        if runtime not in (None, *RUNTIMES):
-            raise BadInput(f"runtime must be {' or '.join(RUNTIMES)}, not {runtime!r}")
+        check_runtime(runtime)
         self._most_positions = checkpoint.config.max_position_embeddings
         if context is not None:
             name = "context, which the model's max_position_embeddings bounds,"

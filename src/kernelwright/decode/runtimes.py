@@ -46,7 +46,7 @@ class Runtime(Engine):
                 self.kernel[self.schedule.queues,](
                     *(self._table.words, begins, ends, *shared),
                     num_warps=launch.warps + launch.loaders,
-                    # Loaders read the position and the cache at once, so the last step must be over.
+                    # Loaders read the position and the cache at once, so the last step must end.
                     overlaps=self._overlaps and at > 0,
                     cooperates=is_persistent,
                 )

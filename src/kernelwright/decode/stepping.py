@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import KernelwrightError
-from kernelwright.decode.engine import raise_on
-from kernelwright.decode.state import FAULT, TOKEN
+from kernelwright.decode.state import FAULT, TOKEN, raise_on
 
 AHEAD = 2  # steps that the device still has to do while the host deals with a token
 SLOTS = AHEAD + 1

@@ -57,11 +57,12 @@ def _warm_up(device: str, module: str, worker: Worker) -> None:
 
 
 class Workshop:
-    def __init__(self, cores: int | None = None) -> None:
+    def __init__(self, cores: int | None = None, module: str = TRIALS) -> None:
+        """The compilers and the runner call the functions of ``module``."""
         self.cores = cores or usable_cores()
         count = min(max(self.cores - 1, 1), MOST_COMPILERS)
-        self.compilers = [Lane({"CUDA_VISIBLE_DEVICES": ""}) for _ in range(count)]
-        self.runner = Lane()
+        self.compilers = [Lane({"CUDA_VISIBLE_DEVICES": ""}, module) for _ in range(count)]
+        self.runner = Lane(module=module)
         # Inductor takes many seconds per candidate, so it has processes to itself.
         self._librarians = [
             Lane({"TORCHINDUCTOR_COMPILE_THREADS": "1"}) for _ in range(MOST_LIBRARIANS)

@@ -19,7 +19,8 @@ _ENTRY = """
 extern "C" __global__ void __launch_bounds__({threads}, {blocks}) {name}(
     const unsigned* tasks, const int* begins, const int* ends, float* arena, unsigned* counters,
     unsigned* state, const float* turns, long long context, long long patience) {{
-    decode::run_queue(tasks, begins, ends, {{arena, counters, state, turns, 0, (int)patience}}, context);
+    decode::Step step = {{arena, counters, state, turns, 0, (int)patience}};
+    decode::run_queue(tasks, begins, ends, step, context);
 }}
 """
 

@@ -62,7 +62,9 @@ def _describe(
         _point(words, Field.GAIN, gain)
         for at, linear in enumerate(linears):
             tensors = *linear.stored, linear.bias
-            for field, tensor in zip((Field.WEIGHT, Field.SCALES, Field.BIAS), tensors, strict=True):
+            for field, tensor in zip(
+                (Field.WEIGHT, Field.SCALES, Field.BIAS), tensors, strict=True
+            ):
                 _point(words, field + 2 * at, tensor)
     elif operation.kind == kinds.ATTENTION:
         layer = model.layers[operation.layer]
@@ -72,7 +74,9 @@ def _describe(
         of_heads = [head.data_ptr() for head in cache[operation.layer]]
         for own in words:
             reads = schedule.step.reads(operation, int(own[Field.FIRST]), 1)
-            own[Field.SOURCE : Field.THIRD_SOURCE + 1] += np.array([r.begin for r in reads], np.uint32)
+            own[Field.SOURCE : Field.THIRD_SOURCE + 1] += np.array(
+                [r.begin for r in reads], np.uint32
+            )
             own.view(np.uint64)[Field.CACHE // 2] = of_heads[reads[1].begin // shape.head_dim]
 
 

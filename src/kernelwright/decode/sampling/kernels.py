@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 
 from kernelwright.decode import state
-from kernelwright.decode.sampling import memory, reset
+from kernelwright.decode.sampling import reset
 from kernelwright.runtime.device_functions import await_previous_kernel, exp, log1p
 
 TOKEN, POSITION, FAULT = (tl.constexpr(each) for each in (state.TOKEN, state.POSITION, state.FAULT))
-BAD_LOGITS = tl.constexpr(memory.BAD_LOGITS)
+NOT_FINITE = tl.constexpr(state.NOT_FINITE)
 NEWLINE, BLANK_LINE = tl.constexpr(reset.NEWLINE), tl.constexpr(reset.BLANK_LINE)
 TOTAL, COUNT, STEP_TOTAL, STEP_COUNT, LAST_KIND, RING = (
     tl.constexpr(getattr(reset, name))
@@ -363,7 +363,7 @@ def finish(
     is_bad = (tl.max(spoilt) > 0) | (peak == HIDDEN)
     tl.store(state_ptr + TOKEN, token)
     tl.store(state_ptr + POSITION, position + 1)
-    tl.store(state_ptr + FAULT, fault | BAD_LOGITS, is_bad)
+    tl.store(state_ptr + FAULT, fault | NOT_FINITE, is_bad)
     if seen_ptr is not None:
         tl.store(seen_ptr + token, 1)
     if history_ptr is not None:

@@ -9,8 +9,6 @@ from kernelwright.base.errors import BadInput
 from kernelwright.decode.sampling.reset import new_history, note_token
 from kernelwright.decode.sampling.settings import Sampling, check_integer
 
-BAD_LOGITS = 2  # the sampler's bit of the state's FAULT
-
 
 class Memory:
     def __init__(

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kernelwright.decode.sampling import reset
-from kernelwright.decode.sampling.memory import BAD_LOGITS, Memory
+from kernelwright.decode.sampling.memory import Memory
 from kernelwright.decode.sampling.settings import COLDEST, Sampling
-from kernelwright.decode.state import FAULT, POSITION, TOKEN
+from kernelwright.decode.state import FAULT, NOT_FINITE, POSITION, TOKEN
 
 WORD = 2**32 - 1
 LARGEST = torch.finfo(torch.float32).max
@@ -21,7 +21,7 @@ class Reference:
     def __call__(self, logits: Tensor, state: Tensor) -> None:
         sampling, memory = self.sampling, self.memory
         if not logits.max().isfinite():
-            state[FAULT] |= BAD_LOGITS
+            state[FAULT] |= NOT_FINITE
         logits = logits.where(logits < math.inf, -math.inf)
         temperature = self._next_temperature(logits)
         scores = penalised(logits, memory.seen, sampling.repetition_penalty)

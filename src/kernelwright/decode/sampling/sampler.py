@@ -45,7 +45,7 @@ class Sampler:
     def __call__(self, logits: Tensor, state: Tensor) -> None:
         """Writes the state's TOKEN and advances its POSITION.
 
-        A NaN or +inf among the logits, or none above -inf, sets BAD_LOGITS in its FAULT.
+        A NaN or +inf among the logits, or none above -inf, sets NOT_FINITE in its FAULT.
         """
         vocabulary = self.memory.vocabulary
         if not self._is_vector(logits, torch.float32) or len(logits) != vocabulary:

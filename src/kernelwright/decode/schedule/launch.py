@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernelwright.base.errors import BadInput
 from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.decode.schedule.step import ATTENTION, DENSE, PRODUCT, Operation, Shape
 from kernelwright.ops.linear.bands import BAND
@@ -92,6 +93,11 @@ class Launch:
 
     def shared_bytes(self, shape: Shape) -> int:
         return BARRIER_BYTES + self.scratch_bytes(shape) + self.pages * self.page_bytes
+
+
+def check_runtime(runtime: str | None) -> None:
+    if runtime not in (None, *RUNTIMES):
+        raise BadInput(f"runtime must be {' or '.join(RUNTIMES)}, not {runtime!r}")
 
 
 def padded(columns: int, weights: str) -> int:

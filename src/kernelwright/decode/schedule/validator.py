@@ -225,6 +225,8 @@ def _early_writes(
 
 def _fit(schedule: Schedule, target: Target) -> Iterator[str]:
     """A block that is not resident would keep the others waiting."""
+    if schedule.shape.dtype == "float32":
+        yield "float32 runs only on the CPU"
     if schedule.queues > target.multiprocessors:
         yield f"{schedule.queues} queues need as many multiprocessors, not {target.multiprocessors}"
     if (needed := schedule.launch.shared_bytes(schedule.shape)) > target.shared_bytes:

@@ -6,12 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from kernelwright.decode.choosing import engine_for
-from kernelwright.decode.engine import Engine, raise_on
+from kernelwright.decode.engine import Engine
 from kernelwright.decode.model import Model
 from kernelwright.decode.sampling.sampler import Sampler
 from kernelwright.decode.sampling.settings import Sampling
 from kernelwright.decode.schedule.launch import RUNTIMES
-from kernelwright.decode.state import FAULT, POSITION, TOKEN
+from kernelwright.decode.state import FAULT, POSITION, TOKEN, raise_on
 
 EXECUTOR = "executor"
 

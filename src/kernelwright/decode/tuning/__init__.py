@@ -1,0 +1,1 @@
+"""The search over schedules, and what it leaves in the store."""
