@@ -28,8 +28,9 @@ template <bool UPPER> DEVICE int add_mixed_products(unsigned halves, unsigned by
 }
 
 constexpr int FILLERS = 1;
-DEVICE void begin_page(unsigned barrier, int bytes) { if (threadIdx.x % 32 == 0) barrier_expect(barrier, bytes); }
+DEVICE bool is_filler() { return threadIdx.x % 32 == 0; }
+DEVICE void begin_page(unsigned barrier, int bytes) { barrier_expect(barrier, bytes); }
 DEVICE void copy_piece(unsigned to, const char* from, int bytes, unsigned barrier) {
-    if (threadIdx.x % 32 == 0) bulk_copy(to, (const float*)checked(from, bytes), bytes, barrier);
+    bulk_copy(to, (const float*)checked(from, bytes), bytes, barrier);
 }
 DEVICE void end_page(unsigned) {}

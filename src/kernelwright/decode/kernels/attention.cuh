@@ -70,7 +70,7 @@ struct Attention {
     DEVICE void load(Loader& loader) const {
         loader.each_of(pages, [&](int index) {
             int tile = first_tile(index), bytes = tiles_from(tile) * TILE_BYTES;
-            loader.begin(bytes), loader.copy(0, cache + (long long)tile * TILE_BYTES, bytes), loader.end();
+            loader.fill<1, 0>(bytes, [&](int) { return cache + (long long)tile * TILE_BYTES; });
         });
     }
 

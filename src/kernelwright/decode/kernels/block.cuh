@@ -64,15 +64,17 @@ struct Step {
 struct Loader : Ring<LOADERS> {
     using Ring::Ring;
 
-    DEVICE void begin(int bytes) {
+    // So many pieces of `bytes`, which lie PITCH apart in the page.
+    template <int PIECES, int PITCH, class From> DEVICE void fill(int bytes, From from) {
         barrier_wait(empty(), lap ^ 1);
         if (int earlier = slot - FLIGHT * LOADERS; FLIGHT)
             barrier_wait(shared_start() + 16 * (earlier + PAGES * (earlier < 0)), lap ^ (earlier < 0));
         sync_warp();  // no lane may still be waiting when a barrier's next lap begins
-        begin_page(full(), bytes);
+        if (!is_filler()) return;
+        begin_page(full(), PIECES * bytes);
+        UNROLLED for (int at = 0; at < PIECES; ++at) copy_piece(page() + at * PITCH, from(at), bytes, full());
+        end_page(full());
     }
-    DEVICE void copy(int to, const char* from, int bytes) { copy_piece(page() + to, from, bytes, full()); }
-    DEVICE void end() { end_page(full()); }
 };
 
 struct Worker : Ring<WARPS> {

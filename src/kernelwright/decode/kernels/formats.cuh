@@ -45,7 +45,8 @@ struct DenseWeights : RowMajor, HalfInput {
         }
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             auto both = [&](int odd) { return sums[row / 2][0][row % 2 * 2 + odd] + sums[row / 2][1][row % 2 * 2 + odd]; };
-            parts[row] = lane() % 4 != lane() / 8 ? 0 : lane() / 4 % 2 ? both(1) : both(0);
+            float even = both(0), odd = both(1), own = lane() / 4 % 2 ? odd : even;
+            parts[row] = lane() % 4 == lane() / 8 ? own : 0;
         }
         store_totals<ROWS>(to, parts);
     }

@@ -3,27 +3,32 @@
 // Pages go by matrix, then by rows, then along those rows.
 template <class Format> struct Product {
     int first, count, columns, padded, line_bytes, chunks, pages_each, matrices;
+    unsigned inverse;
 
     DEVICE Product(Task task) : first(task[FIRST]), count(task[COUNT]), columns(task[COLUMNS]), matrices(task[MATRICES]) {
         padded = (columns + Format::PADDING - 1) / Format::PADDING * Format::PADDING;
         line_bytes = Format::line_bytes(padded);
         chunks = (line_bytes + Format::CHUNK_BYTES - 1) / Format::CHUNK_BYTES;
         pages_each = (count + Format::ROWS - 1) / Format::ROWS * chunks;
+        inverse = ((1 << 20) + chunks - 1) / chunks;
     }
+    // A task has at most 2^10 pages, so this divides exactly.
+    DEVICE unsigned rows_of(unsigned page) const { return page * inverse >> 20; }
+    DEVICE unsigned chunk_of(unsigned page) const { return page - rows_of(page) * chunks; }
     DEVICE int bytes_of(int chunk) const { return least(Format::CHUNK_BYTES, line_bytes - chunk * Format::CHUNK_BYTES); }
 
     DEVICE void load(Loader& loader, Task task) const {
         constexpr int LINE_ROWS = Format::ROWS / Format::LINES;
-        const char *one = task.pointer<const char>(WEIGHT), *other = task.pointer<const char>(WEIGHT + 2);
-        int last_line = (first + count - 1) / LINE_ROWS;
+        long long skipped = (long long)(first / LINE_ROWS) * line_bytes;
+        const char *one = task.pointer<const char>(WEIGHT) + skipped, *other = task.pointer<const char>(WEIGHT + 2) + skipped;
+        unsigned last = (count - 1) / LINE_ROWS * line_bytes;
         loader.each_of(matrices * pages_each, [&](int index) {
-            unsigned within = index < pages_each ? index : index - pages_each;
-            int line = first / LINE_ROWS + within / chunks * Format::LINES, chunk = within % chunks, bytes = bytes_of(chunk);
+            unsigned within = index < pages_each ? index : index - pages_each, chunk = chunk_of(within);
+            unsigned line = rows_of(within) * Format::LINES * line_bytes;
             const char* from = (index < pages_each ? one : other) + chunk * Format::CHUNK_BYTES;
-            loader.begin(Format::LINES * bytes);
-            UNROLLED for (int at = 0; at < Format::LINES; ++at)  // past the last line, that one again
-                loader.copy(at * Format::CHUNK_BYTES, from + (long long)least(line + at, last_line) * line_bytes, bytes);
-            loader.end();
+            // Past the last line, that one again.
+            auto piece = [&](int at) { return from + (unsigned)least(line + at * line_bytes, last); };
+            loader.fill<Format::LINES, Format::CHUNK_BYTES>(bytes_of(chunk), piece);
         });
     }
 
@@ -96,7 +101,7 @@ template <class Format> struct Product {
         sync_workers();
 
         worker.use_each_of(matrices * pages_each, [&](unsigned index, unsigned page) {
-            int chunk = index % chunks;
+            int chunk = chunk_of(index);
             Format::multiply(scratch_start() + 4 * Format::ROWS * index, page, bytes_of(chunk), input_start(), padded, chunk);
         });
         sync_workers();

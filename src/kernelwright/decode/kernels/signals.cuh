@@ -71,27 +71,32 @@ DEVICE void barrier_wait(unsigned at, int parity) {
         if (clock64() - began > MOST_CYCLES) __trap();
 }
 
-// A whole warp fills a page: it begins, copies pieces and ends. The barrier passes when all is there.
+// A warp's fillers begin a page, copy its pieces and end it. The barrier passes when all is there.
 #if __CUDA_ARCH__ >= 900 && !defined(SMALL_COPIES)
 constexpr int FILLERS = 1;
 // Bulk copies see a thread's writes to shared memory, and may overwrite them, only after this.
-DEVICE void publish_shared() { asm volatile("fence.proxy.async;" ::: "memory"); }
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Told by a lane's number instead, the compiler would put a loop around each copy.
+DEVICE bool is_filler() {
+    unsigned is_elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+    return is_elected;
+}
 DEVICE void begin_page(unsigned barrier, int bytes) {
-    if (threadIdx.x % 32 == 0)
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 // What is read once must not push the activations and the tasks out of L2.
 DEVICE void copy_piece(unsigned to, const char* from, int bytes, unsigned barrier) {
     constexpr unsigned long long EVICT_FIRST = 0x12F0000000000000;
-    if (threadIdx.x % 32 == 0)
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1], %2, [%3], %4;"
-                     ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(EVICT_FIRST) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(EVICT_FIRST) : "memory");
 }
 DEVICE void end_page(unsigned) {}
 #else
 constexpr int FILLERS = 32;
 DEVICE void publish_shared() {}
+DEVICE bool is_filler() { return true; }
 DEVICE void begin_page(unsigned, int) {}
 DEVICE void copy_piece(unsigned to, const char* from, int bytes, unsigned) {
     for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512) start_copy(to + at, from + at);

@@ -1,5 +1,6 @@
 """The recipe that each runtime starts from, and those near a given one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
@@ -20,6 +21,7 @@ def _fitted(launch: Launch, shape: Shape, room: int) -> Launch | None:
     """With as many pages as fit."""
     depth = (room - replace(launch, depth=0).shared_bytes(shape)) // launch.page_bytes
     deepest = replace(launch, depth=min(depth // launch.warps, 4))
+    deepest = replace(deepest, loaders=math.gcd(launch.loaders, deepest.pages))
     return None if deepest.flaws(shape) else deepest
 
 
@@ -32,7 +34,10 @@ def _rooms(runtime: str, target: Target) -> list[int]:
 def default_recipe(shape: Shape, target: Target, runtime: str) -> Recipe:
     queues = target.multiprocessors or CPU_QUEUES
     splits = max(min(queues // shape.bundles, MOST_SPLITS), 1)
-    plain = Launch(runtime, warps=8, depth=2, loaders=2, flight=0, page_bytes=8192, page_rows=4)
+    loaders = 2 if runtime == GRAPH else 4  # two blocks share the registers
+    plain = Launch(
+        runtime, warps=8, depth=2, loaders=loaders, flight=0, page_bytes=8192, page_rows=4
+    )
     if not target.capability:
         return Recipe(plain, queues, splits)
     for room in _rooms(runtime, target):
