@@ -44,7 +44,7 @@ def card(monkeypatch):
         card.ran.append(name)
         if not (recipe := recipe_named(name)):
             return card.proposed_ms
-        if recipe.launch.loaders == 4:
+        if recipe.launch.page_rows == 2:
             raise WorkerCrashed("the process ended")
         launch = recipe.launch
         return 1.0 + (recipe.splits != 16) + (launch.warps != 10) + (launch.runtime == GRAPH) / 2
@@ -77,7 +77,7 @@ def test_a_proposal_is_gated_timed_and_verified(card):
     card.proposed_ms = 0.5
     result = card.tuned(0, [racy(good), other, good])
     assert [trial["outcome"] for trial in result["proposals"]] == ["pruned", "pruned", "verified"]
-    assert "race" in result["proposals"][0]["detail"] and len(card.ran) == 1
+    assert "race" in result["proposals"][0]["detail"] and len(card.ran) == 3
     assert records.schedule_named(result["winner"]["candidate"], SHAPE).tasks == good.tasks
 
 

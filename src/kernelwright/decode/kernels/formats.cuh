@@ -18,8 +18,8 @@ struct RowMajor {
 };
 
 struct HalfInput {
-    static DEVICE void stage(unsigned x, int, int column, const float* four) {
-        store_pair(x + 2 * column, narrowed<TYPE>(four[0], four[1]), narrowed<TYPE>(four[2], four[3]));
+    static DEVICE void stage(unsigned x, int columns, int column, const float* four) {
+        if (column < columns) store_pair(x + 2 * column, narrowed<TYPE>(four[0], four[1]), narrowed<TYPE>(four[2], four[3]));
     }
 };
 
@@ -63,12 +63,12 @@ struct Int8Weights : RowMajor {
         int size = bits_of(1e-30f);
         UNROLLED for (int at = 0; at < 4; ++at) size = most(size, bits_of(four[at]) & 0x7FFFFFFF);
         size = most(size, from_partner(size, 1)), size = most(size, from_partner(size, 2));
-        float factor = 32767 / __int_as_float(size);
+        float factor = 32767 * fast_reciprocal(__int_as_float(size));
         unsigned rounded[4];  // in the low bits, by adding 1.5 * 2^23
         UNROLLED for (int at = 0; at < 4; ++at) rounded[at] = bits_of(fmaf(four[at], factor, 12582912.0f));
         unsigned to = x + column / 8 % 2 * columns + column / 16 * 16 + column % 8 * 2;
-        store_pair(to, pick_bytes(rounded[0], rounded[1], 0x5410), pick_bytes(rounded[2], rounded[3], 0x5410));
-        if (column % 16 == 0) store_float(x + 2 * columns + column / 4, __int_as_float(size) * (1.0f / 32767));
+        if (column < columns) store_pair(to, pick_bytes(rounded[0], rounded[1], 0x5410), pick_bytes(rounded[2], rounded[3], 0x5410));
+        if (column < columns && column % 16 == 0) store_float(x + 2 * columns + column / 4, __int_as_float(size) * (1.0f / 32767));
     }
 
     static DEVICE void multiply(unsigned to, unsigned page, int bytes, unsigned x, int columns, int chunk) {

@@ -43,7 +43,7 @@ template <class Format> struct Product {
     }
     template <int TURNS> DEVICE void write(float (*x)[4], int column) const {
         UNROLLED for (int turn = 0; turn < TURNS; ++turn, column += 4 * THREADS)
-            if (column < padded) Format::stage(input_start(), padded, column, x[turn]);
+            Format::stage(input_start(), padded, column, x[turn]);
     }
 
     DEVICE void stage_plain(Worker& worker, const Step& step, Task task, const float* source) const {
@@ -51,7 +51,8 @@ template <class Format> struct Product {
         worker.await_inputs(step, task);
         for (int column = 4 * threadIdx.x; column < padded; column += 4 * THREADS * TURNS) {
             float x[TURNS][4];
-            read<TURNS>(x, source, column), write<TURNS>(x, column);
+            read<TURNS>(x, source, column), write<TURNS / 2>(x, column);
+            if (int later = column + 2 * THREADS * TURNS; later < padded) write<TURNS / 2>(x + TURNS / 2, later);
         }
     }
 

@@ -66,14 +66,13 @@ class StepRegion(Pattern):
 
 
 class Climber(Proposer):
-    """Each runtime's default, and then the neighbours of each one's fastest recipe."""
+    """The neighbours of each runtime's fastest recipe, the faster runtime's first."""
 
     def __init__(self, region: StepRegion, target: Target) -> None:
         super().__init__(region, target)
         self._shape, self._proposed = region.shape, set[str]()
 
     def _names(self, known: Mapping[str, Trial]) -> Iterator[str]:
-        yield from (records.default_name(self._shape, self.target, each) for each in RUNTIMES)
         leaders: dict[str, Recipe] = {}
         for trial in sorted(known.values(), key=lambda trial: trial.ms or 0.0):
             if trial.ms and trial.outcome != "wrong" and (recipe := recipe_named(trial.candidate)):
@@ -145,22 +144,27 @@ class StepTuner(Tuner):
             return Trial("", "pruned", detail=f"it is for {schedule.shape}")
         if found := flaws(schedule, self.target):
             return Trial("", "pruned", detail="; ".join(found[:3]))
-        candidate = Candidate(records.kept(schedule), _PROGRAM)
+        return self._trial(region, records.kept(schedule))
+
+    def _trial(self, region: StepRegion, name: str) -> Trial:
+        """Whatever the budget. One that has failed gets another chance."""
+        if (known := self.store.trials(region.key).get(name)) and self.could_win(known):
+            return known
+        candidate = Candidate(name, _PROGRAM)
         [trial] = self.workshop.interleaved([self.tried(region, candidate)])
         announce(candidate, trial)
         return trial
 
     def tuned(self, shape: Shape, budget: float, proposals: Sequence[Schedule]) -> dict[str, Any]:
         region = StepRegion(Graph(), self.device, False, names={}, shape=shape)
+        names = {each: records.default_name(shape, self.target, each) for each in RUNTIMES}
+        defaults = {runtime: self._trial(region, name).ms for runtime, name in names.items()}
         heard = [self.heard(region, each) for each in proposals]
         self.search({region: 1}, budget)
         winner, known = self.winner(region, guess=True), self.store.trials(region.key)
-        defaults = {
-            each: known.get(records.default_name(shape, self.target, each)) for each in RUNTIMES
-        }
         return {
             "winner": asdict(known[winner.name]) if winner else None,
-            "defaults": {runtime: trial and trial.ms for runtime, trial in defaults.items()},
+            "defaults": defaults,
             "proposals": [asdict(known.get(trial.candidate, trial)) for trial in heard],
             "trials": [asdict(trial) for trial in known.values()],
         }
