@@ -14,6 +14,7 @@ from kernelwright.runtime.cuda_kernel import CudaKernel
 NAME = "kernelwright_decode"
 HEADERS = "block.cuh", "formats.cuh", "product.cuh", "attention.cuh", "step.cuh"
 COUNTER_WORDS = 32  # a line of the cache for each, so that polls do not delay other signals
+MOST_PAIRED_BYTES = 113 * 1024  # of shared memory; no card holds two larger blocks
 
 _ENTRY = """
 extern "C" __global__ void __launch_bounds__({threads}, {blocks}) {name}(
@@ -75,7 +76,7 @@ def kernel_for(
         f"using HeadWeights = struct {shape.head_weights.title()}Weights;",
     ]
     # A graph's next kernel needs registers beside this one's.
-    blocks = 1 if launch.runtime == PERSISTENT else 2
+    blocks = 1 + (launch.runtime != PERSISTENT and launch.shared_bytes(shape) <= MOST_PAIRED_BYTES)
     entry = _ENTRY.format(threads=32 * (launch.warps + launch.loaders), blocks=blocks, name=NAME)
     shared = instructions() + library.headers("stream.cuh", "quantized.cuh")
     source = shared + "\n".join([*lines, _headers(*HEADERS), "}"]) + entry

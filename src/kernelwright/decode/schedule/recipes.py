@@ -1,27 +1,31 @@
 """The recipe that each runtime starts from, and those near a given one."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.target import Target
-from kernelwright.decode.schedule.launch import GRAPH, MOST_SPLITS, RUNTIMES, Launch
+from kernelwright.decode.schedule.launch import GRAPH, MOST_SPLITS, PERSISTENT, RUNTIMES, Launch
 from kernelwright.decode.schedule.lowering import Recipe
 from kernelwright.decode.schedule.step import Shape
 from kernelwright.ops.settings import choice_name, choice_named
 
 CPU_QUEUES = 4  # they only take turns there
 RESERVED_BYTES = 1024  # of shared memory, for each block
-LEAST_PAGES = 6  # for two blocks to share a multiprocessor
-_WARPS = 8, 10, 12, 6, 4, 2
+# The rest is from sweeps on an H200, with the layers of a 1B and a 7B model.
+LEAST_PAGES = 10  # for two blocks to share a multiprocessor
+_WARPS = 8, 10, 11, 12, 6, 4, 2
+# Loaders, and the flight of each. Signals queue behind loads: with a whole ring in flight one took
+# up to 5 µs, and with eight pages about 2. With under six, the memory is not kept busy.
+_LOADING = {PERSISTENT: (1, 8), GRAPH: (2, 3)}
 
 
 def _fitted(launch: Launch, shape: Shape, room: int) -> Launch | None:
     """With as many pages as fit."""
-    depth = (room - replace(launch, depth=0).shared_bytes(shape)) // launch.page_bytes
-    deepest = replace(launch, depth=min(depth // launch.warps, 4))
-    deepest = replace(deepest, loaders=math.gcd(launch.loaders, deepest.pages))
+    most = (room - replace(launch, depth=0).shared_bytes(shape)) // launch.page_bytes
+    depth = min(most // launch.warps, 4)
+    flight = launch.flight if launch.flight * launch.loaders < depth * launch.warps else 0
+    deepest = replace(launch, depth=depth, flight=flight)
     return None if deepest.flaws(shape) else deepest
 
 
@@ -34,10 +38,7 @@ def _rooms(runtime: str, target: Target) -> list[int]:
 def default_recipe(shape: Shape, target: Target, runtime: str) -> Recipe:
     queues = target.multiprocessors or CPU_QUEUES
     splits = max(min(queues // shape.bundles, MOST_SPLITS), 1)
-    loaders = 2 if runtime == GRAPH else 4  # two blocks share the registers
-    plain = Launch(
-        runtime, warps=8, depth=2, loaders=loaders, flight=0, page_bytes=8192, page_rows=4
-    )
+    plain = Launch(runtime, 8, 2, *_LOADING[runtime], page_bytes=8192, page_rows=4)
     if not target.capability:
         return Recipe(plain, queues, splits)
     for room in _rooms(runtime, target):
@@ -49,23 +50,22 @@ def default_recipe(shape: Shape, target: Target, runtime: str) -> Recipe:
 
 
 def neighbours(recipe: Recipe, shape: Shape, target: Target) -> Iterator[Recipe]:
-    """One knob away, and the most promising first. Not all are legal."""
+    """One step away, and the most promising first. Not all are legal."""
     launch = recipe.launch
-    for flight in (3, 0, 2, 4, 6):
-        yield replace(recipe, launch=replace(launch, flight=flight))
-    for splits in (recipe.splits // 2, recipe.splits * 2, target.multiprocessors // shape.bundles):
-        yield replace(recipe, splits=min(max(splits, 1), MOST_SPLITS))
-    changes = [{"warps": warps} for warps in (*_WARPS[:4], 16)]
-    changes += [{"page_bytes": size} for size in (4096, 8192, 12288, 16384)]
-    changes += [{"page_rows": 6 - launch.page_rows}, {"loaders": 1}, {"loaders": 2}, {"loaders": 4}]
+    loadings = (1, 0), (1, 12), (1, 8), (1, 5), (2, 2), (2, 3), (2, 0), (4, 1)
+    changes = [{"loaders": loaders, "flight": flight} for loaders, flight in loadings]
+    changes += [{"page_rows": 6 - launch.page_rows}, *({"warps": each} for each in _WARPS[:5])]
+    changes += [{"page_bytes": size} for size in (4096, 8192, 16384)]
     for change in changes:
         for room in _rooms(launch.runtime, target):
             if fitted := _fitted(replace(launch, **change), shape, room):  # type: ignore[arg-type]
                 yield replace(recipe, launch=fitted)
-    for counters in (1, 2, 4):
-        yield replace(recipe, counters=counters)
     for queues in (2 ** (target.multiprocessors.bit_length() - 1), target.multiprocessors):
         yield replace(recipe, queues=queues)
+    for splits in (recipe.splits // 2, recipe.splits * 2, target.multiprocessors // shape.bundles):
+        yield replace(recipe, splits=min(max(splits, 1), MOST_SPLITS))
+    for counters in (1, 4):
+        yield replace(recipe, counters=counters)
 
 
 def recipe_name(recipe: Recipe) -> str:
