@@ -5,13 +5,20 @@ import sqlite3
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import astuple, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
 
-# Format 1 lacks the examples, and 2 the readings. Their unchecked ceilings stay, but are not read.
-FORMAT = 3
+# Format 1 lacks the examples, 2 the readings, and 3 the agents' tables. The unchecked ceilings of
+# the first two stay, but are not read.
+FORMAT = 4
+Table = Literal["tasks", "sources", "attempts", "skills", "forecasts", "calls", "sessions"]
+_AGENTS = "".join(
+    f"CREATE TABLE IF NOT EXISTS {table} (name TEXT PRIMARY KEY, owner TEXT, record TEXT);"
+    f"CREATE INDEX IF NOT EXISTS {table}_by_owner ON {table} (owner);"
+    for table in get_args(Table)
+)
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS trials (
@@ -24,6 +31,7 @@ CREATE TABLE IF NOT EXISTS readings (
 CREATE TABLE IF NOT EXISTS examples (
     region TEXT, machine TEXT, candidate TEXT, ms REAL, features TEXT,
     PRIMARY KEY (region, machine, candidate));
+{_AGENTS}
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -111,3 +119,19 @@ class Store:
     def set_readings(self, records: Mapping[str, Mapping[str, Any]]) -> None:
         statement = "REPLACE INTO readings SELECT ?, key, value FROM json_each(?)"
         self._run(statement, self.machine, json.dumps(records))
+
+    def put(self, table: Table, name: str, owner: str, record: Mapping[str, Any]) -> None:
+        """The agents' tables serve all machines. A record that is replaced keeps its place."""
+        update = "DO UPDATE SET owner = excluded.owner, record = excluded.record"
+        statement = f"INSERT INTO {table} VALUES (?, ?, ?) ON CONFLICT (name) {update}"
+        self._run(statement, name, owner, json.dumps(record))
+
+    def get(self, table: Table, name: str) -> dict[str, Any] | None:
+        rows = self._run(f"SELECT record FROM {table} WHERE name = ?", name)
+        return json.loads(rows[0][0]) if rows else None
+
+    def records(self, table: Table, owner: str | None = None) -> list[dict[str, Any]]:
+        """The oldest first."""
+        where, values = ("", ()) if owner is None else ("WHERE owner = ?", (owner,))
+        rows = self._run(f"SELECT record FROM {table} {where} ORDER BY rowid", *values)
+        return [json.loads(record) for (record,) in rows]

@@ -9,6 +9,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
 from kernelwright.cli import dataset, formats, tasks
+from kernelwright.cli import llm as flags
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.floor import decode_floor
@@ -93,10 +94,22 @@ def optimize(
     length: Length = None,
     dtype: Dtype = None,
     random_weights: RandomWeights = False,
+    llm: flags.Model = None,
+    llm_url: flags.Url = None,
+    llm_preset: flags.Preset = None,
+    llm_language: flags.Language = None,
+    llm_regions: flags.Regions = None,
+    llm_rounds: flags.Rounds = None,
+    llm_max_tokens: flags.MaxTokens = None,
+    llm_max_cost: flags.MaxCost = None,
+    llm_prices: flags.Prices = None,
+    llm_reply_tokens: flags.ReplyTokens = None,
+    llm_timeout: flags.Timeout = None,
     as_json: AsJson = False,
 ) -> None:
     """Optimize one model, and export it."""
     with reporting(as_json) as show:
+        from kernelwright.agents.source import Agents
         from kernelwright.base.target import resolve_device
         from kernelwright.optimizer.job import Options
         from kernelwright.optimizer.named import Example
@@ -106,14 +119,29 @@ def optimize(
 
         options = Options(budget, force, target, precision, frozen, shapes, backward, algebra)
         chosen = resolve_device(device or (target and "cpu"))
+        named = flags.llm_of(
+            llm,
+            llm_prices,
+            url=llm_url,
+            preset=llm_preset,
+            language=llm_language,
+            regions=llm_regions,
+            rounds=llm_rounds,
+            max_tokens=llm_max_tokens,
+            max_cost=llm_max_cost,
+            reply_tokens=llm_reply_tokens,
+            timeout=llm_timeout,
+        )
+        agents = Agents(named) if named else None
+        if agents:
+            flags.forget_keys()
         source = resolve_source(problem, chosen, Example(batch, length, dtype, random_weights))
         as_package = form == "kernels"
         if as_package and source.is_archive:
             raise BadInput("a package replaces the forward of a class, and a .pt2 file has none")
         with Workshop() as workshop:
-            report = optimize_problem(
-                source.problem, out, chosen, options, tf32, workshop, source.name, as_package
-            )
+            given = source.problem, out, chosen, options, tf32, workshop
+            report = optimize_problem(*given, source.name, as_package, agents)
         written = "the package" if as_package else "model_new.py"
         show(report, f"{report}\nWrote {written}, report.json and report.html to {out}")
 

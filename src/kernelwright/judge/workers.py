@@ -25,6 +25,7 @@ from kernelwright.base.errors import KernelwrightError, describe
 
 START_SECONDS = 300  # importing torch from a cold disk is slow, and is no candidate's fault
 END_SECONDS = 5
+KEY_VARIABLES = "KERNELWRIGHT_LLM_KEY", "OPENAI_API_KEY"  # which no worker inherits
 _replies: IO[str] | None = None  # set within a worker
 
 
@@ -46,7 +47,8 @@ class WorkerStopped(WorkerError):
 
 def child_environment(extra: dict[str, str]) -> dict[str, str]:
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
+    inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+    return {**inherited, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
 
 
 def _await_end(processes: list[psutil.Process]) -> None:

@@ -21,6 +21,7 @@ from kernelwright.optimizer.export import (
     write_export,
 )
 from kernelwright.optimizer.job import Job, Options, Parked, as_arguments, check_model
+from kernelwright.optimizer.offers import Source
 from kernelwright.optimizer.origin import origin_of
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
@@ -55,26 +56,9 @@ def optimize(
     algebra: bool = True,
     force: bool = False,
     target: str | None = None,
+    source: Source | None = None,
 ) -> Module:
-    """A faster module that shares ``model``'s parameters, buffers and attributes.
-
-    Args:
-        model: Optimized in its present mode, on its present device. It is not changed.
-        example_inputs: A tensor, a tuple or list of arguments, or a dict of keyword arguments.
-            Calls that were not planned for run the original code.
-        budget: Seconds of search. What earlier runs spent on the same regions counts too.
-        precision: ``"tf32"``, ``"bf16"`` or ``"fp16"``, for the products of a float32 model. Or,
-            with ``frozen``, a lossy format for linear layers: ``"int8"``, ``"nvfp4"``,
-            ``"nvfp4-a4"``, ``"w4a8"`` or ``"w4a4"``.
-        frozen: The weights will not change, so what follows from them is worked out once.
-        shapes: A list or range of batch sizes, a list of (batch, sequence) pairs, or a dict with
-            a list or range under ``"batch"`` and ``"sequence"``.
-        backward: Plan for calls that need gradients, in place of those that do not. By default
-            both are planned if the model is in training mode and gradients are enabled.
-        algebra: Try rewrites that are equal in exact arithmetic, but may differ at infinity.
-        force: Use generated kernels even where they lose. Without a GPU they are interpreted.
-        target: A card that is not in this machine, such as ``"sm_90"``, to write kernels for too.
-    """
+    """As the public function, whose ``llm`` has become a ``source`` of candidates."""
     check_model(model)
     trains = model.training and torch.is_grad_enabled() and not frozen
     options = Options(
@@ -90,7 +74,8 @@ def optimize(
     )
     with torch.inference_mode(False), Workshop() as workshop, _private(model) as private:
         job = Job(private, as_arguments(example_inputs))
-        outcome = run_pipeline(job, options, functools.partial(build_drop_in, job.model), workshop)
+        build = functools.partial(build_drop_in, job.model)
+        outcome = run_pipeline(job, options, build, workshop, source=source)
         saved = Saved.of(job, outcome.plans, outcome.report)
         return _dressed(model, outcome.built, saved, Parked(job.example))
 

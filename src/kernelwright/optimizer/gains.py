@@ -111,7 +111,7 @@ def split_gain(
 def _narrows(plan: Plan, precision: str | None) -> bool:
     """The libraries follow the user's flags, so only our kernels can use a TF32 that is off."""
     if precision == "tf32":
-        return any(operator.program.kernels for operator in plan.operators)
+        return any(operator.program.is_ours for operator in plan.operators)
     return bool(precision and plan.graphs)
 
 

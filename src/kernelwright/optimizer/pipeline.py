@@ -31,6 +31,7 @@ from kernelwright.optimizer.dropin import Built
 from kernelwright.optimizer.field import ModelSize
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options
+from kernelwright.optimizer.offers import MODEL_WRITTEN, Source
 from kernelwright.optimizer.peers import peer
 from kernelwright.optimizer.plan import ALGEBRA, EAGER, Plan
 from kernelwright.optimizer.planner import Planner, mode_suffix
@@ -62,7 +63,10 @@ def run_pipeline(
     build: Callable[[list[Plan]], Built],
     workshop: Workshop,
     path: Path | None = None,  # of the model's file, for messages
+    source: Source | None = None,
 ) -> Outcome:
+    if source and options.force and not job.on_card:
+        raise BadInput("on the CPU, force interprets the generator's kernels and times no others")
     if options.target and job.device.type != "cpu":
         raise BadInput("target writes kernels for an absent card, so the model must be on the CPU")
     if job.on_card and options.budget:
@@ -79,7 +83,7 @@ def run_pipeline(
         is_optional = case.backward and options.also_backward
         try:
             with private_rng(job.device), torch.no_grad():
-                run = _Run(case.job(job, options.precision), share, workshop, taken)
+                run = _Run(case.job(job, options.precision), share, workshop, taken, source)
                 outcome = run.outcome(build, path)
             if run.misses_sizes and (parts := case.parts()):
                 waiting.extendleft(reversed(parts))
@@ -113,6 +117,7 @@ class _Run:
     options: Options
     workshop: Workshop
     taken: dict[str, Program]
+    source: Source | None = None
     misses_sizes: bool = False  # of its bucket
 
     def outcome(self, build: Callable[[list[Plan]], Built], path: Path | None) -> Outcome:
@@ -139,6 +144,7 @@ class _Run:
         acceptance = Acceptance(job, lambda plan: build([plan, *extra]))
 
         accepted: Accepted | None = None
+        offers = None
         if options.force and job.device.type == "cpu":
             accepted = next(
                 filter(None, map(acceptance.unmeasured, self._interpreted(planner))), None
@@ -148,6 +154,10 @@ class _Run:
             _search(planner, tuner, options.budget)
             seconds = time.monotonic() - began
             choices = self._choices(planner, tuner)
+            offers = self.source(tuner, planner.uses) if self.source else None
+            if offers and offers.candidates:
+                others = choices.get(PER_REGION, choices[GENERATED])
+                choices[f"{MODEL_WRITTEN} kernels"] = others | offers.candidates
             reserves = {CLEAR: choices.pop(CLEAR)} if CLEAR in choices else {}
             plans = partial(_measured_plans, planner, tuner.target.capability)
 
@@ -184,6 +194,7 @@ class _Run:
             "interrupted": tuner.interrupted,
             **search_progress(regions_in(accepted.plan, planner), tuner),
         }
+        written["agents"] = offers.report if offers else None
         written["target"] = target_report
         return Outcome([accepted.plan, *extra], accepted.built, written)
 

@@ -265,7 +265,7 @@ class Planner:
         plan = self._assembled(name, draft, layout % self.layouts)
         if not plan.operators or (algebra and not plan.rewrites):
             return None
-        generated = [region for each, region in draft.operators.items() if each.program.kernels]
+        generated = [region for each, region in draft.operators.items() if each.program.is_ours]
         if generated and capability:
             tf32 = {_tf32_flag(region) for region in generated if region.tf32}
             flags = () if self.job.precision == "tf32" else tuple(sorted(tf32))

@@ -22,6 +22,7 @@ from kernelwright.optimizer.export import (
 )
 from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job, Options, as_arguments, check_model
+from kernelwright.optimizer.offers import Source
 from kernelwright.optimizer.origin import Origin
 from kernelwright.optimizer.package import build_package, check_package_destination, write_package
 from kernelwright.optimizer.pipeline import run_pipeline
@@ -65,6 +66,7 @@ def optimize_problem(
     workshop: Workshop,
     name: str | None = None,  # for the report
     as_package: bool = False,
+    source: Source | None = None,
 ) -> Report:
     """``tf32`` of None keeps PyTorch's defaults, or whatever the file itself sets."""
     (check_package_destination if as_package else check_destination)(folder)
@@ -77,7 +79,7 @@ def optimize_problem(
         build = (
             partial(build_package, model) if as_package else partial(build_export, model, origin)
         )
-        outcome = run_pipeline(job, options, build, workshop, path)
+        outcome = run_pipeline(job, options, build, workshop, path, source)
     outcome.report["model"] = name or path.stem
     saved = Saved.of(job, outcome.plans, outcome.report)
     if as_package:

@@ -76,23 +76,34 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
     operators = dict.fromkeys(operator for plan in plans for operator in plan.operators)
     programs = dict.fromkeys(operator.program for operator in operators)
     kernels = [kernel for program in programs for kernel in program.kernels]
-    cuda_files = ["hopper.py", "cuda_kernel.py"] * any(kernel.is_cuda for kernel in kernels)
+    written = [each.launcher for each in programs if each.is_written]
+    has_cuda = any(k.is_cuda for k in kernels) or any("CudaKernel" in each for each in written)
+    cuda_files = ["hopper.py", "cuda_kernel.py"] * has_cuda
+    # A written module is loaded where it stands, and so needs these before it.
+    early = ["written.py", "descriptors.py"] * bool(written)
     files = [*RUNTIME_FILES, *runtime_files]
-    files += ["descriptors.py"] * any("rounding_to_tf32(" in each.launcher for each in programs)
+    rounds = any("rounding_to_tf32(" in each.launcher for each in programs)
+    files += ["descriptors.py"] * (rounds and not written)
     files += ["capturing.py", "replay.py"] * any(plan.guards.replayed for plan in plans)
     files += ["aside.py", "step_replay.py"] * any(
         p.guards.replayed and p.guards.backward for p in plans
     )
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
-    imports = {statement for name in (*cuda_files, *files) for statement in _included(name)[0]}
+    imports = {
+        statement for name in (*cuda_files, *early, *files) for statement in _included(name)[0]
+    }
     imports |= set(TRITON_IMPORTS.splitlines() if kernels else ())
     ordered = sorted(imports, key=lambda statement: (statement.startswith("from"), statement))
     parts = ["\n".join([*ordered, "", "aten = torch.ops.aten\n"])]
     if cuda_files:
         parts += [heading("CUDA C++ through NVRTC"), *(_included(name)[1] for name in cuda_files)]
+    if early:
+        parts += [heading("Loading model-written kernels"), *(_included(n)[1] for n in early)]
     if programs:
         parts += [
-            heading("Kernels, written by Kernelwright's generator"),
+            heading(
+                "Kernels, written by Kernelwright's generator" + ", or a model" * bool(written)
+            ),
             *device_functions(kernel.source for kernel in kernels if not kernel.is_cuda),
         ]
     for program in programs:

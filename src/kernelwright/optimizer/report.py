@@ -14,6 +14,7 @@ from kernelwright.measure.floor import Floor
 from kernelwright.measure.timer import Estimate, speedup
 from kernelwright.optimizer.criteria import LEAST_GAIN, OURS, best_peer
 from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.offers import MODEL_WRITTEN
 from kernelwright.optimizer.plan import EAGER
 from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.proof import Accepted
@@ -47,6 +48,7 @@ class Report(dict[str, Any]):
         if rows:
             lines += [*table([("", "ms", "95% interval", "peak MiB"), *rows]), ""]
         lines += _algebra_lines(self) + _region_lines(self["regions"])
+        lines += (self.get("agents") or {}).get("lines", [])
         if target := self["target"]:
             lines.append(f"For {target['name']}, compiled and interpreted but never run on a card:")
             lines += _region_lines(target["regions"]) or ["nothing"]
@@ -106,6 +108,8 @@ def _region_lines(regions: Sequence[Mapping[str, Any]]) -> list[str]:
 def describe_region(region: Region, uses: int, choice: str | None) -> dict[str, Any]:
     generated = choice is not None and not is_library(choice)
     ours = "Kernelwright's library" if isinstance(region, LibraryCall) else "generated kernels"
+    if choice and choice.startswith(MODEL_WRITTEN):
+        ours = f"a {MODEL_WRITTEN} kernel"
     return {
         "name": program_name(region),
         "operations": region.operations,

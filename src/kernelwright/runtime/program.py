@@ -16,6 +16,12 @@ TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
 INTEGER = "int"  # among a kernel's dtypes: a size that is known only at run time
 OVERLAP, COOPERATIVE = "launch_pdl", "launch_cooperative_grid"  # Triton's flags of a launch
 CUDA = "cuda"  # the only flag of a kernel whose source makes a CudaKernel
+WRITTEN = "written_module("  # in the launcher of a kernel that a model wrote
+_FOR_WRITTEN = """\
+from kernelwright.runtime.cuda_kernel import CudaKernel
+from kernelwright.runtime.descriptors import rounding_to_tf32
+from kernelwright.runtime.written import written_module
+"""
 
 
 def boxes_of(dtype: str, block: Iterable[int]) -> str:
@@ -85,6 +91,15 @@ class Program:
         packed = TensorSpec.from_json(fields["packed"]) if fields["packed"] else None
         return cls(fields["name"], fields["launcher"], kernels, packed, fields["packed_input"])
 
+    @property
+    def is_written(self) -> bool:
+        return WRITTEN in self.launcher
+
+    @property
+    def is_ours(self) -> bool:
+        """It has kernels of its own, where others call PyTorch or the library."""
+        return bool(self.kernels) or self.is_written
+
     def renamed(self, name: str) -> "Program":
         """Every global name that a program defines begins with its own."""
         kernels = tuple(
@@ -100,6 +115,7 @@ class Program:
         """The launcher, or with the suffix ``_pack`` the function that packs its weight."""
         # The digests keep launchers apart that read alike but launch other kernels.
         keys = "".join(f"# {digest(kernel.source)}\n" for kernel in self.kernels)
+        keys += _FOR_WRITTEN * self.is_written
         module = import_source(f"{keys}import torch\n\naten = torch.ops.aten\n\n\n{self.launcher}")
         vars(module).update({kernel.name: kernel.load() for kernel in self.kernels})
         vars(module).update(rounding_to_tf32=rounding_to_tf32)

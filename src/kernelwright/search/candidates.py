@@ -17,11 +17,11 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.compiler.schedule.space import later_passes, neighbours, starting_points
 from kernelwright.runtime.program import Kernel, Program
 from kernelwright.search.baseline import anchor_alone
+from kernelwright.search.choices import OPENING, ChoiceOrder
 from kernelwright.search.cost import CostModel
 
 LIBRARY = "library"
 ESTIMATE = f"{LIBRARY}(estimated)"  # it runs the anchor alone, so no plan may use it
-OPENING = 5  # starting points that are tried before any neighbour
 STARTING_POINTS = 16
 WORST_ESTIMATE = 1.5  # of a neighbour that is still worth a trial, over the leader's
 _LAYOUTS = {4: "channels_last", 5: "channels_last_3d"}
@@ -123,7 +123,7 @@ class Proposer:
         self._novelties = Novelties(region)
         self._overlap = target.capability >= OVERLAPS_FROM
         choices = region.choices(target) if isinstance(region, Pattern) else []
-        self._choices = [each | {OVERLAP_KNOB: 1} if self._overlap else each for each in choices]
+        self._order = ChoiceOrder(c | {OVERLAP_KNOB: 1} if self._overlap else c for c in choices)
 
     @functools.cached_property
     def _costs(self) -> CostModel:
@@ -174,15 +174,11 @@ class Proposer:
     def _next_choice(
         self, pattern: Pattern, trials: Mapping[str, Trial], leader: str | None
     ) -> Candidate | None:
-        waiting = [choice for choice in self._choices if choice_name(choice) not in trials]
-        if not waiting:
+        order = self._order
+        order.waiting = [choice for choice in order.waiting if choice_name(choice) not in trials]
+        if not order.waiting:
             return None
-        choice = waiting[0]
-        if leader and self._started >= OPENING and next(self._turn) % 3 != 2:
-            best = pattern.choice_named(leader)
-            choice = min(waiting, key=lambda other: len(other.items() - best.items()))
-        self._started += 1
-        self._choices.remove(choice)
+        choice = order.next(pattern.choice_named(leader) if leader else None)
         return Candidate(choice_name(choice), pattern.write(choice))
 
     def propose(self, trials: Mapping[str, Trial], leader: str | None) -> Candidate | None:

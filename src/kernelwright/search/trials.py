@@ -62,7 +62,7 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
     return None
 
 
-def _enter(device_name: str, threads: int) -> torch.device:
+def enter(device_name: str, threads: int) -> torch.device:
     device = torch.device(device_name)
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
@@ -74,10 +74,10 @@ def _enter(device_name: str, threads: int) -> torch.device:
 def warm_up(device: str, imported: str) -> None:
     """Pays for what a first trial would, before a search's clock runs."""
     importlib.import_module(imported)
-    load_libraries(_enter(device, torch.get_num_threads()))
+    load_libraries(enter(device, torch.get_num_threads()))
 
 
-def _load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
+def load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
     Settings(**region["settings"]).apply()
     launcher = program.load()
     if (program.kernels or IMPORT_PLANNED in program.launcher) and device.type != "cuda":
@@ -120,10 +120,10 @@ def time_program(
     program: Json, region: Json, device_time: bool = False
 ) -> tuple[float, int | None]:
     """Milliseconds per call, and peak bytes. ``device_time`` leaves the host's share out."""
-    device, loaded = _enter(region["device"], region["threads"]), Program.from_json(program)
-    if not loaded.kernels:
+    device, loaded = enter(region["device"], region["threads"]), Program.from_json(program)
+    if not loaded.is_ours:
         torch.compiler.reset()  # or a long-lived worker would reach Dynamo's limits
-    function = _load(loaded, region, device)
+    function = load(loaded, region, device)
 
     def measure() -> tuple[float, int | None]:
         inputs = random_inputs(region, device)
@@ -147,8 +147,8 @@ def time_program(
 
 def verify_program(program: Json, region: Json) -> str | None:
     """The failure, if there is one. Without a card the kernels run in the interpreter."""
-    device = _enter(region["device"], region["threads"])
-    function = _load(Program.from_json(program), region, device)
+    device = enter(region["device"], region["threads"])
+    function = load(Program.from_json(program), region, device)
     reference = Program("reference", region["reference"]).load()
     # A card's kernels meet NaN later, within the whole model. Interpreted ones may never.
     probes = [AS_GIVEN] if device.type == "cuda" else [AS_GIVEN, RESCALED]
@@ -169,4 +169,4 @@ def verify_program(program: Json, region: Json) -> str | None:
 
 
 def ceiling(name: str, device: str, threads: int) -> float:
-    return ceilings.ceiling(name, _enter(device, threads), report_wait)
+    return ceilings.ceiling(name, enter(device, threads), report_wait)

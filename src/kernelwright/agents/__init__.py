@@ -1,0 +1,1 @@
+"""Language models that write kernels where the generator stops."""

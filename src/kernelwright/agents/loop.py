@@ -1,0 +1,193 @@
+"""The one loop. Each published method is a setting of its switches."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from kernelwright.agents import form, prompts
+from kernelwright.agents.chat import Chat, PromptTooLong, Reply
+from kernelwright.agents.directions import DIRECTIONS, next_direction
+from kernelwright.agents.evaluator import Evaluates
+from kernelwright.agents.ledger import GENERATOR, Attempt, Evaluation, Ledger
+from kernelwright.agents.parents import BROKEN, next_parent
+from kernelwright.agents.settings import Switches
+from kernelwright.agents.task import Task
+from kernelwright.base.progress import progress
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What the writer gets beside the task and its parent."""
+
+    direction: str | None = None
+    skills: Sequence[tuple[str, str]] = ()  # names and texts
+    plan: str | None = None  # None leaves it to the analyst, if there is one
+    goal: str | None = None  # in place of a repair or more speed
+
+
+def start_of(task: Task, run: str, language: str, is_study: bool = False) -> Attempt:
+    found = Evaluation("correct", "", task.start, task.start_ms, {}, task.feedback, task.bottleneck)
+    whose = {"run": run, "origin": GENERATOR, "language": language, "is_study": is_study}
+    return Attempt(**asdict(found), id=f"{run}/start", task=task.id, **whose)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """All its state is in the ledger, so a loop with the same ``run`` goes on where one ended."""
+
+    task: Task
+    chat: Chat
+    evaluator: Evaluates
+    ledger: Ledger
+    switches: Switches
+    language: str
+    run: str  # without a slash
+    is_study: bool = False
+    temperature: float | None = None
+
+    def start(self) -> Attempt:
+        fresh = start_of(self.task, self.run, self.language, self.is_study)
+        return self.ledger.attempt(fresh.id) or self.ledger.add(fresh)
+
+    def rounds(self, count: int) -> list[Attempt]:
+        """The start, and then all that these rounds gave."""
+        attempts = [self.start()]
+        for number in range(1, count + 1):
+            attempts += self.step(next_parent(attempts, self.switches), str(number), number)
+        return attempts
+
+    def ask(self, role: str, system: str, prompt: str, label: str) -> Reply:
+        return self.chat.ask(role, system, prompt, f"{self.run}/{label}", self.temperature)
+
+    def _aside(self, role: str, system: str, prompt: str, label: str) -> Reply:
+        """The writer can do without it."""
+        try:
+            reply = self.ask(role, system, prompt, label)
+        except PromptTooLong:
+            return Reply("")
+        return reply._replace(text=reply.text.rpartition("</think>")[2].strip())
+
+    def advice(self, parent: Attempt, label: str) -> Advice:
+        if parent.state in BROKEN:
+            return Advice(parent.direction)
+        direction, skills = None, []
+        if self.switches.directions:
+            direction = next_direction(self.ledger, self.task, self.language, parent)
+        if self.switches.skills != "off":
+            from kernelwright.agents.skills.selection import selected  # which needs the extra
+
+            skills = [(each.name, each.text) for each in selected(self, parent, direction, label)]
+        return Advice(direction, skills)
+
+    def _feedback(self, parent: Attempt) -> dict[str, str]:
+        """A summary's label is its parent's, so every child of that parent sees the same one."""
+        shown = {
+            name: parent.feedback[name]
+            for name in self.switches.channels
+            if name in parent.feedback
+        }
+        for name in shown.keys() & {*self.switches.summarized}:
+            given = "summarizer", prompts.SUMMARIZER, shown[name][: prompts.MOST_QUOTED]
+            shown[name] = self._aside(*given, f"{parent.id}/{name}").text or shown[name]
+        return shown
+
+    def _written(self, prompt: str, brief: str, label: str) -> tuple[Reply, Evaluation]:
+        """A model whose context is too short for our kernel gets the task alone."""
+        system = prompts.rules(self.language, self.task.capability)
+        for text, suffix in ((prompt, ""), (brief, "/brief")):
+            try:
+                reply = self.ask("writer", system, text, label + suffix)
+            except PromptTooLong:
+                continue
+            if source := form.code_in(reply.text):
+                return reply, Evaluation("unmeasured", source=source)
+            why = "was cut off" if reply.is_cut_off else "has no block that defines run"
+            return reply, Evaluation(
+                "no_code", f"the reply {why if reply.text.strip() else 'was empty'}"
+            )
+        return Reply(""), Evaluation("no_code", "the task is too long for the model's context")
+
+    def _drafts(self, parent: Attempt, label: str, number: int, advice: Advice) -> list[Attempt]:
+        task, kernel = (
+            prompts.task_text(self.task),
+            prompts.kernel_text(parent, self._feedback(parent)),
+        )
+        meaning = DIRECTIONS[advice.direction].meaning if advice.direction else ""
+        is_broken, texts, plan = (
+            parent.state in BROKEN,
+            [text for _, text in advice.skills],
+            Reply(advice.plan or ""),
+        )
+        if self.switches.analyst and advice.plan is None and not is_broken:
+            question = prompts.joined(task, kernel, prompts.advice_text(meaning, texts))
+            plan = self._aside("analyst", prompts.ANALYST, question, f"{label}/analyst")
+        goal = advice.goal or (prompts.REPAIR if is_broken else prompts.IMPROVE)
+        hints = "" if is_broken else prompts.advice_text(meaning, texts, plan.text)
+        prompt, drafts = prompts.joined(task, kernel, hints, goal), []
+        for child in range(self.switches.children):
+            reply, found = self._written(
+                prompt, prompts.joined(task, prompts.IMPROVE), f"{label}.{child}"
+            )
+            draft = Attempt(
+                **asdict(found),
+                id=f"{self.run}/{label}.{child}",
+                task=self.task.id,
+                run=self.run,
+                language=self.language,
+                parent=parent.id,
+                round=number,
+                direction=advice.direction,
+                skills=[name for name, _ in advice.skills],
+                plan=plan.text,
+                tokens=reply.tokens + plan.tokens * (child == 0),
+                is_study=self.is_study,
+            )
+            drafts.append(draft)
+        return drafts
+
+    def _screened(self, drafts: list[Attempt], parent: Attempt) -> list[Attempt]:
+        """A study counts each sample, so there an equal kernel is evaluated again."""
+        earlier = [
+            e for e in self.ledger.attempts(self.task.id, self.run) if e.round < drafts[0].round
+        ]
+        seen = {
+            form.fingerprint(each.source)
+            for each in (parent, *earlier)
+            if each.state != "unmeasured"
+        }
+        screened = []
+        for draft in drafts:
+            if draft.state == "unmeasured" and not self.is_study:
+                if (mark := form.fingerprint(draft.source)) in seen:
+                    draft = replace(draft, state="duplicate", detail="an equal kernel was tried")
+                seen.add(mark)
+            screened.append(draft)
+        return screened
+
+    def step(
+        self, parent: Attempt, label: str, number: int = 1, advice: Advice | None = None
+    ) -> list[Attempt]:
+        """The children of one round. ``label`` is unique within the run."""
+        ids = [f"{self.run}/{label}.{child}" for child in range(self.switches.children)]
+        if len(done := [*filter(None, map(self.ledger.attempt, ids))]) == len(ids):
+            return done
+        drafts = self._screened(
+            self._drafts(parent, label, number, advice or self.advice(parent, label)), parent
+        )
+        chosen = [each for each in drafts if each.state == "unmeasured"]
+        if len(chosen) > self.switches.measured:
+            from kernelwright.agents.forecasts import shortlist
+
+            chosen = shortlist(self, parent, chosen, self.switches.measured)
+        return [self.ledger.attempt(each.id) or self._kept(each, each in chosen) for each in drafts]
+
+    def _kept(self, draft: Attempt, is_measured: bool) -> Attempt:
+        if is_measured:
+            found = self.evaluator.evaluate(self.task, draft.source, self.switches.trials)
+            draft = replace(draft, **asdict(found))
+        result = (
+            f"{draft.ms:.4g} ms"
+            if draft.ms
+            else f"{draft.state} ({' '.join(draft.detail.split())[:100]})"
+        )
+        progress(f"{self.task.name}, round {draft.round}: {result}")
+        return self.ledger.add(draft)
