@@ -1,0 +1,82 @@
+"""Which skills a round's writer gets."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelwright.agents import prompts
+from kernelwright.agents.chat import PromptTooLong
+from kernelwright.agents.ledger import Attempt
+from kernelwright.agents.loop import Loop
+from kernelwright.agents.skills.library import Library
+from kernelwright.agents.skills.retrieval import matching
+from kernelwright.agents.skills.skill import Skill
+from kernelwright.agents.task import Task
+from kernelwright.base.progress import progress
+from kernelwright.optimizer.criteria import LEAST_GAIN
+
+OFFERED, SHORTLIST = 3, 20
+PATIENCE = 2  # rounds without a gain, after which a skill yields even to other directions
+SELECTOR = (
+    f"You choose advice for a kernel's writer. Pick up to {OFFERED} skills that suit the task and "
+    "complement each other. Reply with their names alone, the most useful first."
+)
+
+
+def query_for(task: Task, parent: Attempt) -> str:
+    """Not the parent's code, which would find the skills that it has used already."""
+    functions = re.findall(r"^def (\w+)", parent.source, re.MULTILINE)
+    dtypes = [spec.dtype for spec in task.inputs.values()]
+    words = [*task.operations, *dtypes, parent.bottleneck or task.bound, *functions]
+    return " ".join(dict.fromkeys(words))
+
+
+def _fruitless_rounds(attempts: Sequence[Attempt]) -> Counter[str]:
+    """By skill. A kernel that gains once it is repaired counts for the round that began it."""
+    known, fruitful = {each.id: each for each in attempts}, set[int]()
+    for attempt in attempts:
+        first = attempt
+        while (origin := known.get(first.parent or "")) and origin.state != "correct":
+            first = origin
+        if attempt.ms and origin and origin.ms and origin.ms > LEAST_GAIN * attempt.ms:
+            fruitful.add(first.round)
+    offers = {(each.round, name) for each in attempts for name in each.skills}
+    return Counter(name for number, name in offers if number not in fruitful)
+
+
+def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) -> list[Skill]:
+    """Empty if the model's answer cannot be used. It sees no bodies."""
+    menu = "\n".join(
+        f"- {each.name}: {each.description} (scope: {each.scope}; tags: {', '.join(each.tags)})"
+        for each in skills
+    )
+    limit = f"The kernel so far is limited by {parent.bottleneck or loop.task.bound}."
+    prompt = prompts.joined(prompts.task_text(loop.task), limit, f"The skills:\n{menu}")
+    try:
+        reply = loop.ask("selector", SELECTOR, prompt, f"{label}/selector")
+    except PromptTooLong:
+        return []
+    answer, places = reply.text.rpartition("</think>")[2], {}
+    for skill in skills:
+        if named := re.search(rf"(?<![\w-]){re.escape(skill.name)}(?![\w-])", answer):
+            places[skill] = named.start()
+    # One that repeats the list, or was cut off while it weighed the skills, has not chosen.
+    is_choice = len(places) <= OFFERED and not reply.is_cut_off
+    return sorted(places, key=lambda skill: places[skill]) if is_choice else []
+
+
+def selected(loop: Loop, parent: Attempt, direction: str | None, label: str) -> list[Skill]:
+    usable = Library(loop.ledger).usable()
+    by_words = dict.fromkeys([*matching(query_for(loop.task, parent), usable), *usable])
+    misses = _fruitless_rounds(loop.ledger.attempts(loop.task.id, loop.run))
+
+    def rank(skill: Skill) -> tuple[bool, bool, int]:
+        return misses[skill.name] >= PATIENCE, skill.direction != direction, misses[skill.name]
+
+    in_scope = (each for each in by_words if each.applies_to(loop.task, loop.language))
+    shortlist = sorted(in_scope, key=rank)[:SHORTLIST]
+    if loop.switches.skills == "reranked" and len(shortlist) > OFFERED:
+        if picked := _picked(loop, parent, shortlist, label):
+            return picked
+        progress(f"{loop.task.name}: the model made no choice of skills, so BM25's order is used")
+    return shortlist[:OFFERED]
