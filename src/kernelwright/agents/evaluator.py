@@ -92,7 +92,8 @@ class Evaluator:
     def time(self, task: Task, program: Program) -> float:
         """Milliseconds, as the tuner's trials measure them."""
         timeout = COMPILE_TIMEOUT if program.is_ours else LIBRARY_TIMEOUT
-        ms, peak = self._call("time_program", timeout, task, program, device_time=task.device_time)
+        step = "time_written" if program.is_written else "time_program"
+        ms, peak = self._call(step, timeout, task, program, device_time=task.device_time)
         if program.is_written and task.most_bytes and (peak or 0) > task.most_bytes:
             raise WorkerError(f"it allocates {peak:,} bytes, and may have {task.most_bytes:,.0f}")
         return float(ms)
@@ -124,10 +125,12 @@ class Evaluator:
         return found
 
     def _finished(self, task: Task, source: str, ms: float, choice: Choice) -> Evaluation:
-        """A plan's tolerance is tighter than the judge's."""
+        """A plan's tolerance is tighter than the judge's, and it must spread a NaN as PyTorch does."""
         program = form.as_program(task.name, source)
         try:
-            if failure := self._call("verify_program", VERIFY_TIMEOUT, task, program):
+            if failure := self._call(
+                "verify_program", VERIFY_TIMEOUT, task, program, with_nan=True
+            ):
                 return Evaluation("mismatch", failure, source)
             return replace(self.profiled(task, program, ms), source=source, parameters=choice)
         except WorkerStopped:

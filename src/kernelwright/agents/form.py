@@ -21,17 +21,29 @@ _BANNED_NAMES = {"open", "eval", "exec", "compile", "getattr", "setattr", "globa
 _BANNED_ATTRIBUTES = {"os", "sys", "environ", "subprocess", "_version", "data_ptr", "backends"}
 _BANNED_ATTRIBUTES |= {"hub", "save", "cpp_extension", "autotune", "set_float32_matmul_precision"}
 _PROVIDED = "CudaKernel", "rounding_to_tf32"
-_FENCE = re.compile(r"^[ \t]*(`{3,})[^`\n]*\n(.*?)^[ \t]*\1[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 class BadForm(KernelwrightError):
     """The message is for whoever wrote the source."""
 
 
+def _blocks(text: str) -> Iterator[str]:
+    fence, lines = "", list[str]()
+    for line in text.split("\n"):
+        bare = line.strip()
+        ticks = bare[: len(bare) - len(bare.lstrip("`"))]
+        if not fence:
+            fence, lines = ticks if len(ticks) >= 3 else "", []
+        elif bare == fence:
+            fence = ""
+            yield "".join(lines)
+        else:
+            lines.append(line + "\n")
+
+
 def code_in(reply: str) -> str | None:
     """The last whole block that defines ``run``, after any reasoning."""
-    answer = reply.replace("\r\n", "\n").rpartition("</think>")[2][-MOST_CHARACTERS:]
-    blocks = [block for _, block in _FENCE.findall(answer)]
+    blocks = [*_blocks(reply.replace("\r\n", "\n").rpartition("</think>")[2])]
     return next((b for b in reversed(blocks) if re.search(r"^(def run\b|run =)", b, re.M)), None)
 
 
@@ -101,7 +113,8 @@ def declared(source: str) -> tuple[Choice, dict[str, list[int]]]:
     ranges = ranges_in(tree)
     if not isinstance(ranges, dict):
         raise BadForm(f'{RANGES} must be a literal like {{"BLOCK": [64, 128]}}')
-    values = {name: _literal(assigned.get(name)) for name in ranges}
+    on_one_line = {name: node for name, node in assigned.items() if node.lineno == node.end_lineno}
+    values = {name: _literal(on_one_line.get(name)) for name in ranges}
     for name, each in ranges.items():
         if not (
             isinstance(each, list | tuple) and all(type(v) is int for v in (values[name], *each))

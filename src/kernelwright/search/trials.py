@@ -50,15 +50,22 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
     # The deepest pipeline is the likeliest to be too large, which spares compiling the rest.
     for kernel in sorted(kernels, key=lambda kernel: -kernel.stages):
         used = resources(compiled := compile_kernel(kernel, capability))
-        # LLVM packs small indices in pairs, and ptxas 12.8 has dropped the constant of such a sum.
-        if re.search(r"\.[su]16x2\b", compiled.asm["ptx"]):
-            return f"{kernel.name} adds pairs of 16-bit integers, which ptxas can get wrong"
         if used.shared_bytes > shared_bytes:
             return f"{kernel.name} needs {used.shared_bytes} bytes of shared memory"
         if used.spilled_bytes > MOST_SPILLED_BYTES and not kernel.seldom_runs:
             return f"{kernel.name} spills {used.spilled_bytes} bytes"
-        if may_race(compiled.asm["ptx"]) and (write := early_write(machine_code(compiled))):
-            return f"{kernel.name} overwrites a factor that tensor cores may be reading: {write}"
+        if hazard := hazard_in(compiled):
+            return f"{kernel.name} {hazard}"
+    return None
+
+
+def hazard_in(compiled: Any) -> str | None:
+    """The compiler's known faults, which a test may not show."""
+    # LLVM packs small indices in pairs, and ptxas 12.8 has dropped the constant of such a sum.
+    if re.search(r"\.[su]16x2\b", compiled.asm["ptx"]):
+        return "adds pairs of 16-bit integers, which ptxas can get wrong"
+    if may_race(compiled.asm["ptx"]) and (write := early_write(machine_code(compiled))):
+        return f"overwrites a factor that tensor cores may be reading: {write}"
     return None
 
 
@@ -145,13 +152,13 @@ def time_program(
         return measure()  # in a function, so that its tensors are gone before the lock is
 
 
-def verify_program(program: Json, region: Json) -> str | None:
+def verify_program(program: Json, region: Json, with_nan: bool = False) -> str | None:
     """The failure, if there is one. Without a card the kernels run in the interpreter."""
     device = enter(region["device"], region["threads"])
     function = load(Program.from_json(program), region, device)
     reference = Program("reference", region["reference"]).load()
     # A card's kernels meet NaN later, within the whole model. Interpreted ones may never.
-    probes = [AS_GIVEN] if device.type == "cuda" else [AS_GIVEN, RESCALED]
+    probes = [AS_GIVEN] if device.type == "cuda" and not with_nan else [AS_GIVEN, RESCALED]
 
     def weights_and_input() -> tuple[dict[str, torch.Tensor], tuple[torch.Tensor]]:
         first, *others = random_inputs(region, device)
