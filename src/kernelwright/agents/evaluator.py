@@ -42,8 +42,12 @@ class Evaluator:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Any thread may call this. The next kernel starts new processes."""
         self._worker.stop()
-        for judge in self._judges.values():
+        for judge in [*self._judges.values()]:
             judge.close()
 
     def evaluate(self, task: Task, source: str, trials: int = 1) -> Evaluation:
