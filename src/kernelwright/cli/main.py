@@ -8,7 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
-from kernelwright.cli import dataset, formats, tasks
+from kernelwright.cli import agent, dataset, formats, tasks
 from kernelwright.cli import llm as flags
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
@@ -17,9 +17,12 @@ from kernelwright.cli.generate import calibrate_reset, generate
 from kernelwright.cli.options import (
     AsJson,
     Batch,
+    Budget,
     Device,
     Dtype,
+    Frozen,
     Length,
+    Precision,
     ProblemOrName,
     RandomWeights,
     Tf32,
@@ -30,7 +33,6 @@ from kernelwright.cli.schedules import decode_schedule, decode_tune, decode_vali
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Budget = Annotated[float, typer.Option(help="Seconds of search per model.")]
 Force = Annotated[
     bool,
     typer.Option(
@@ -40,14 +42,7 @@ Force = Annotated[
 AbsentCard = Annotated[
     str | None, typer.Option(help="Also write kernels for a card that is not here, such as sm_90.")
 ]
-Precision = Annotated[
-    Literal["tf32", "bf16", "fp16", "int8", "nvfp4", "nvfp4-a4", "w4a8", "w4a4"] | None,
-    typer.Option(help="Allow narrower products. Under 16 bits, add --frozen."),
-]
 Algebra = Annotated[bool, typer.Option(help="Try rewrites that are equal in exact arithmetic.")]
-Frozen = Annotated[
-    bool, typer.Option("--frozen", help="Pack and fold the weights once, not on each call.")
-]
 Shapes = Annotated[
     str | None,
     typer.Option(help="Sizes to cover, such as 1,8,32 or batch=1:64,sequence=128:512."),
@@ -199,6 +194,8 @@ for leaf in (
     decode_floor,
 ):
     app.command(rich_help_panel="Decoding")(leaf)
+app.command()(agent.mcp)
+app.add_typer(agent.app, name="agent")
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(dataset.app, name="dataset")
 

@@ -12,6 +12,14 @@ Tf32 = Annotated[
         help="Allow TF32 everywhere, or nowhere. Default: PyTorch's, convolutions only.",
     ),
 ]
+Budget = Annotated[float, typer.Option(help="Seconds of search per model.")]
+Precision = Annotated[
+    Literal["tf32", "bf16", "fp16", "int8", "nvfp4", "nvfp4-a4", "w4a8", "w4a4"] | None,
+    typer.Option(help="Allow narrower products. Under 16 bits, add --frozen."),
+]
+Frozen = Annotated[
+    bool, typer.Option("--frozen", help="Pack and fold the weights once, not on each call.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 CandidateTimeout = Annotated[
     float, typer.Option(help="Seconds that a candidate may take, compilation included.")

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -105,6 +105,27 @@ def run_pipeline(
     return replace(first, plans=[plan for outcome in done for plan in outcome.plans])
 
 
+@contextlib.contextmanager
+def search_alone(
+    job: Job, options: Options, workshop: Workshop, path: Path | None = None
+) -> Iterator[tuple[Tuner, Mapping[Region, int]]]:
+    """What a source is given for the example's own case. No plan is built or accepted."""
+    if job.on_card and options.budget:
+        workshop.start(str(job.device))
+    case = cases_of(job.example, options)[0]
+    try:
+        with private_rng(job.device), torch.no_grad():
+            run = _Run(case.job(job, options.precision), options, workshop, {})
+            planner, tuner, _ = run.prepared(path)
+            _search(planner, tuner, options.budget)
+            run.choices(planner, tuner)  # which verifies the winners
+            yield tuner, planner.uses
+    except Exception as error:
+        if isinstance(error, BadInput) or not is_out_of_memory(error):
+            raise
+        raise BadInput(f"ran out of memory while searching: {describe(error)}") from error
+
+
 def _programs(plans: Sequence[Plan]) -> dict[str, Program]:
     return {each.program.name: each.program for plan in plans for each in plan.operators}
 
@@ -120,7 +141,8 @@ class _Run:
     source: Source | None = None
     misses_sizes: bool = False  # of its bucket
 
-    def outcome(self, build: Callable[[list[Plan]], Built], path: Path | None) -> Outcome:
+    def prepared(self, path: Path | None) -> tuple[Planner, Tuner, dict[str, int]]:
+        """Ready to search. Last comes the model's work, by ceiling."""
         job, options = self.job, self.options
         amounts, eager_bytes = self._first_runs(path)
         found = capture(job, options.frozen)
@@ -132,7 +154,14 @@ class _Run:
         force = options.force or job.settings.matmul_tf32 > Settings.current().matmul_tf32
         most_bytes = allowed_bytes(eager_bytes) if eager_bytes and not options.force else math.inf
         tuner = Tuner(job.device, job.settings, self.workshop, force, most_bytes)
-        tuner.device_time = is_large = planner.written_uses.total() > FEW_REGIONS
+        tuner.device_time = planner.written_uses.total() > FEW_REGIONS
+        return planner, tuner, amounts
+
+    def outcome(self, build: Callable[[list[Plan]], Built], path: Path | None) -> Outcome:
+        job, options = self.job, self.options
+        planner, tuner, amounts = self.prepared(path)
+        found, regions = planner.capture, len(planner.written_uses)
+        force, is_large = tuner.force, tuner.device_time
         extra: list[Plan] = []
         target_report = None
         if options.target:
@@ -153,7 +182,7 @@ class _Run:
         if accepted is None:
             _search(planner, tuner, options.budget)
             seconds = time.monotonic() - began
-            choices = self._choices(planner, tuner)
+            choices = self.choices(planner, tuner)
             offers = self.source(tuner, planner.uses) if self.source else None
             if offers and offers.candidates:
                 others = choices.get(PER_REGION, choices[GENERATED])
@@ -226,7 +255,7 @@ class _Run:
         with job.lock.held():
             return measure()
 
-    def _choices(self, planner: Planner, tuner: Tuner) -> dict[str, dict[Region, Candidate]]:
+    def choices(self, planner: Planner, tuner: Tuner) -> dict[str, dict[Region, Candidate]]:
         """By the name of a plan."""
         guess = tuner.force or len(planner.written_uses) == 1
         winners = {
