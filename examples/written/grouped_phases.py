@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 CELLS = 128
-WARPS = 4
+WARPS = 8
 STAGES = 3
 PARAMETERS = {"CELLS": [64, 128, 256], "WARPS": [4, 8], "STAGES": [1, 2, 3]}
 

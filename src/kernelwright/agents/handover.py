@@ -1,5 +1,6 @@
 """Turns the regions that the tuner has left furthest from their floor into tasks."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -59,7 +60,7 @@ def blank_task(tuner: Tuner, region: Region, uses: int) -> Task:
         key=region.key,
         name=program_name(region),
         operations=region.operations,
-        region=describe_region(region, tuner.device, tuner.settings),
+        region=json.loads(json.dumps(describe_region(region, tuner.device, tuner.settings))),
         uses=uses,
         card=tuner.target.name,
         capability=tuner.target.capability,

@@ -12,9 +12,11 @@ from kernelwright.agents.ledger import Attempt, Ledger
 from kernelwright.agents.loop import Loop
 from kernelwright.agents.settings import LLM
 from kernelwright.agents.task import Task
+from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest
 from kernelwright.base.progress import progress
 from kernelwright.compiler.graph.regions import Region
+from kernelwright.judge.client import JudgeFailure
 from kernelwright.judge.workers import WorkerError, WorkerStopped
 from kernelwright.optimizer.criteria import LEAST_GAIN
 from kernelwright.optimizer.offers import MODEL_WRITTEN, Offers
@@ -81,8 +83,10 @@ class Agents:
         self.endpoint.check()
 
     def _work_on(self, task: Task, evaluator: Evaluator, run: str) -> None:
+        self.endpoint.resume(run)
         llm, language = self.llm, task.language(self.llm.language)
-        loop = Loop(task, self.endpoint, evaluator, self.ledger, llm.switches, language, run)
+        given = self.endpoint, evaluator, self.ledger, llm.switches, language, run
+        loop = Loop(task, *given, model=llm.model)
         attempts = loop.rounds(llm.rounds)
         if llm.switches.learns:
             from kernelwright.agents.skills.learning import learn
@@ -90,7 +94,7 @@ class Agents:
             learn(loop, attempts)
 
     def __call__(self, tuner: Tuner, uses: Mapping[Region, int]) -> Offers:
-        llm, found = self.llm, {}
+        llm, found, unjudged = self.llm, {}, []
         stopped = "the search was interrupted" if tuner.interrupted else None
         with Evaluator() as evaluator:
             for region in furthest_first(tuner, uses)[: llm.regions]:
@@ -103,9 +107,13 @@ class Agents:
                         self._work_on(task, evaluator, run)
                 except CapReached as cap:
                     stopped = str(cap)
+                except (BadInput, JudgeFailure) as error:  # of this task, and not of a kernel
+                    unjudged.append(f"Agents left {task.name}, which cannot be judged: {error}")
                 except KeyboardInterrupt:
                     stopped, tuner.interrupted = "interrupted", True
                     progress("interrupted: going on with the best so far (Ctrl-C again to quit)")
                 found[region] = offer(task, evaluator, self.ledger.attempts(task.id, run))
         spent = self.endpoint.spent._asdict()
-        return _offers(found, model=llm.model, preset=llm.preset, stopped=stopped, **spent)
+        offers = _offers(found, model=llm.model, preset=llm.preset, stopped=stopped, **spent)
+        offers.report["lines"] += unjudged
+        return offers
