@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import (
+    agent_local,
     bias_gelu,
     cold,
     diffusion,
@@ -47,6 +48,7 @@ BENCHMARKS = {
     "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
     "perplexity": Benchmark(perplexity.measure, perplexity.headline, perplexity.section),
     "decode-validator": Benchmark(validator.measure, validator.headline, validator.section),
+    "agent-local": Benchmark(agent_local.measure, agent_local.headline, agent_local.section),
 }
 BENCHMARKS |= {
     name: Benchmark(partial(linear.measure, name), linear.headline, linear.section)

@@ -156,7 +156,7 @@ def test_a_local_server_is_not_reached_through_a_proxy(monkeypatch):
         fault(400, "Your input exceeds the context window of this model."),
         fault(400, "The prompt (length 9000) is longer than the maximum model length of 8192."),
         fault(400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
-        Response({"detail": "Input length of input_ids is 9000, but `max_length` is 8192"}, 422),
+        Response({"detail": "takes at most 8192, prompt and answer (`--max-model-len`)."}, 400),
         Response(b"<html>", 413),
     ],
 )

@@ -8,8 +8,8 @@ from kernelwright.agents.endpoint.account import Tokens
 
 _TOO_LONG = (
     r"context[ _](length|size|window|limit)"  # OpenAI, vLLM, llama.cpp
-    r"|maximum (model|sequence) length|(prompt|input) is too long"
-    r"|input length of input_ids|`inputs` (tokens \+|must have less)"  # transformers, TGI
+    r"|max(imum)?[ _-]model[ _-]len"  # vLLM, transformers
+    r"|(prompt|input) is too long|`inputs` (tokens \+|must have less)"  # Anthropic, TGI
 )
 _NAMES_THE_LIMIT = r"max_(completion_|new_)?tokens|in the completion|output tokens"
 
