@@ -13,6 +13,8 @@ from kernelwright.agents.settings import Switches
 from kernelwright.agents.task import Task
 from kernelwright.base.progress import progress
 
+TOO_LONG = "the task is too long for the model's context"
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -43,6 +45,7 @@ class Loop:
     run: str  # without a slash
     is_study: bool = False
     temperature: float | None = None
+    model: str = ""  # its name, by which forecasts are scored
 
     def start(self) -> Attempt:
         fresh = start_of(self.task, self.run, self.language, self.is_study)
@@ -91,9 +94,12 @@ class Loop:
         return shown
 
     def _written(self, prompt: str, brief: str, label: str) -> tuple[Reply, Evaluation]:
-        """A model whose context is too short for our kernel gets the task alone."""
+        """A model whose context is too short for our kernel gets the task alone.
+
+        A study does not, since it would count the answer to another question.
+        """
         system = prompts.rules(self.language, self.task.capability)
-        for text, suffix in ((prompt, ""), (brief, "/brief")):
+        for text, suffix in ((prompt, ""), (brief, "/brief"))[: 1 if self.is_study else 2]:
             try:
                 reply = self.ask("writer", system, text, label + suffix)
             except PromptTooLong:
@@ -104,7 +110,7 @@ class Loop:
             return reply, Evaluation(
                 "no_code", f"the reply {why if reply.text.strip() else 'was empty'}"
             )
-        return Reply(""), Evaluation("no_code", "the task is too long for the model's context")
+        return Reply(""), Evaluation("no_code", TOO_LONG)
 
     def _drafts(self, parent: Attempt, label: str, number: int, advice: Advice) -> list[Attempt]:
         task, kernel = (
@@ -146,6 +152,8 @@ class Loop:
 
     def _screened(self, drafts: list[Attempt], parent: Attempt) -> list[Attempt]:
         """A study counts each sample, so there an equal kernel is evaluated again."""
+        if self.is_study:
+            return drafts
         earlier = [
             e for e in self.ledger.attempts(self.task.id, self.run) if e.round < drafts[0].round
         ]
@@ -156,7 +164,7 @@ class Loop:
         }
         screened = []
         for draft in drafts:
-            if draft.state == "unmeasured" and not self.is_study:
+            if draft.state == "unmeasured":
                 if (mark := form.fingerprint(draft.source)) in seen:
                     draft = replace(draft, state="duplicate", detail="an equal kernel was tried")
                 seen.add(mark)
