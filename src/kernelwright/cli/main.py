@@ -8,7 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
-from kernelwright.cli import agent, dataset, formats, tasks
+from kernelwright.cli import agent, dataset, formats, study, tasks
 from kernelwright.cli import llm as flags
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
@@ -196,6 +196,7 @@ for leaf in (
     app.command(rich_help_panel="Decoding")(leaf)
 app.command()(agent.mcp)
 app.add_typer(agent.app, name="agent")
+app.add_typer(study.app, name="study")
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(dataset.app, name="dataset")
 

@@ -1,0 +1,1 @@
+"""Experiments on a model. None of them changes what the optimizer knows or offers."""
