@@ -59,9 +59,7 @@ def compared(
     # Whoever fails without the skill still has the parent, so failures there are no gain.
     kept_ms = parent.ms or loop.task.best_ms
     without_ms = statistics.median(min(each.ms or kept_ms, kept_ms) for each in without)
-    with_ms = statistics.median(
-        each.ms if each.ms and skill.name in each.skills else math.inf for each in advised
-    )
+    with_ms = statistics.median(each.ms or math.inf for each in advised)
     if expert_ms is None:
         most_ms = min(without_ms, loop.task.best_ms) / CLEAR_GAIN
     else:
