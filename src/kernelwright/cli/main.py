@@ -14,6 +14,7 @@ from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.floor import decode_floor
 from kernelwright.cli.generate import calibrate_reset, generate
+from kernelwright.cli.lineage import lineage
 from kernelwright.cli.options import (
     AsJson,
     Batch,
@@ -194,6 +195,7 @@ for leaf in (
     decode_floor,
 ):
     app.command(rich_help_panel="Decoding")(leaf)
+app.command()(lineage)
 app.command()(agent.mcp)
 app.add_typer(agent.app, name="agent")
 app.add_typer(study.app, name="study")

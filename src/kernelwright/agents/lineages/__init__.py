@@ -1,0 +1,1 @@
+"""Fast kernels walked back to plain ones, with a card for each step forward."""
