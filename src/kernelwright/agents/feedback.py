@@ -20,8 +20,9 @@ def _depth(node: ast.AST) -> int:
 
 def _calls(node: ast.AST, owners: tuple[str, ...]) -> Counter[str]:
     called = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
-    attributes = (each for each in called if isinstance(each, ast.Attribute))
-    return Counter(a.attr for a in attributes if ast.unparse(a).partition(".")[0] in owners)
+    paths = (ast.unparse(each).split(".") for each in called if isinstance(each, ast.Attribute))
+    # The last part of aten.relu.default is only its overload.
+    return Counter(path[1 if path[0] == "aten" else -1] for path in paths if path[0] in owners)
 
 
 def _listed(counts: Mapping[str, int]) -> str:
