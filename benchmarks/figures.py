@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import (
+    agent,
     agent_local,
     bias_gelu,
     cold,
@@ -50,6 +51,7 @@ BENCHMARKS = {
     "bias-gelu": Benchmark(bias_gelu.measure, bias_gelu.headline, bias_gelu.section),
     "perplexity": Benchmark(perplexity.measure, perplexity.headline, perplexity.section),
     "decode-validator": Benchmark(validator.measure, validator.headline, validator.section),
+    "agent": Benchmark(agent.measure, agent.headline, agent.section),
     "agent-local": Benchmark(agent_local.measure, agent_local.headline, agent_local.section),
 }
 BENCHMARKS |= {

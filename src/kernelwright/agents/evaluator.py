@@ -36,7 +36,7 @@ class Evaluator:
 
     def __init__(self) -> None:
         self._judges: dict[str, Judge] = {}
-        self._worker = Worker(trials.__name__)
+        self._worker, self._profiler = Worker(trials.__name__), Worker(trials.__name__)
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +47,7 @@ class Evaluator:
     def close(self) -> None:
         """Any thread may call this. The next kernel starts new processes."""
         self._worker.stop()
+        self._profiler.stop()
         for judge in [*self._judges.values()]:
             judge.close()
 
@@ -67,12 +68,15 @@ class Evaluator:
         return replace(found, parameters=found.parameters or own, feedback=said)
 
     def _call(self, step: str, timeout: float, task: Task, program: Program, **more: Any) -> Any:
+        # Once profiled, a process launches kernels more slowly. A CUDA graph hides that.
+        is_apart = step == "profile_program" and task.capability and not task.device_time
+        worker = self._profiler if is_apart else self._worker
         try:
             given = {"program": asdict(program), "region": task.region}
-            return self._worker.call(step, timeout, **given, **more)
+            return worker.call(step, timeout, **given, **more)
         except WorkerError as error:
             if NOT_CAPTURED in str(error) or tells_of_no_memory(str(error)):
-                self._worker.stop()
+                worker.stop()
             raise
 
     def _rejection(self, task: Task, source: str) -> Evaluation | None:
@@ -153,7 +157,7 @@ class Evaluator:
     def afresh(self, task: Task, source: str) -> tuple[float, Estimate]:
         """Its time, and its speedup over the task's best, in turns and in a new process.
 
-        The fastest of many trials owes something to luck, and the profiler slows a process.
+        The fastest of many trials owes something to luck, and a kernel may have spoilt its process.
         """
         self._worker.stop()
         programs = Program.from_json(task.best), form.as_program(task.name, source)
