@@ -56,14 +56,25 @@ def parsed(source: str) -> ast.Module:
         raise BadForm(f"{type(error).__name__}: {error}") from None
 
 
+def _alignment_checks(tree: ast.Module) -> Iterator[ast.AST]:
+    """``x.data_ptr() % 16`` identifies no tensor, and our launchers ask it before a descriptor."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.BinOp(
+                ast.Call(ast.Attribute(_, "data_ptr") as f), ast.Mod(), ast.Constant(16)
+            ):
+                yield f
+
+
 def _objections(tree: ast.Module) -> Iterator[str]:
+    allowed = {*_alignment_checks(tree)}
     for node in ast.walk(tree):
         names, modules = [], []
         if isinstance(node, ast.Import):
             modules = [each.name for each in node.names]
         elif isinstance(node, ast.ImportFrom):
             modules = [f"{'.' * node.level}{node.module}.{each.name}" for each in node.names]
-        elif isinstance(node, ast.Attribute):
+        elif isinstance(node, ast.Attribute) and node not in allowed:
             names = [node.attr]
         elif isinstance(node, ast.Name) and (node.id in _BANNED_NAMES or node.id[:2] == "__"):
             yield f"line {node.lineno}: {node.id} is not allowed"
