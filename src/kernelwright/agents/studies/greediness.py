@@ -70,10 +70,12 @@ def _search(
     drawn = draw(-BOUND, BOUND, (RANDOM_SEARCHES, usable, dimensions))
     searches = [points, *(np.vstack([given, each]) for each in drawn)]
     own, *random = (measures(each, FUNCTIONS[name](each - optimum)) for each in searches)
+    # A tie counts half: neither search may improve on the given points.
+    wins = [(1 + np.sign(each["best"] - own["best"])) / 2 for each in random]
     return row | {
         "model": own,
         "random": {m: float(np.median([each[m] for each in random])) for m in MEASURES},
-        "beats_random": float(np.mean([own["best"] < each["best"] for each in random])),
+        "beats_random": float(np.mean(wins)),
     }
 
 
