@@ -26,8 +26,11 @@ SELECTOR = (
 def query_for(task: Task, parent: Attempt) -> str:
     """Not the parent's code, which would find the skills that it has used already."""
     functions = re.findall(r"^def (\w+)", parent.source, re.MULTILINE)
-    dtypes = [spec.dtype for spec in task.inputs.values()]
-    words = [*task.operations, *dtypes, parent.bottleneck or task.bound, *functions]
+    words = [*task.operations, parent.bottleneck or task.bound, *functions]
+    flag = (
+        "conv_tf32" if any(name.startswith("conv") for name in task.operations) else "matmul_tf32"
+    )
+    words += ["strict"] * (task.bound == "compute" and not task.region["settings"][flag])
     return " ".join(dict.fromkeys(words))
 
 

@@ -90,7 +90,7 @@ class Skill:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Skill":
         """The inverse of ``asdict``."""
-        parts = {
+        parts: dict[str, Any] = {
             "scope": Scope(**_frozen(fields.get("scope", {}))),
             "preconditions": Preconditions(**fields.get("preconditions", {})),
             "effect": Effect(**fields["effect"]) if fields.get("effect") else None,
