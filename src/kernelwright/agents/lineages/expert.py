@@ -9,8 +9,8 @@ from kernelwright.agents.chat import CapReached, Chat, PromptTooLong
 from kernelwright.agents.evaluator import Evaluates
 from kernelwright.agents.ledger import OUTSIDE, Attempt, Ledger
 from kernelwright.agents.lineages.fragments import fragment
-from kernelwright.agents.lineages.record import Lineage, Rung, effect_between, is_gain
-from kernelwright.agents.loop import Advice, Loop
+from kernelwright.agents.lineages.record import Evidence, Lineage, Rung, effect_between, is_gain
+from kernelwright.agents.loop import Advice, Loop, start_of
 from kernelwright.agents.settings import Switches
 from kernelwright.agents.skills.skill import Skill
 from kernelwright.agents.skills.summaries import TEACHER, skills_in
@@ -53,8 +53,8 @@ def _structure(source: str) -> str:
 
 
 def _rung(attempt: Attempt, card: Skill | None = None) -> Rung:
-    evidence = "measured" if attempt.ms else "interpreted"
-    return Rung(attempt.id, evidence, attempt.ms, card.name if card else None)  # type: ignore[arg-type]
+    evidence: Evidence = "measured" if attempt.ms else "interpreted"
+    return Rung(attempt.id, evidence, attempt.ms, card.name if card else None)
 
 
 class ExpertWalk:
@@ -80,10 +80,8 @@ class ExpertWalk:
         found = loop.evaluator.evaluate(loop.task, self._source, loop.switches.trials)
         if found.state != "correct":
             raise BadInput(f"the kernel is not right for this task ({found.state}): {found.detail}")
-        whose = {"task": loop.task.id, "run": loop.run, "language": loop.language}
-        return loop.ledger.add(
-            Attempt(**asdict(found) | whose, id=id, origin=OUTSIDE, is_study=True)
-        )
+        start = start_of(loop.task, loop.run, loop.language, is_study=True)
+        return loop.ledger.add(replace(start, **asdict(found), id=id, origin=OUTSIDE))
 
     def _tries(self, parent: Attempt, number: int) -> Iterator[Attempt]:
         """Each starts from the right kernel, and hears why the one before it failed."""

@@ -21,8 +21,8 @@ def code_of(region: Region, schedule: Schedule) -> str:
 
 def _changes(before: list[str], after: list[str]) -> Iterator[str]:
     """A line that only moved into a loop or out of one has not changed."""
-    bare = ([line.strip() for line in lines] for lines in (before, after))
-    for group in difflib.SequenceMatcher(None, *bare, autojunk=False).get_grouped_opcodes(1):
+    old, new = ([line.strip() for line in lines] for lines in (before, after))
+    for group in difflib.SequenceMatcher(None, old, new, autojunk=False).get_grouped_opcodes(1):
         for kind, old_from, old_to, new_from, new_to in group:
             if kind != "equal":
                 yield from (f"-{line}" for line in before[old_from:old_to])

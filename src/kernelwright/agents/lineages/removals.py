@@ -31,7 +31,9 @@ def without(schedule: Schedule, mechanism: str) -> Schedule:
 
 
 def _with_numbers_of(other: Schedule, schedule: Schedule) -> Schedule:
-    stages = other.pipeline if min(other.pipeline, schedule.pipeline) > 1 else schedule.pipeline
+    """Not the stages of a direct kernel, which decide whether its rows are unrolled at all."""
+    is_a_number = min(other.pipeline, schedule.pipeline) > 1 and not schedule.direct
+    stages = other.pipeline if is_a_number else schedule.pipeline
     return replace(schedule, tile=other.tile, warps=other.warps, pipeline=stages, halo=other.halo)
 
 
