@@ -96,8 +96,8 @@ def section(results: list[Result]) -> list[str]:
         for row in result["rows"]
     ]
     text = (
-        f"`agent`: {headline(result)}, after {result['budget']:g} s of search. The kernels are those "
-        "of `examples/written`. A model that knows this project wrote them, outside the loop, for "
+        f"`agent`: {headline(result)}, after {result['budget']:g} s of search. The kernels are "
+        "in `examples/written`. A model that knows this project wrote them, outside the loop, for "
         f"regions that it chose among those furthest from their floor. {provenance(result)}."
     )
     return ["## Model-written kernels", "", text, "", *table(rows)]

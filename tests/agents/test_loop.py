@@ -66,7 +66,8 @@ def test_a_short_context_gets_the_task_alone():
         return PromptTooLong("long") if "generator's best" in prompt else kernel(0.5)
 
     chat = ScriptedChat(writer=writer, analyst=[PromptTooLong("long")])
-    assert scripted_loop(chat, PRESETS["kforge"]).rounds(1)[1].ms == 0.5
+    child = scripted_loop(chat, PRESETS["guided"]).rounds(1)[1]
+    assert (child.ms, child.direction, child.skills) == (0.5, None, [])
     chat = ScriptedChat(writer=lambda _: PromptTooLong("long"))
     assert "too long" in scripted_loop(chat, run="other").rounds(1)[1].detail
 

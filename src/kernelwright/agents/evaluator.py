@@ -133,7 +133,7 @@ class Evaluator:
         return found
 
     def _finished(self, task: Task, source: str, ms: float, choice: Choice) -> Evaluation:
-        """A plan's tolerance is tighter than the judge's, and it must spread a NaN as PyTorch does."""
+        """A plan's tolerance is tighter than the judge's, and a NaN must spread as in PyTorch."""
         program = form.as_program(task.name, source)
         try:
             if failure := self._call(

@@ -93,60 +93,53 @@ class Loop:
             shown[name] = self._aside(*given, f"{parent.id}/{name}").text or shown[name]
         return shown
 
-    def _written(self, prompt: str, brief: str, label: str) -> tuple[Reply, Evaluation]:
-        """A model whose context is too short for our kernel gets the task alone.
+    def _prompt(self, parent: Attempt, label: str, advice: Advice) -> tuple[str, Reply]:
+        """With the analyst's plan that it holds."""
+        kernel = prompts.kernel_text(parent, self._feedback(parent))
+        known, plan = prompts.joined(prompts.task_text(self.task), kernel), Reply(advice.plan or "")
+        if parent.state in BROKEN:
+            return prompts.joined(known, advice.goal or prompts.REPAIR), plan
+        meaning = DIRECTIONS[advice.direction].meaning if advice.direction else ""
+        texts = [text for _, text in advice.skills]
+        if self.switches.analyst and advice.plan is None:
+            question = prompts.joined(known, prompts.advice_text(meaning, texts))
+            plan = self._aside("analyst", prompts.ANALYST, question, f"{label}/analyst")
+        hints = prompts.advice_text(meaning, texts, plan.text)
+        return prompts.joined(known, hints, advice.goal or prompts.IMPROVE), plan
 
-        A study does not, since it would count the answer to another question.
-        """
+    def _written(self, draft: Attempt, prompt: str, label: str) -> Attempt:
         system = prompts.rules(self.language, self.task.capability)
-        for text, suffix in ((prompt, ""), (brief, "/brief"))[: 1 if self.is_study else 2]:
-            try:
-                reply = self.ask("writer", system, text, label + suffix)
-            except PromptTooLong:
-                continue
-            if source := form.code_in(reply.text):
-                return reply, Evaluation("unmeasured", source=source)
-            why = "was cut off" if reply.is_cut_off else "has no block that defines run"
-            return reply, Evaluation(
-                "no_code", f"the reply {why if reply.text.strip() else 'was empty'}"
-            )
-        return Reply(""), Evaluation("no_code", TOO_LONG)
+        try:
+            reply = self.ask("writer", system, prompt, label)
+        except PromptTooLong:
+            return replace(draft, detail=TOO_LONG)
+        draft = replace(draft, tokens=draft.tokens + reply.tokens)
+        if source := form.code_in(reply.text):
+            return replace(draft, state="unmeasured", detail="", source=source)
+        why = "was cut off" if reply.is_cut_off else "has no block that defines run"
+        return replace(draft, detail=f"the reply {why if reply.text.strip() else 'was empty'}")
 
     def _drafts(self, parent: Attempt, label: str, number: int, advice: Advice) -> list[Attempt]:
-        task, kernel = (
-            prompts.task_text(self.task),
-            prompts.kernel_text(parent, self._feedback(parent)),
-        )
-        meaning = DIRECTIONS[advice.direction].meaning if advice.direction else ""
-        is_broken, texts, plan = (
-            parent.state in BROKEN,
-            [text for _, text in advice.skills],
-            Reply(advice.plan or ""),
-        )
-        if self.switches.analyst and advice.plan is None and not is_broken:
-            question = prompts.joined(task, kernel, prompts.advice_text(meaning, texts))
-            plan = self._aside("analyst", prompts.ANALYST, question, f"{label}/analyst")
-        goal = advice.goal or (prompts.REPAIR if is_broken else prompts.IMPROVE)
-        hints = "" if is_broken else prompts.advice_text(meaning, texts, plan.text)
-        prompt, drafts = prompts.joined(task, kernel, hints, goal), []
+        (prompt, plan), drafts = self._prompt(parent, label, advice), []
         for child in range(self.switches.children):
-            reply, found = self._written(
-                prompt, prompts.joined(task, prompts.IMPROVE), f"{label}.{child}"
-            )
-            draft = Attempt(
-                **asdict(found),
+            blank = Attempt(
+                "no_code",
                 id=f"{self.run}/{label}.{child}",
                 task=self.task.id,
                 run=self.run,
                 language=self.language,
                 parent=parent.id,
                 round=number,
-                direction=advice.direction,
-                skills=[name for name, _ in advice.skills],
-                plan=plan.text,
-                tokens=reply.tokens + plan.tokens * (child == 0),
+                tokens=plan.tokens * (child == 0),
                 is_study=self.is_study,
             )
+            skills = [name for name, _ in advice.skills]
+            advised = replace(blank, direction=advice.direction, skills=skills, plan=plan.text)
+            draft = self._written(advised, prompt, f"{label}.{child}")
+            # A short context gets the task alone. In a study that would be another question.
+            if draft.detail == TOO_LONG and not self.is_study:
+                brief = prompts.joined(prompts.task_text(self.task), prompts.IMPROVE)
+                draft = self._written(blank, brief, f"{label}.{child}/brief")
             drafts.append(draft)
         return drafts
 

@@ -8,6 +8,7 @@ import torch
 from kernelwright.agents.settings import CPP, CUDA, TRITON
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest
+from kernelwright.base.target import Target, resolve_device
 from kernelwright.base.tensors import TensorSpec
 
 
@@ -59,6 +60,16 @@ class Task:
     def spare_ms(self) -> float:
         """What reaching the floor would save the model."""
         return self.uses * max(self.best_ms - self.floor_ms, 0)
+
+    def check_card(self) -> None:
+        """Its times say nothing of another."""
+        if (
+            self.capability
+            and (here := Target.of(resolve_device(str(self.device))).name) != self.card
+        ):
+            raise BadInput(
+                f"the task was timed on the {self.card}, not this {here}; profile it again"
+            )
 
     def language(self, asked: str | None = None) -> str:
         """One whose kernels can be timed on this device."""

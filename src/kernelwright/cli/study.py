@@ -44,11 +44,9 @@ def _conduct(given: dict[str, Any], study: "Callable[[Subject], Finding]") -> tu
 
 def _task_for_this_machine(id: str) -> "Task":
     from kernelwright.agents.ledger import Ledger
-    from kernelwright.base.target import Target, resolve_device
 
     task = Ledger().task(id)
-    if task.capability and (here := Target.of(resolve_device(str(task.device))).name) != task.card:
-        raise BadInput(f"the task was timed on the {task.card}, not this {here}; profile it again")
+    task.check_card()
     return task
 
 

@@ -4,8 +4,10 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright.base.errors import IllegalSchedule, Unsupported
 from kernelwright.base.settings import Settings
@@ -68,6 +70,19 @@ class _Reference(torch.nn.Module):
         return self.function(*inputs)
 
 
+class _ChannelsAgree(TorchDispatchMode):
+    """On meta tensors, PyTorch does not check a transposed convolution's input channels."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func is torch.ops.aten.convolution.default
+            and args[6]
+            and args[0].shape[1] != len(args[1])
+        ):
+            raise ValueError("the input's channels are not the weight's")
+        return func(*args, **kwargs or {})
+
+
 def shrunk(region: Region, settings: Settings) -> Region:
     """The same operations on inputs that are small enough for the interpreter."""
     if isinstance(region, Pattern) and (shorter := region.shortened()):
@@ -87,7 +102,8 @@ def shrunk(region: Region, settings: Settings) -> Region:
 
     def runs(shapes: Shapes) -> bool:
         try:
-            return all(result.numel() for result in reference(*tensors(shapes, "meta")))
+            with _ChannelsAgree():
+                return all(result.numel() for result in reference(*tensors(shapes, "meta")))
         except (RuntimeError, ValueError):  # sizes that must agree, or that the code spells out
             return False
 

@@ -22,7 +22,6 @@ from kernelwright.agents.parents import BROKEN
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target, resolve_device
 from kernelwright.judge.workers import WorkerError, WorkerStopped
 from kernelwright.optimizer.criteria import LEAST_GAIN
 
@@ -43,11 +42,6 @@ def _plain(text: str) -> str:
     """The writer's rules ask for a fenced block, so a module may arrive within one."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip() + "\n"
     return (text.lstrip().startswith("```") and form.code_in(text)) or text
-
-
-def _check_card(task: Task) -> None:
-    if task.capability and (here := Target.of(resolve_device(str(task.device))).name) != task.card:
-        raise BadInput(f"the task was timed on the {task.card}, not this {here}; profile it again")
 
 
 def _blank(ledger: Ledger, task: Task, direction: str | None) -> Attempt:
@@ -112,7 +106,7 @@ def submit(
     if direction not in (None, *DIRECTIONS):
         raise BadInput(f"direction must be one of {', '.join(DIRECTIONS)}, not {direction!r}")
     task = (ledger := Ledger()).task(task_id)
-    _check_card(task)
+    task.check_card()
     blank, attempts, known = _blank(ledger, task, direction), {}, set()
     for name, text in sources.items():
         mark = form.fingerprint(source := _plain(text))
