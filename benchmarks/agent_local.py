@@ -51,7 +51,7 @@ def measure(request: Request) -> Result:
     """Three commands share one new store, so all start from the same search."""
     flags = [f"--llm={MODEL}", f"--llm-url={LLM(MODEL).url}"]
     flags += [f"--llm-{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-    runs = {"with the model": flags, "again": flags, "without it": []}
+    runs = {"without the model": [], "with it": flags, "with it again": flags}
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, KERNELWRIGHT_HOME=home):
         rows = [_optimized(name, runs[name], request, Path(home, name)) for name in runs]
         attempts = [
@@ -102,7 +102,7 @@ def section(results: list[Result]) -> list[str]:
         f"{result['model']} on `{PROBLEM}`; {settings}. This shows that the loop survives a weak"
         " model, and nothing about a strong one. The report says:",
         "",
-        *(f"> {line}" for line in result["rows"][0]["lines"]),
+        *(f"> {line}" for line in result["rows"][1]["lines"]),
         "",
         *table([*map(_cells, result["rows"])]),
     ]
