@@ -47,6 +47,11 @@ def _optimized(name: str, flags: list[str], request: Request, out: Path) -> Row:
     }
 
 
+def _gist(detail: str, home: str) -> str:
+    """Without the traceback, and without one machine's folder."""
+    return detail.partition("\n")[0].replace(home, "")
+
+
 def measure(request: Request) -> Result:
     """Three commands share one new store, so all start from the same search."""
     flags = [f"--llm={MODEL}", f"--llm-url={LLM(MODEL).url}"]
@@ -55,7 +60,7 @@ def measure(request: Request) -> Result:
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, KERNELWRIGHT_HOME=home):
         rows = [_optimized(name, runs[name], request, Path(home, name)) for name in runs]
         attempts = [
-            {"round": each.round, "state": each.state, "detail": each.detail.replace(home, "")}
+            {"round": each.round, "state": each.state, "detail": _gist(each.detail, home)}
             for each in Ledger().attempts()
             if each.origin != GENERATOR
         ]
