@@ -36,12 +36,10 @@ def _of_expert(kernel: Path, task_id: str, llm: "LLM") -> "Lineage":
     from kernelwright.agents.ledger import Ledger
     from kernelwright.agents.lineages.expert import ExpertWalk
     from kernelwright.agents.lineages.record import stored_folder
+    from kernelwright.agents.outside.submissions import as_module, read_kernel
 
-    try:
-        source = kernel.read_text(encoding="utf-8")
-    except (OSError, UnicodeError) as error:
-        raise BadInput(f"cannot read {kernel}: {error}") from None
-    task, endpoint = Ledger().task(task_id), Endpoint(llm)
+    source, task, endpoint = as_module(read_kernel(kernel)), Ledger().task(task_id), Endpoint(llm)
+    task.check_card()
     flags.forget_keys()
     endpoint.check()
     with Evaluator() as evaluator:

@@ -38,7 +38,7 @@ def read_kernel(path: Path) -> str:
         raise BadInput(f"{path} is not text in UTF-8") from None
 
 
-def _plain(text: str) -> str:
+def as_module(text: str) -> str:
     """The writer's rules ask for a fenced block, so a module may arrive within one."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip() + "\n"
     return (text.lstrip().startswith("```") and form.code_in(text)) or text
@@ -109,7 +109,7 @@ def submit(
     task.check_card()
     blank, attempts, known = _blank(ledger, task, direction), {}, set()
     for name, text in sources.items():
-        mark = form.fingerprint(source := _plain(text))
+        mark = form.fingerprint(source := as_module(text))
         if attempt := _recorded(ledger, task, mark):
             known.add(name)
         else:
