@@ -42,6 +42,7 @@ def test_each_state_comes_with_its_reason(evaluator):
     for reason, (state, source) in broken.items():
         found = evaluator.evaluate(small_task(), source)
         assert (found.state, found.ms) == (state, None) and reason in found.feedback["debug"]
+        assert "runner.py" not in found.detail
 
 
 def test_a_right_kernel_is_timed_and_profiled(evaluator):

@@ -44,6 +44,7 @@ def test_replies_without_a_new_kernel_cost_no_evaluation():
         for word, said in zip(["empty", "cut off", "no block", "", "equal"], details, strict=True)
     )
     assert len(loop.evaluator.sources) == 1
+    assert "Round 2: the reply was cut off" in loop.chat.prompts("writer")[2]
 
 
 def test_best_of_n_always_starts_afresh_and_shows_nothing():

@@ -1,6 +1,7 @@
 """The one evaluator: the judge says whether a kernel is right, and the tuner picks its numbers."""
 
 import random
+import re
 import statistics
 from dataclasses import asdict, replace
 from typing import Any, Protocol, Self
@@ -23,6 +24,9 @@ JUDGE_TRIES, JUDGE_SECONDS = 3, 120.0
 JUDGED_CHOICES = 2  # that were faster than the writer's own, before that one is kept
 FRESH_ROUNDS = 7
 MOST_DETAIL = 2000  # characters
+_OTHER_FRAMES = re.compile(
+    r'^  File "(?!written_).*\n(?:    .*\n)*', re.MULTILINE
+)  # of a traceback
 _STATES: dict[str | None, State] = {"compile": "compile"}
 _STATES |= dict.fromkeys(("runtime", "timeout", "limit"), "runtime")
 
@@ -94,7 +98,7 @@ class Evaluator:
                     raise
         if verdict.accepted:
             return None
-        detail = f"{verdict.reason}\n{verdict.log[-MOST_DETAIL:]}".strip()
+        detail = f"{verdict.reason}\n{_OTHER_FRAMES.sub('', verdict.log)[-MOST_DETAIL:]}".strip()
         return Evaluation(_STATES.get(verdict.fault, "mismatch"), detail, source)
 
     def time(self, task: Task, program: Program) -> float:

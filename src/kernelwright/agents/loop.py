@@ -93,10 +93,20 @@ class Loop:
             shown[name] = self._aside(*given, f"{parent.id}/{name}").text or shown[name]
         return shown
 
-    def _prompt(self, parent: Attempt, label: str, advice: Advice) -> tuple[str, Reply]:
+    def _before(self, number: int) -> list[Attempt]:
+        attempts = self.ledger.attempts(self.task.id, self.run)
+        return [each for each in attempts if each.round < number]
+
+    def _prompt(
+        self, parent: Attempt, label: str, number: int, advice: Advice
+    ) -> tuple[str, Reply]:
         """With the analyst's plan that it holds."""
         kernel = prompts.kernel_text(parent, self._feedback(parent))
         known, plan = prompts.joined(prompts.task_text(self.task), kernel), Reply(advice.plan or "")
+        if self.switches.channels and not self.is_study:
+            earlier = (e for e in self._before(number) if e.state != "unmeasured")
+            siblings = [each for each in earlier if each.parent == parent.id]
+            known = prompts.joined(known, prompts.siblings_text(siblings))
         if parent.state in BROKEN:
             return prompts.joined(known, advice.goal or prompts.REPAIR), plan
         meaning = DIRECTIONS[advice.direction].meaning if advice.direction else ""
@@ -120,7 +130,7 @@ class Loop:
         return replace(draft, detail=f"the reply {why if reply.text.strip() else 'was empty'}")
 
     def _drafts(self, parent: Attempt, label: str, number: int, advice: Advice) -> list[Attempt]:
-        (prompt, plan), drafts = self._prompt(parent, label, advice), []
+        (prompt, plan), drafts = self._prompt(parent, label, number, advice), []
         for child in range(self.switches.children):
             blank = Attempt(
                 "no_code",
@@ -147,9 +157,7 @@ class Loop:
         """A study counts each sample, so there an equal kernel is evaluated again."""
         if self.is_study:
             return drafts
-        earlier = [
-            e for e in self.ledger.attempts(self.task.id, self.run) if e.round < drafts[0].round
-        ]
+        earlier = self._before(drafts[0].round)
         seen = {
             form.fingerprint(each.source)
             for each in (parent, *earlier)

@@ -15,6 +15,7 @@ SUMMARIZER = (
     "Condense this report on a kernel to the three facts that matter most for improving it."
 )
 MOST_QUOTED = 4000  # characters of a report or a recommendation
+MOST_SIBLINGS = 4
 REPAIR = "It is not right yet. Repair it, and keep its approach."
 IMPROVE = "Write a faster one."
 
@@ -56,6 +57,18 @@ def kernel_text(parent: Attempt, feedback: Mapping[str, str]) -> str:
         f"Its {name} report:\n{fenced(text[:MOST_QUOTED])}" for name, text in feedback.items()
     )
     return "\n".join([f"{whose}:", fenced(parent.source, "python"), *reports])
+
+
+def siblings_text(siblings: Sequence[Attempt]) -> str:
+    """Without it, a model that is asked the same again may answer the same."""
+    lines = [
+        f"- Round {each.round}: "
+        + (f"right, in {each.ms:.4g} ms" if each.ms else " ".join(each.detail.split())[:120])
+        for each in siblings[-MOST_SIBLINGS:]
+    ]
+    return "\n".join(["Earlier answers to this kernel, so try something else:", *lines]) * bool(
+        lines
+    )
 
 
 def advice_text(direction: str, skills: Sequence[str], plan: str = "") -> str:
