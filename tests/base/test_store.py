@@ -5,7 +5,7 @@ import pytest
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home, write_atomically
-from kernelwright.base.store import Example, Store, Trial
+from kernelwright.base.store import FORMAT, Example, Store, Trial
 
 
 def test_trials_outlive_the_store_and_stay_with_their_machine():
@@ -61,7 +61,19 @@ def test_a_store_of_format_2_keeps_its_rows_and_gains_readings():
         record = {"value": 0.1 + 0.2, "note": 'a "µ"', "samples_ms": [1.5]}
         assert Store("here").reading("tf32") == {}
         store.set_readings({"tf32": record})
-        assert connection.execute("PRAGMA user_version").fetchall() == [(3,)]
+        assert connection.execute("PRAGMA user_version").fetchall() == [(FORMAT,)]
         assert connection.execute("SELECT value FROM ceilings").fetchall() == [(4e14,)]
     assert store.reading("tf32") == record and Store("elsewhere").reading("tf32") == {}
     assert store.trials("region") == {"swap": trial} and len(store.examples(5)) == 1
+
+
+def test_a_store_of_format_3_keeps_its_trials_and_gains_the_agents_tables():
+    store, trial = Store("here"), Trial("swap", "timed", 1.5)
+    store.add_trial("region", trial)
+    with closing(sqlite3.connect(store.path)) as connection:
+        connection.executescript("DROP TABLE attempts; PRAGMA user_version = 3;")
+    for name, owner, number in (("a", "one", 1), ("b", "two", 2), ("a", "one", 3)):
+        Store("elsewhere").put("attempts", name, owner, {"number": number})
+    assert store.trials("region") == {"swap": trial} and store.get("attempts", "c") is None
+    assert store.records("attempts") == [{"number": 3}, {"number": 2}]
+    assert store.records("attempts", "two") == [store.get("attempts", "b")]
