@@ -13,7 +13,7 @@ from kernelwright.base.files import home
 # Format 1 lacks the examples, 2 the readings, and 3 the agents' tables. The unchecked ceilings of
 # the first two stay, but are not read.
 FORMAT = 4
-Table = Literal["tasks", "sources", "attempts", "skills", "forecasts", "calls", "sessions"]
+Table = Literal["tasks", "sources", "attempts", "skills", "forecasts", "calls", "outside"]
 _AGENTS = "".join(
     f"CREATE TABLE IF NOT EXISTS {table} (name TEXT PRIMARY KEY, owner TEXT, record TEXT);"
     f"CREATE INDEX IF NOT EXISTS {table}_by_owner ON {table} (owner);"

@@ -36,17 +36,17 @@ class Handout:
 
 def keep(ledger: Ledger, key: str, record: Any) -> None:
     kind = type(record).__name__
-    ledger.store.put("sessions", f"{kind}/{key}", kind, asdict(record))
+    ledger.store.put("outside", f"{kind}/{key}", kind, asdict(record))
 
 
 def kept(ledger: Ledger, key: str, kind: type[Record]) -> Record | None:
-    found = ledger.store.get("sessions", f"{kind.__name__}/{key}")
+    found = ledger.store.get("outside", f"{kind.__name__}/{key}")
     return kind(**found) if found else None
 
 
 def profiled(ledger: Ledger, problem: str | None = None) -> Profiled:
     """The latest, of those with this name or file if one is given."""
-    known = [Profiled(**each) for each in ledger.store.records("sessions", Profiled.__name__)]
+    known = [Profiled(**each) for each in ledger.store.records("outside", Profiled.__name__)]
     if not known:
         raise BadInput(f"nothing has been profiled in {ledger.store.path}; run profile first")
     path = problem and str(Path(problem).resolve())
