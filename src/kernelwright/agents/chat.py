@@ -11,6 +11,10 @@ class Reply(NamedTuple):
     tokens: int = 0  # with the prompt's
 
 
+def after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
 class EndpointError(KernelwrightError):
     """The endpoint is missing, refuses, or has failed every retry."""
 

@@ -82,7 +82,7 @@ def next_direction(ledger: Ledger, task: Task, language: str, parent: Attempt) -
     alike = {each.id for each in ledger.tasks() if each.capability == task.capability}
     known = {
         each.id: each
-        for each in ledger.attempts()
+        for each in ledger.outlines()
         if each.task in alike and each.language == language and not each.is_study
     }
     found = scores(known, parent)

@@ -16,6 +16,7 @@ from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 from kernelwright.measure.timer import NOT_CAPTURED, Estimate, speedup
 from kernelwright.ops.settings import Choice
+from kernelwright.optimizer.criteria import LEAST_GAIN
 from kernelwright.runtime.program import Program
 from kernelwright.search.choices import ChoiceOrder
 from kernelwright.search.lab import COMPILE_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT
@@ -29,6 +30,11 @@ _OTHER_FRAMES = re.compile(
 )  # of a traceback
 _STATES: dict[str | None, State] = {"compile": "compile"}
 _STATES |= dict.fromkeys(("runtime", "timeout", "limit"), "runtime")
+
+
+def leads(gain: Estimate) -> bool:
+    """Of a speedup from ``Evaluator.afresh``."""
+    return gain.median > LEAST_GAIN and gain.low > 1
 
 
 class Evaluates(Protocol):

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from kernelwright.agents import prompts
-from kernelwright.agents.chat import PromptTooLong, Reply
+from kernelwright.agents.chat import PromptTooLong, Reply, after_reasoning
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.loop import Loop
 
@@ -54,7 +54,7 @@ def bin_of(speedup: float) -> int:
 
 def _conclusion(reply: Reply) -> str:
     """What a cut-off reply ends with is a passing thought."""
-    return "" if reply.is_cut_off else reply.text.rpartition("</think>")[2]
+    return "" if reply.is_cut_off else after_reasoning(reply.text)
 
 
 def final_numbers(reply: Reply, count: int) -> list[float] | None:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
+from kernelwright.agents.chat import after_reasoning
 from kernelwright.agents.settings import CPP, CUDA, TRITON
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import digest
@@ -43,7 +44,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 def code_in(reply: str) -> str | None:
     """The last whole block that defines ``run``, after any reasoning."""
-    blocks = [*_blocks(reply.replace("\r\n", "\n").rpartition("</think>")[2])]
+    blocks = [*_blocks(after_reasoning(reply.replace("\r\n", "\n")))]
     return next((b for b in reversed(blocks) if re.search(r"^(def run\b|run =)", b, re.M)), None)
 
 

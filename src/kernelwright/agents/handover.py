@@ -21,18 +21,14 @@ from kernelwright.search.candidates import Candidate, candidate_named, library_c
 from kernelwright.search.prospects import AT_THE_FLOOR, UNTIMED_OVER_FLOOR, converts_layout
 from kernelwright.search.trials import describe_region
 from kernelwright.search.tuner import Tuner
-from kernelwright.search.work import region_work
-
-
-def _amounts(region: Region) -> dict[str, int]:
-    return {name: size for name, size in region_work(region).items() if size or name == BANDWIDTH}
+from kernelwright.search.work import bounding_work
 
 
 def furthest_first(tuner: Tuner, uses: Mapping[Region, int]) -> list[Region]:
     """By what reaching the floor would save. A written kernel has fixed sizes, and no format."""
 
     def spare_ms(region: Region) -> float:
-        floor, trials = tuner.floor(_amounts(region)).ms, tuner.ranked(region)
+        floor, trials = tuner.floor(bounding_work(region)).ms, tuner.ranked(region)
         ms = trials[0].ms or 0.0 if trials else UNTIMED_OVER_FLOOR * floor
         return uses[region] * (ms - floor) * (ms > AT_THE_FLOOR * floor)
 
@@ -54,7 +50,7 @@ def _rivals(tuner: Tuner, region: Region) -> list[Candidate]:
 
 def blank_task(tuner: Tuner, region: Region, uses: int) -> Task:
     """Its ``id`` is final, but nothing has been timed for it."""
-    amounts, source = _amounts(region), region.source("run")
+    amounts, source = bounding_work(region), region.source("run")
     floor = tuner.floor(amounts)
     return Task(
         key=region.key,

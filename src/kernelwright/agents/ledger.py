@@ -75,6 +75,10 @@ class Ledger:
         records = self.store.records("attempts", task)
         return [self._attempt(each) for each in records if run in (None, each["run"])]
 
+    def outlines(self) -> list[Attempt]:
+        """All attempts without their sources, each of which would cost a query."""
+        return [replace(Attempt(**each), source="") for each in self.store.records("attempts")]
+
     def ranked(self, task: str) -> list[Attempt]:
         """The written kernels that could win, from all runs, the fastest first."""
         able = (each for each in self.attempts(task) if each.state == "correct" and each.ms)

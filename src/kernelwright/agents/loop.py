@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from kernelwright.agents import form, prompts
-from kernelwright.agents.chat import Chat, PromptTooLong, Reply
+from kernelwright.agents.chat import Chat, PromptTooLong, Reply, after_reasoning
 from kernelwright.agents.directions import DIRECTIONS, next_direction
 from kernelwright.agents.evaluator import Evaluates
 from kernelwright.agents.ledger import GENERATOR, Attempt, Evaluation, Ledger
@@ -67,7 +67,7 @@ class Loop:
             reply = self.ask(role, system, prompt, label)
         except PromptTooLong:
             return Reply("")
-        return reply._replace(text=reply.text.rpartition("</think>")[2].strip())
+        return reply._replace(text=after_reasoning(reply.text).strip())
 
     def advice(self, parent: Attempt, label: str) -> Advice:
         if parent.state in BROKEN:

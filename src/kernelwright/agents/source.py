@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelwright.agents import form
 from kernelwright.agents.chat import CapReached
-from kernelwright.agents.evaluator import Evaluator
+from kernelwright.agents.evaluator import Evaluator, leads
 from kernelwright.agents.handover import blank_task, furthest_first, task_of
 from kernelwright.agents.ledger import Attempt, Ledger
 from kernelwright.agents.loop import Loop
@@ -18,7 +18,6 @@ from kernelwright.base.progress import progress
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.client import JudgeFailure
 from kernelwright.judge.workers import WorkerError, WorkerStopped
-from kernelwright.optimizer.criteria import LEAST_GAIN
 from kernelwright.optimizer.offers import MODEL_WRITTEN, Offers
 from kernelwright.search.candidates import Candidate
 from kernelwright.search.tuner import Tuner
@@ -44,7 +43,7 @@ def offer(
             break
         row |= {"ms": ms, "speedup": gain.median, "speedup_interval": [gain.low, gain.high]}
         outcome = f"the best written kernel has {gain.median:.2f}x the speed of {task.best_name}"
-        if gain.median > LEAST_GAIN and gain.low > 1:
+        if leads(gain):
             program = form.as_program(task.name, best.source)
             candidate = Candidate(f"{MODEL_WRITTEN}({digest(best.source)[:6]})", program)
     verdict = "it is offered to the plan" if candidate else "the generator's result is kept"

@@ -31,17 +31,15 @@ def _listed(name: str | None) -> tuple[dict[str, Any], str]:
 
 
 def _of_expert(kernel: Path, task_id: str, llm: "LLM") -> "Lineage":
-    from kernelwright.agents.endpoint import Endpoint
     from kernelwright.agents.evaluator import Evaluator
     from kernelwright.agents.ledger import Ledger
     from kernelwright.agents.lineages.expert import ExpertWalk
     from kernelwright.agents.lineages.record import stored_folder
     from kernelwright.agents.outside.submissions import as_module, read_kernel
 
-    source, task, endpoint = as_module(read_kernel(kernel)), Ledger().task(task_id), Endpoint(llm)
+    source, task = as_module(read_kernel(kernel)), Ledger().task(task_id)
     task.check_card()
-    flags.forget_keys()
-    endpoint.check()
+    endpoint = flags.connected(llm)
     with Evaluator() as evaluator:
         found = ExpertWalk(task, source, kernel.name, endpoint, evaluator, llm.model).lineage()
     found.write(stored_folder())
@@ -49,6 +47,7 @@ def _of_expert(kernel: Path, task_id: str, llm: "LLM") -> "Lineage":
 
 
 def lineage(
+    context: typer.Context,
     problem: Annotated[
         Path | None, typer.Argument(help="A file with Model and get_inputs.", show_default=False)
     ] = None,
@@ -79,8 +78,7 @@ def lineage(
             raise BadInput("give one of a problem, --kernel, --list and --show")
         if len({each is None for each in (kernel, task, llm)}) > 1:
             raise BadInput("--kernel, --task and --llm go together")
-        caps = {"max_tokens": llm_max_tokens, "max_cost": llm_max_cost, "timeout": llm_timeout}
-        named = flags.llm_of(llm, llm_prices, url=llm_url, reply_tokens=llm_reply_tokens, **caps)
+        named = flags.llm_of(context)
         if problem:
             from kernelwright.agents.lineages.regions import lineages_of
             from kernelwright.base.target import resolve_device

@@ -8,6 +8,7 @@ import typer
 from kernelwright.base.errors import BadInput
 
 if TYPE_CHECKING:
+    from kernelwright.agents.endpoint import Endpoint
     from kernelwright.agents.settings import LLM
 
 
@@ -30,12 +31,13 @@ ReplyTokens = Annotated[int | None, _option("In one reply. Default: 8192.")]
 Timeout = Annotated[float | None, _option("Seconds for one reply. Default: 600.")]
 
 
-def llm_of(model: str | None, prices: str | None = None, **flags: Any) -> "LLM | None":
-    """A flag that is None keeps its default."""
+def llm_of(context: typer.Context) -> "LLM | None":
+    """From a command's ``llm`` and ``llm_*`` parameters. One that is None keeps its default."""
     from kernelwright.agents.settings import LLM
 
-    given = {name: value for name, value in flags.items() if value is not None}
-    if prices is not None:
+    model, parameters = context.params["llm"], context.params.items()
+    given = {k.removeprefix("llm_"): v for k, v in parameters if k[:4] == "llm_" and v is not None}
+    if (prices := given.get("prices")) is not None:
         try:
             given["prices"] = tuple(map(float, prices.split(",")))
         except ValueError:
@@ -43,6 +45,15 @@ def llm_of(model: str | None, prices: str | None = None, **flags: Any) -> "LLM |
     if model is None and given:
         raise BadInput(f"--llm-{min(given).replace('_', '-')} needs --llm")
     return None if model is None else LLM(model, **given)
+
+
+def connected(llm: "LLM") -> "Endpoint":
+    from kernelwright.agents.endpoint import Endpoint
+
+    endpoint = Endpoint(llm)
+    forget_keys()
+    endpoint.check()
+    return endpoint
 
 
 def forget_keys() -> None:

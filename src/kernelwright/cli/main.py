@@ -70,6 +70,7 @@ def overview(
 
 @app.command()
 def optimize(
+    context: typer.Context,
     problem: ProblemOrName,
     out: Annotated[Path, typer.Option(help="The folder for the export and its report.")],
     form: Annotated[
@@ -115,20 +116,7 @@ def optimize(
 
         options = Options(budget, force, target, precision, frozen, shapes, backward, algebra)
         chosen = resolve_device(device or (target and "cpu"))
-        named = flags.llm_of(
-            llm,
-            llm_prices,
-            url=llm_url,
-            preset=llm_preset,
-            language=llm_language,
-            regions=llm_regions,
-            rounds=llm_rounds,
-            max_tokens=llm_max_tokens,
-            max_cost=llm_max_cost,
-            reply_tokens=llm_reply_tokens,
-            timeout=llm_timeout,
-        )
-        agents = Agents(named) if named else None
+        agents = Agents(named) if (named := flags.llm_of(context)) else None
         if agents:
             flags.forget_keys()
         source = resolve_source(problem, chosen, Example(batch, length, dtype, random_weights))

@@ -21,20 +21,15 @@ TaskId = Annotated[str, typer.Argument(help="A task's id, as agent profile lists
 Temperature = Annotated[float | None, typer.Option(help="Default: the endpoint's.")]
 
 
-def _conduct(given: dict[str, Any], study: "Callable[[Subject], Finding]") -> tuple[Any, str]:
-    """``given`` are a command's parameters, among which are the model's flags."""
-    from kernelwright.agents.endpoint import Endpoint
+def _conduct(context: typer.Context, study: "Callable[[Subject], Finding]") -> tuple[Any, str]:
     from kernelwright.agents.studies.running import Subject
 
-    temperature = given["temperature"]
+    temperature = context.params["temperature"]
     if not 0 <= (temperature or 0) < math.inf:
         raise BadInput(f"temperature must be from 0 up, not {temperature}")
-    named = {name[4:]: value for name, value in given.items() if name.startswith("llm_")}
-    if not (llm := flags.llm_of(given["llm"], **named)):
+    if not (llm := flags.llm_of(context)):
         raise BadInput("this study needs a model: give --llm")
-    endpoint = Endpoint(llm)
-    flags.forget_keys()
-    endpoint.check()
+    endpoint = flags.connected(llm)
     fields, lines = study(Subject(endpoint, llm.model, llm.url, temperature))
     spent = endpoint.spent
     cost = "" if spent.cost is None else f", at a cost of {spent.cost:.4g}"
@@ -98,7 +93,7 @@ def attribution(
         frozen = frozen_kernels(found, run, kernels)
         with Evaluator() as evaluator:
             given = evaluator, found, frozen, design
-            show(*_conduct(context.params, lambda subject: attribution(subject, *given)))
+            show(*_conduct(context, lambda subject: attribution(subject, *given)))
 
 
 @app.command()
@@ -120,7 +115,7 @@ def greediness(
     with reporting(as_json) as show:
         from kernelwright.agents.studies.greediness import greediness
 
-        show(*_conduct(context.params, lambda subject: greediness(subject, evaluations, repeats)))
+        show(*_conduct(context, lambda subject: greediness(subject, evaluations, repeats)))
 
 
 @app.command()
@@ -142,7 +137,7 @@ def size_blindness(
     with reporting(as_json) as show:
         from kernelwright.agents.studies.size_blindness import size_blindness
 
-        show(*_conduct(context.params, lambda subject: size_blindness(subject, language, samples)))
+        show(*_conduct(context, lambda subject: size_blindness(subject, language, samples)))
 
 
 @app.command()
@@ -175,4 +170,4 @@ def feedback(
         languages = [TRITON, CUDA] if both else [found.language(language)]
         with Evaluator() as evaluator:
             given = evaluator, found, languages, rounds, repeats
-            show(*_conduct(context.params, lambda subject: feedback_value(subject, *given)))
+            show(*_conduct(context, lambda subject: feedback_value(subject, *given)))

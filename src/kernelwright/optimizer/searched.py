@@ -14,7 +14,7 @@ from kernelwright.optimizer.planner import Planner
 from kernelwright.runtime.edits import CHANNELS_LAST
 from kernelwright.search.candidates import ESTIMATE
 from kernelwright.search.tuner import Tuner
-from kernelwright.search.work import region_work
+from kernelwright.search.work import bounding_work
 
 
 def regions_in(plan: Plan, planner: Planner) -> Counter[Region]:
@@ -29,17 +29,10 @@ def regions_in(plan: Plan, planner: Planner) -> Counter[Region]:
     return Counter({r: uses for r, uses in planner.uses_in(plan).items() if r.key not in others})
 
 
-def _work(region: Region) -> dict[str, int]:
-    """A region without products needs no ceiling for its type."""
-    return {
-        name: amount for name, amount in region_work(region).items() if amount or name == BANDWIDTH
-    }
-
-
 def ceilings_of(names: Iterable[str], regions: Iterable[Region], tuner: Tuner) -> dict[str, float]:
     """Per second: those that are named, and those that the regions need."""
     ceilings = {}
-    for name in dict.fromkeys([*names, *(name for r in regions for name in _work(r))]):
+    for name in dict.fromkeys([*names, *(name for r in regions for name in bounding_work(r))]):
         with contextlib.suppress(WorkerError):  # its regions then have no floor
             ceilings[name] = tuner.ceiling(name)
     return ceilings
@@ -48,7 +41,7 @@ def ceilings_of(names: Iterable[str], regions: Iterable[Region], tuner: Tuner) -
 def describe_trials(
     region: Region, choice: str | None, tuner: Tuner, ceilings: Mapping[str, float]
 ) -> dict[str, Any]:
-    trials, amounts = tuner.store.trials(region.key), _work(region)
+    trials, amounts = tuner.store.trials(region.key), bounding_work(region)
     generated, libraries = (tuner.ranked(region, library) for library in (False, True))
     arithmetic = next((name for name in amounts if name != BANDWIDTH), None)
     faults = ("wrong", "failed", "timeout", "crashed")

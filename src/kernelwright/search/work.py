@@ -7,7 +7,7 @@ from kernelwright.compiler.graph.ir import Convolution
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.compiler.schedule.space import suits_triple
-from kernelwright.measure.floor import STRICT_FLOAT32, work
+from kernelwright.measure.floor import BANDWIDTH, STRICT_FLOAT32, work
 
 
 def region_work(region: Region) -> dict[str, int]:
@@ -23,6 +23,11 @@ def region_work(region: Region) -> dict[str, int]:
             dtype = STRICT_FLOAT32
     arithmetic = "tf32" if region.tf32 else dtype
     return work({arithmetic: flops}, moved)
+
+
+def bounding_work(region: Region) -> dict[str, int]:
+    """A region without products needs no ceiling for its type."""
+    return {name: size for name, size in region_work(region).items() if size or name == BANDWIDTH}
 
 
 def region_size(region: Region) -> float:

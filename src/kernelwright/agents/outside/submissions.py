@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelwright.agents import form
 from kernelwright.agents.directions import DIRECTIONS
-from kernelwright.agents.evaluator import Evaluator
+from kernelwright.agents.evaluator import Evaluator, leads
 from kernelwright.agents.ledger import OUTSIDE, Attempt, Evaluation, Ledger
 from kernelwright.agents.outside.records import Handout, keep, kept
 from kernelwright.agents.outside.results import Judgement, Rematch, Submission
@@ -23,7 +23,6 @@ from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.judge.workers import WorkerError, WorkerStopped
-from kernelwright.optimizer.criteria import LEAST_GAIN
 
 
 def read_kernel(path: Path) -> str:
@@ -88,7 +87,7 @@ def _rematch(ledger: Ledger, task: Task, best: Attempt, evaluator: Evaluator) ->
     if best.ms and best.ms < task.best_ms and not kept(ledger, _match(task, best), Rematch):
         progress("timing the new best afresh, beside its rival")
         ms, gain = evaluator.afresh(task, best.source)
-        is_gain = gain.median > LEAST_GAIN and gain.low > 1
+        is_gain = leads(gain)
         keep(ledger, _match(task, best), Rematch(ms, gain.median, [gain.low, gain.high], is_gain))
 
 

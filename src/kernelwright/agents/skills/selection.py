@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kernelwright.agents import prompts
-from kernelwright.agents.chat import PromptTooLong
+from kernelwright.agents.chat import PromptTooLong, after_reasoning
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.loop import Loop
 from kernelwright.agents.skills.library import Library
@@ -59,7 +59,7 @@ def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) ->
         reply = loop.ask("selector", SELECTOR, prompt, f"{label}/selector")
     except PromptTooLong:
         return []
-    answer, places = reply.text.rpartition("</think>")[2], {}
+    answer, places = after_reasoning(reply.text), {}
     for skill in skills:
         if named := re.search(rf"(?<![\w-]){re.escape(skill.name)}(?![\w-])", answer):
             places[skill] = named.start()

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from kernelwright.agents import prompts
+from kernelwright.agents.chat import after_reasoning
 from kernelwright.agents.directions import DIRECTIONS
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.skills.skill import Preconditions, Scope, Skill
@@ -104,7 +105,7 @@ def _objects(answer: str) -> list[Any]:
 def skills_in(reply: str, language: str) -> list[Skill]:
     """Those that are well formed, and advise no shortcut."""
     found = []
-    for said in _objects(reply.rpartition("</think>")[2][-MOST_REPLY:])[:MOST_SKILLS]:
+    for said in _objects(after_reasoning(reply)[-MOST_REPLY:])[:MOST_SKILLS]:
         try:
             found.append(_skill(said, language))
         except (KeyError, TypeError, ValueError):

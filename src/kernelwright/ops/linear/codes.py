@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kernelwright.ops.linear.formats import BLOCK, GROUP
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's lower three bits
+# By its lower three bits, an E2M1 code is 0, 0.5, 1, 1.5, 2, 3, 4 or 6.
 LARGEST_E2M1, LARGEST_E4M3 = 6.0, 448.0
 LEAST_SCALE = 2.0**-100  # that of a row of zeros; its reciprocal is finite
 
