@@ -24,7 +24,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress_shown
 from tests.agents.support import ScriptedChat, kernel, scripted_loop, small_task
 
-STARTERS = [each for each in shipping.shipped().values() if each.status == "starter"]
+STARTERS = [each for path in shipping.STARTERS.glob("*.md") for each in shipping.starters_in(path)]
 BODY = "Zigzag through the lines of the plane, so that each turn finds its neighbours in cache."
 LEARNED = Skill(
     name="zigzag", description="Turn.", direction="access", body=BODY, status="verified"
@@ -114,7 +114,7 @@ def test_a_search_keeps_to_what_matches_and_applies(library):
     assert library.search("xylophone") == library.search("?!") == []
     assert {s.direction for s in library.search("memory", direction="reuse")} == {"reuse"}
     hopper = small_task("cuda:0", operations=["linear"])
-    assert names(library.search("TMA", hopper, "triton")) == ["tensor-descriptors"]
+    assert names(library.search("TMA", hopper, "triton")) == ["step-tma", "tensor-descriptors"]
     assert not library.search("TMA", replace(hopper, capability=80), "triton")
     with pytest.raises(BadInput, match="direction must be one of"):
         library.search("memory", direction="up")

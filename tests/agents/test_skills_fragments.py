@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.agents import form
-from kernelwright.agents.skills.shipped import shipped
+from kernelwright.agents.skills.shipped import STARTERS, starters_in
 from kernelwright.runtime.cuda_kernel import CudaKernel
 from kernelwright.runtime.interpreter import interpreting
 from kernelwright.runtime.program import TRITON_IMPORTS
@@ -40,7 +40,7 @@ run = caller
 
 
 def fragments(language):
-    starters = (s for s in shipped().values() if s.status == "starter")
+    starters = (each for path in sorted(STARTERS.glob("*.md")) for each in starters_in(path))
     return {
         each.name: re.search(r"```\w+\n(.*?)```", each.body, re.DOTALL)[1]
         for each in starters
@@ -262,6 +262,12 @@ def pool_down_a_strip(fragment):
     x, y = torch.randn(1, 5, 13), blank(1, 3, 11)
     fragment.launch("strip_of", (1,), x, y, 13, 3, 16)
     same(y, F.avg_pool2d(x, 3, 1))
+
+
+def slide_along_depth(fragment):
+    x, w, y = torch.randn(5, 16, 16), torch.randn(3, 16, 16), blank(3, 16, 16)
+    fragment.launch("slide", (1,), x, w, y, 5, 16, 16, 16)
+    same(y, F.conv1d(x.permute(1, 2, 0), w.permute(1, 2, 0)).permute(2, 0, 1))
 
 
 def sibling_layers_in_one_launch(fragment):
