@@ -15,6 +15,7 @@ from benchmarks.speed import kernelbench_problems
 from kernelwright.base.errors import BadInput, KernelwrightError
 
 TARGET = 1.2
+SEARCHES = 2  # times the usual budget: five problems share the cores, and the rival must not suffer
 EXAMPLES = Path(__file__).parents[1] / "examples" / "written"
 # By kernel, KernelBench's level and number. Each problem is one region, over 3 times its floor.
 PROBLEMS = {
@@ -44,9 +45,8 @@ def _problem(request: Request, level: str, number: int) -> Path:
 
 def _row(request: Request, name: str) -> Result:
     problem = _problem(request, *PROBLEMS[name])
-    tasks = _agent("profile", problem, "--budget", request.budget, "--device", request.device)[
-        "tasks"
-    ]
+    budget = SEARCHES * request.budget
+    tasks = _agent("profile", problem, "--budget", budget, "--device", request.device)["tasks"]
     if not tasks:
         raise KernelwrightError(f"a figure needs every row: {problem.name} is now near its floor")
     [kernel] = _agent("submit", tasks[0]["task"], EXAMPLES / f"{name}.py")["kernels"]
@@ -71,7 +71,7 @@ def measure(request: Request) -> Result:
     with ThreadPoolExecutor(request.jobs or 1) as pool:
         rows = list(pool.map(partial(_row, request), PROBLEMS))
     value = statistics.geometric_mean(row["speedup"] for row in rows)
-    return {"value": value, "target": TARGET, "budget": request.budget, "rows": rows}
+    return {"value": value, "target": TARGET, "budget": SEARCHES * request.budget, "rows": rows}
 
 
 def headline(result: Result) -> str:

@@ -7,10 +7,10 @@ every pixel that any of them sees. A tile that is not finite is done again, a ph
 import triton
 import triton.language as tl
 
-CELLS = 128
-WARPS = 8
-STAGES = 3
-PARAMETERS = {"CELLS": [64, 128, 256], "WARPS": [4, 8], "STAGES": [1, 2, 3]}
+CELLS = 64
+WARPS = 4
+STAGES = 2
+PARAMETERS = {"CELLS": [32, 64, 128], "WARPS": [4, 8], "STAGES": [1, 2, 3]}
 
 
 @triton.jit
@@ -39,42 +39,38 @@ def pack(weight, packed):
 
 
 @triton.jit
-def pad(x, padded, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr):
-    """Channels last and with its halo, so that a step's 32 values are one run, without a mask."""
-    SIZE: tl.constexpr = (D + 1) * (H + 2) * (W + 3)
-    place, plane = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None], tl.program_id(1)
-    d, h, w = place // ((H + 2) * (W + 3)), place // (W + 3) % (H + 2) - 1, place % (W + 3) - 1
-    channel, is_inside = tl.arange(0, 8)[None, :], (d < D) & (h >= 0) & (h < H) & (w >= 0) & (w < W)
-    values = tl.load(x + (((plane * 8 + channel) * D + d) * H + h) * W + w, is_inside, 0.0)
-    tl.store(padded + (plane * SIZE + place) * 8 + channel, rounded(values), place < SIZE)
-
-
-@triton.jit
-def product(x, packed, corner, phase, H: tl.constexpr, W: tl.constexpr, ALL: tl.constexpr):
-    k, n = tl.arange(0, 32), tl.arange(0, 64)
-    sums = tl.zeros((corner.shape[0], 64), tl.float32)
+def product(
+    x, packed, cell, phase, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, ALL: tl.constexpr
+):
+    k, n = tl.arange(0, 32), tl.arange(0, 64)[:, None]
+    shift = k[:, None] // 8 - 1
+    pixels = x + k[:, None] % 8 * (D * H * W) + cell + shift
+    in_row = (cell % W + shift >= 0) & (cell % W + shift < W)
+    sums = tl.zeros((64, cell.shape[1]), tl.float32)
     for step in range(6):
-        pixels = x + (corner + (step // 3 * (H + 2) + step % 3) * (W + 3)) * 8 + k[None, :]
-        seen = tl.load(pixels) if ALL else tl.load(pixels, taps_of(step, k[None, :], phase)[1], 0.0)
-        taps = tl.load(packed + step * 2048 + n[None, :] * 32 + k[:, None])
-        sums = tl.dot(seen, taps, sums, input_precision="tf32")
+        depth, row = cell // (H * W) + step // 3, cell // W % H + step % 3 - 1
+        is_seen = in_row & (depth < D) & (row >= 0) & (row < H)
+        if not ALL:
+            is_seen &= taps_of(step, k[:, None], phase)[1]
+        seen = tl.load(pixels + (step // 3 * H + step % 3 - 1) * W, is_seen, 0.0)
+        taps = tl.load(packed + step * 2048 + n * 32 + k[None, :])
+        sums = tl.dot(taps, rounded(seen), sums, input_precision="tf32")
     return sums
 
 
 @triton.jit
 def cells(x, packed, out, D: tl.constexpr, H: tl.constexpr, W: tl.constexpr, CELLS: tl.constexpr):
     first, plane = tl.program_id(0) * CELLS, tl.program_id(1)
-    x, packed = x + plane * (8 * (D + 1) * (H + 2) * (W + 3)), packed + plane % 4 * (6 * 2048)
-    cell = tl.minimum(first + tl.arange(0, CELLS)[:, None], D * H * W - 1)
-    corner = (cell // (H * W) * (H + 2) + cell // W % H) * (W + 3) + cell % W
-    sums = product(x, packed, corner, 0, H, W, True)
-    if tl.sum(sums * 0.0) != 0.0:
+    x, packed = x + plane * (8 * D * H * W), packed + plane % 4 * (6 * 2048)
+    cell = first + tl.arange(0, CELLS)[None, :]
+    sums = product(x, packed, cell, 0, D, H, W, True)
+    if tl.sum(tl.sum(sums * 0.0, 1)) != 0.0:
         for phase in range(8):
-            own = product(x, packed, corner, phase, H, W, False)
-            sums = tl.where(tl.arange(0, 64)[None, :] % 8 == phase, own, sums)
+            own = product(x, packed, cell, phase, D, H, W, False)
+            sums = tl.where(tl.arange(0, 64)[:, None] % 8 == phase, own, sums)
     # A row of the output has the two phases of each cell side by side.
     line, slot = tl.arange(0, 32)[:, None], 2 * first + tl.arange(0, 2 * CELLS)[None, :]
-    lines = tl.reshape(tl.permute(tl.reshape(sums, (CELLS, 32, 2)), (1, 0, 2)), (32, 2 * CELLS))
+    lines = tl.reshape(tl.permute(tl.reshape(sums, (32, 2, CELLS)), (0, 2, 1)), (32, 2 * CELLS))
     row = slot // (2 * W)
     depth = (plane * 8 + line // 4) * (2 * D) + row // H * 2 + line // 2 % 2
     at = (depth * (2 * H) + row % H * 2 + line % 2) * (2 * W) + slot % (2 * W)
@@ -86,7 +82,5 @@ def run(x, weight):
     out, packed = x.new_empty(images, 32, *(2 * size for size in sizes)), x.new_empty(24, 2048)
     pack[4, 6](weight, packed)
     grid = triton.cdiv(x[0, 0].numel(), CELLS), 4 * images
-    padded = x.new_empty(4 * images, (sizes[0] + 1) * (sizes[1] + 2) * (sizes[2] + 3), 8)
-    pad[triton.cdiv(padded.shape[1], 256), 4 * images](x, padded, *sizes)
-    cells[grid](padded, packed, out, *sizes, CELLS, num_warps=WARPS, num_stages=STAGES)
+    cells[grid](x, packed, out, *sizes, CELLS, num_warps=WARPS, num_stages=STAGES)
     return (out,)

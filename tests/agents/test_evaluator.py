@@ -14,7 +14,9 @@ PARAMETERS = {"WARPS": [2, 8]}
 kernel = CudaKernel("kernel", 0, """
 extern "C" __global__ void kernel(const float* x, const float* weight, float* y, long long count) {
     long long at = blockIdx.x * blockDim.x + threadIdx.x;
-    if (at < count) y[at] = fmaxf(x[at] * weight[at] + 1, 0);
+    if (at >= count) return;
+    float value = x[at] * weight[at] + 1;
+    y[at] = value < 0 ? 0 : value;
 }""", 90)
 
 

@@ -29,6 +29,11 @@ def test_repairs_come_first_and_then_the_analyst_leads():
     assert [each.ms for each in Ledger().ranked(attempts[0].task)] == [0.3, 0.5, 0.7]
 
 
+def test_the_writer_is_told_how_much_it_may_allocate():
+    assert "may allocate 7,200 bytes" in prompts.task_text(small_task(most_bytes=7200))
+    assert "may allocate" not in prompts.task_text(small_task())
+
+
 def test_after_three_failed_repairs_it_returns_to_the_best():
     replies = [kernel(0.5), kernel("runtime", 1), kernel("runtime", 2), "", kernel("runtime", 3)]
     attempts = scripted_loop(ScriptedChat(writer=[*replies, kernel("compile"), ""])).rounds(7)

@@ -40,6 +40,8 @@ def task_text(task: Task) -> str:
     tf32 = " and ".join(name for name, is_on in allowed.items() if is_on) or "nothing"
     specs = [*task.inputs.items(), *((f"output {at}", s) for at, s in enumerate(task.outputs))]
     card = task.card + f" (sm_{task.capability})" * bool(task.capability)
+    most = task.most_bytes
+    limit = [f"A call may allocate {most:,.0f} bytes, with its outputs."] if most else []
     return "\n".join(
         [
             f"The device is {card}. TF32 is allowed for {tf32}. The reference:",
@@ -47,6 +49,7 @@ def task_text(task: Task) -> str:
             *(f"- {name}: {spec}, strides {spec.strides}" for name, spec in specs),
             f"The time to beat is {task.best_ms:.4g} ms.",
             f"The floor is {task.floor_ms:.4g} ms, set by {task.bound}.",
+            *limit,
         ]
     )
 
