@@ -263,6 +263,5 @@ def random_schedule(rng, anchor):
             merge, steps["tile"] = merge[::-1], (schedule.tile[0], 1, 16)
         return replace(schedule, direct=True, merge=merge, **steps)
     if is_convolution and rng.random() < 0.4:
-        merge = merge if anchor.transposed else ()
-        return replace(schedule, unpacked=True, merge=merge, pack_weight=rng.random() < 0.2)
+        return replace(schedule, unpacked=True, pack_weight=rng.random() < 0.2)
     return schedule

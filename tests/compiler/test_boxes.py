@@ -32,7 +32,7 @@ def random_convolution(rng, draw):
     shape = (channels * groups, 24 // groups) if transposed else (24, channels)
     inputs = x if rng.random() < 0.7 else x.contiguous(), draw(*shape, *sizes) / 8
     merge = f"merge({','.join(map(str, stride))})" * (transposed and rng.random() < 0.4)
-    steps = [merge or "unpacked" * rng.randint(0, 1)]
+    steps = [merge, "unpacked" * rng.randint(0, 1)]
     return lambda x, w: torch.convolution(x, w, None, *settings, groups), inputs, steps
 
 

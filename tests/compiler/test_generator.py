@@ -84,6 +84,41 @@ def test_merged_outputs_do_not_spread_nan_to_their_neighbours(transposed, device
     assert got.isnan().sum() == 6 * 3 * 3
 
 
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_merged_outputs_of_an_image_in_place_keep_nan_and_infinity_to_themselves(seed, device):
+    rng, transposed = random.Random(seed), seed % 3 > 0
+    dtype, settings = rng.choice(
+        [(torch.float32, TF32), (torch.float32, STRICT), (torch.half, TF32)]
+    )
+    stride = [rng.choice([1, 2]), rng.choice([2, 3, 5] if transposed else [1, 2])]
+    groups, dilation = rng.choice([1, 2]), [1, rng.choice([1, 2])]
+    shape = (8, 4 // groups, 3, 3) if transposed else (4, 8 // groups, 3, 3)
+    x, weight = (torch.randn(each, device=device, dtype=dtype) for each in ((2, 8, 5, 9), shape))
+    x = x.contiguous(memory_format=torch.channels_last) if rng.random() < 0.5 else x
+    x[0, 1, 2, 0], x[1, 6, 4, 8] = math.nan, math.inf
+
+    def function(x, weight):
+        x = x * 2 + 1 if seed % 2 else x
+        return torch.convolution(
+            x, weight, None, stride, [1, 1], dilation, transposed, [0, 0], groups
+        )
+
+    region, inputs = region_of(function, (x, weight), settings)
+    schedule = Schedule(
+        (32, 32, 16),
+        swap=rng.random() < 0.5,
+        merge=tuple(stride) if transposed else (1, 2),
+        unpacked=True,
+        triple=region.computation.is_strict and rng.random() < 0.5,
+    )
+    program = generate(region, schedule)
+    assert not any("pack_image" in kernel.name for kernel in program.kernels)
+    [got], expected = run(program, inputs), function(x.cpu().double(), weight.cpu().double())
+    torch.testing.assert_close(got.cpu().double(), expected, rtol=0.01, atol=0.05, equal_nan=True)
+    for kernel in program.kernels:
+        compile_kernel(kernel, 90)
+
+
 def test_batch_norm_in_training_updates_its_statistics(device):
     def function(x, weight, mean, var):
         return F.batch_norm(F.conv2d(x, weight), mean, var, training=True, momentum=0.3)

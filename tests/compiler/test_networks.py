@@ -97,7 +97,9 @@ def test_a_channels_last_convolution_packs_nothing(filters, options, steps, devi
     assert "mma" in ptx
 
 
-@pytest.mark.parametrize("steps", ["", "unpacked", "merge(1,2)", "direct merge(1,2)"])
+@pytest.mark.parametrize(
+    "steps", ["", "unpacked", "merge(1,2)", "merge(1,2) unpacked", "direct merge(1,2)"]
+)
 def test_padding_is_zero_after_the_prologue(steps, device):
     def function(x, weight, mean, var):
         return F.conv2d(F.batch_norm(x, mean, var).sigmoid(), weight, padding=1, groups=groups)

@@ -37,7 +37,6 @@ def test_a_schedule_survives_its_text(region):
         ("merge(1,3)", "multiples of its stride"),
         ("pack_input", "packs its image"),
         ("direct", "only a depthwise"),
-        ("merge(2,2) unpacked", "gaps"),
     ],
 )
 def test_an_illegal_schedule_is_refused_with_the_reason(region, text, reason):

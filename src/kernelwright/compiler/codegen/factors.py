@@ -43,7 +43,7 @@ class Factors:
     columns: Factor
     run: int  # the depth's innermost digit: all of a matmul's, or a convolution's channels
     tap_strides: dict[int, int]  # per spatial axis, the image's stride, or if direct the filter's
-    non_finite: Buffer | None  # set by packing if the image holds NaN or infinity
+    non_finite: Buffer | None  # set by the image's first reader, if a gap may meet NaN or infinity
     weight_pack: Launch | None
     input_pack: Launch | None
     packing: Packing | None = None  # of a convolution's product

@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.codegen.boxes import LONGEST_EDGE, Box, Edge, box_of
 from kernelwright.compiler.codegen.copies import by_phase
-from kernelwright.compiler.codegen.factors import Factor, Factors
+from kernelwright.compiler.codegen.factors import Factors
 from kernelwright.compiler.codegen.indexing import Indexer, tile_count, tile_numbers
 from kernelwright.compiler.codegen.prologue import Pixels, apply_prologue
 from kernelwright.compiler.codegen.tail import Memory, Tail, reduce_call
@@ -161,6 +161,11 @@ class ProductKernel:
             self._write_product(acc, starts, weights, exact)
             if exact:
                 self._add_non_finite(acc, starts)
+            elif self.factors.non_finite and self.in_place:
+                writer.section("A gap that met NaN or infinity has left NaN in the sums.")
+                sums = writer.let("sums", f"tl.sum(tl.sum({acc}, 1))")
+                flag = writer.pointer(self.factors.non_finite)
+                writer.line(f"tl.store({flag}, 1, mask={sums} != {sums})")
 
             writer.section("The tail, on the tile in registers.")
             lanes = tile_lanes(writer, self.tile.dims)
@@ -393,14 +398,16 @@ class ProductKernel:
         if factor.to_low_part:
             low = f"tl.load({address} + {factor.to_low_part}{masked(mask, '0.0')})"
             return self._loaded_in_parts(side, load, low)
-        if pixels and self.prologue:
-            anchor, loaded = self.computation.anchor, writer.let("loaded", load)
-            assert isinstance(anchor, Convolution)
-            load = apply_prologue(writer, anchor, self.memory.inputs, loaded, pixels)
-        return writer.let(f"{side.value}s", self._rounded(factor, load))
+        return writer.let(f"{side.value}s", self._prepared(side, load, pixels))
 
-    def _rounded(self, factor: Factor, load: str) -> str:
-        return f"round_tf32({load})" if self.computation.tf32 and not factor.rounded else load
+    def _prepared(self, side: Side, load: str, pixels: Pixels | None) -> str:
+        """After the prologue and the rounding, where no packing has seen to them."""
+        if pixels and self.prologue:
+            anchor, loaded = self.computation.anchor, self.writer.let("loaded", load)
+            assert isinstance(anchor, Convolution)
+            load = apply_prologue(self.writer, anchor, self.memory.inputs, loaded, pixels)
+        is_rounded_here = self.computation.tf32 and not self.factor[side].rounded
+        return f"round_tf32({load})" if is_rounded_here else load
 
     def _computes(self, side: Side) -> bool:
         """Whether the factor passes through registers on its way to the tensor cores."""
@@ -478,8 +485,12 @@ class ProductKernel:
             loaded = {}
             for side, across in zip(self.sides, ("[:, None]", "[None, :]"), strict=True):
                 address = f"{starts[side]} + ({offsets[side]})"
-                load = f"tl.load({address}{masked(self.live[side], '0.0')}).to(tl.float32){across}"
-                loaded[side] = writer.let(f"{side.value}s", load)
+                mask, pixels = self.live[side], None
+                if side == Side.ROW and self.corners:
+                    pixels = self._pixels("k1", digit_of("k1", self.factors.run, None), "", mask)
+                    mask = pixels.present
+                load = self._prepared(side, f"tl.load({address}{masked(mask, '0.0')})", pixels)
+                loaded[side] = writer.let(f"{side.value}s", f"{load}.to(tl.float32){across}")
             gap = f"{loaded[Side.COLUMN]}.to(tl.int32, bitcast=True) == -(2**31)"
             skipped = f'({gap}) | (tl.abs({loaded[Side.ROW]}) < float("inf"))'
             writer.line(f"{acc} += tl.where({skipped}, 0.0, {' * '.join(loaded.values())})")

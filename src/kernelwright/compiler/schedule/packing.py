@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from kernelwright.base.errors import IllegalSchedule
 from kernelwright.compiler.graph.ir import Computation, Convolution
 from kernelwright.compiler.schedule.cells import Cells
 from kernelwright.compiler.schedule.schedule import Schedule
@@ -36,8 +35,6 @@ def packing_of(computation: Computation, schedule: Schedule, cells: dict[int, Ce
     widest = VECTOR_BYTES // anchor.output.torch_dtype.itemsize
     vector = math.gcd(image_vector(anchor), channels)
     has_gaps = any(cell.has_gaps for cell in cells.values())
-    if schedule.unpacked and has_gaps:
-        raise IllegalSchedule("merged outputs with gaps need the packed image")
     masked = tuple(
         axis
         for axis, cell in cells.items()
