@@ -36,6 +36,15 @@ def private_state(tmp_path, monkeypatch):
     Settings().apply()
 
 
+@pytest.fixture(autouse=True)
+def card_memory_returned():
+    """Tests run side by side on one card, so none may leave its cache to starve the others."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def judges():
     """One warm judge per device for all tests, as a pool would keep it."""

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import kernelwright as kw
 from kernelwright.agents import evaluator, form
+from kernelwright.agents.ledger import Ledger
 from kernelwright.agents.source import offer
 from kernelwright.base.target import Target
 from kernelwright.cli.main import app
@@ -46,7 +47,8 @@ def test_a_written_kernel_reaches_the_plan_after_a_repair(device, monkeypatch, t
         fast = kw.optimize(model, x, budget=1, algebra=False, llm=llm)
     report = kw.report(fast)
     [row], [region] = report["agents"]["regions"], report["regions"]
-    assert row["attempts"] == {"mismatch": 1, "correct": 1} and row["offered"]
+    reasons = [attempt.detail for attempt in Ledger().attempts(row["task"])]
+    assert row["attempts"] == {"mismatch": 1, "correct": 1} and row["offered"], reasons
     assert report["plan"].startswith("model-written") and report["verified"], report
     assert region["runs_on"] == "a model-written kernel" and "Agents on linear" in str(report)
     assert "float64" in server.requests[-1].prompt and report["agents"]["tokens"] >= 240
