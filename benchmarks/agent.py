@@ -17,7 +17,7 @@ from kernelwright.base.errors import BadInput, KernelwrightError
 TARGET = 1.2
 SEARCHES = 2  # times the usual budget: five problems share the cores, and the rival must not suffer
 EXAMPLES = Path(__file__).parents[1] / "examples" / "written"
-# By kernel, KernelBench's level and number. Each problem is one region, over 3 times its floor.
+# By kernel, KernelBench's level and number. Each problem is one region.
 PROBLEMS = {
     "grouped_phases": ("level1", 72),
     "grouped_rows": ("level1", 75),
@@ -96,8 +96,11 @@ def section(results: list[Result]) -> list[str]:
         for row in result["rows"]
     ]
     text = (
-        f"`agent`: {headline(result)}, after {result['budget']:g} s of search. The kernels are "
-        "in `examples/written`. A model that knows this project wrote them, outside the loop, for "
-        f"regions that it chose among those furthest from their floor. {provenance(result)}."
+        f"`agent`: {headline(result)}, after up to {result['budget']:g} s of search. The kernels "
+        "are in `examples/written`. A model that knows this project wrote them, outside the loop, "
+        "for regions that it chose among those furthest from their floor. The speedup is timed "
+        f"afresh, in turns with the rival. {provenance(result)}. Later commits read about 1x in "
+        "the first three rows, since [the generator has learnt from them]"
+        "(agents.md#what-they-taught)."
     )
     return ["## Model-written kernels", "", text, "", *table(rows)]
