@@ -101,6 +101,6 @@ def section(results: list[Result]) -> list[str]:
         "for regions that it chose among those furthest from their floor. The speedup is timed "
         f"afresh, in turns with the rival. {provenance(result)}. Later commits read about 1x in "
         "the first three rows, since [the generator has learnt from them]"
-        "(agents.md#what-they-taught)."
+        "(agents.md#what-the-examples-taught)."
     )
     return ["## Model-written kernels", "", text, "", *table(rows)]

@@ -24,7 +24,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress_shown
 from tests.agents.support import ScriptedChat, kernel, scripted_loop, small_task
 
-STARTERS = [each for path in shipping.STARTERS.glob("*.md") for each in shipping.starters_in(path)]
+STARTERS = shipping.starters()
 BODY = "Zigzag through the lines of the plane, so that each turn finds its neighbours in cache."
 LEARNED = Skill(
     name="zigzag", description="Turn.", direction="access", body=BODY, status="verified"
@@ -43,6 +43,7 @@ def names(skills):
 def test_the_starters_cover_each_direction_on_a_card_and_on_the_cpu():
     headings = sum(path.read_text().count("\n## ") for path in shipping.STARTERS.glob("*.md"))
     assert len(STARTERS) == headings >= 30
+    assert all(shipping.shipped()[each.name] == each for each in STARTERS)  # none hides another
     for language in ("triton", "cpp"):
         assert {s.direction for s in STARTERS if language in s.scope.languages} == {*DIRECTIONS}
 

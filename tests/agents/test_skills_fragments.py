@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.agents import form
-from kernelwright.agents.skills.shipped import STARTERS, starters_in
+from kernelwright.agents.skills.shipped import starters
 from kernelwright.runtime.cuda_kernel import CudaKernel
 from kernelwright.runtime.interpreter import interpreting
 from kernelwright.runtime.program import TRITON_IMPORTS
@@ -40,10 +40,9 @@ run = caller
 
 
 def fragments(language):
-    starters = (each for path in sorted(STARTERS.glob("*.md")) for each in starters_in(path))
     return {
         each.name: re.search(r"```\w+\n(.*?)```", each.body, re.DOTALL)[1]
-        for each in starters
+        for each in starters()
         if each.scope.languages == (language,)
     }
 

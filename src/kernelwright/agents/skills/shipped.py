@@ -61,10 +61,14 @@ def starters_in(path: Path) -> list[Skill]:
     return found
 
 
+def starters() -> list[Skill]:
+    return [each for path in sorted(STARTERS.glob("*.md")) for each in starters_in(path)]
+
+
 @functools.cache
 def shipped() -> dict[str, Skill]:
     """By name. Of cards that several lineages share, the first is served."""
-    skills = [each for path in sorted(STARTERS.glob("*.md")) for each in starters_in(path)]
+    skills = starters()
     for path in sorted(CARDS.glob("*.json")):
         cards: list[dict[str, Any]] = json.loads(path.read_text(encoding="utf-8"))["skills"]
         skills += map(Skill.from_json, cards)
