@@ -58,7 +58,9 @@ def _loaded(pointer, rows, PANELS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.
 def _in_registers(parts):
     # Triton reads a left factor anew from shared memory at each use, unless it has the layout of
     # a product's result. Subtracting an empty product gives it that layout.
-    left = tl.zeros([parts[0][0].shape[0], 16], tl.float16)
+    # Its rows must differ: ptxas merges two equal products, and leaves the second's result unset.
+    rows = tl.arange(0, parts[0][0].shape[0]).to(tl.float16)
+    left = tl.broadcast_to(rows[:, None], [parts[0][0].shape[0], 16])
     nothing = tl.dot(left, tl.zeros([16, parts[0][0].shape[1]], tl.float16), out_dtype=tl.float16)
     kept = ()
     for part in tl.static_range(len(parts)):
