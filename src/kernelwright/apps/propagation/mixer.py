@@ -72,7 +72,8 @@ class PropagationMixer(nn.Module):
         shares = torch.sigmoid(maps.flatten(1, 2) @ keys.mT * self.latent**-0.5)
         pixels = self._propagated(maps + (shares @ values).unflatten(1, grid))
         read = torch.softmax(queries @ maps.flatten(1, 2).mT * self.latent**-0.5, -1) @ pixels
-        return self.up(self.norm(torch.cat([own + read, pixels], 1)))
+        # Normalised apart: torch 2.11's Inductor fails on a norm over a dynamic sum of sizes.
+        return self.up(torch.cat([self.norm(own + read), self.norm(pixels)], 1))
 
     def _check(self, tokens: Tensor, grid: tuple[int, int]) -> None:
         if tokens.dim() != 3 or tokens.shape[2] != self.dim:
