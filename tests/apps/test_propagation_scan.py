@@ -77,6 +77,7 @@ def test_empty_maps(device, shape):
 @pytest.mark.parametrize("last", [True, False])
 def test_opcheck(device, last):
     *inputs, gradient = drawn((2, 4, 3, 8), device=device, last=last, shared_gates=last)
+    inputs[0] = inputs[0][:, :1] if last else inputs[0]
     h = operators.line_scan(*inputs, 2)
     static = "test_schema", "test_faketensor"
     torch.library.opcheck(

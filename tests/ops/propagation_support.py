@@ -25,6 +25,12 @@ DEVICE void store_settled(char* to, float x) { *(float*)held(to) = x; }
 template <bool> DEVICE void start_vector_copy(unsigned to, const char* from) {
     start_copy(to, from);
 }
+DEVICE void start_partial_copy(unsigned to, const char* at, unsigned bytes) {
+    require((size_t)at % 16 == 0 && bytes <= 16, "a misaligned copy");
+    held(at + bytes - 1), clear_words(to), memcpy(bytes_at(to, 16), held(at), bytes);
+}
+DEVICE void signal_siblings() {}
+DEVICE void await_siblings() {}
 DEVICE void start_word_copy(unsigned to, const char* at) { store_word(to, *(unsigned*)held(at)); }
 """
 
@@ -32,6 +38,7 @@ DEVICE void start_word_copy(unsigned to, const char* at) { store_word(to, *(unsi
 def _emulated(kernel, blocks, *given, num_warps):
     """Views reach further than their own bytes, so their storages are the bounds."""
     source = kernel.source.replace(cuda._header("instructions.cuh"), INSTRUCTIONS)
+    source = source.replace("__cluster_dims__(2, 1, 1)", "")
     stand_in = CudaKernel(kernel.name, kernel.shared_bytes, source, kernel.capability)
     storages = [each.untyped_storage() for each in given if isinstance(each, torch.Tensor)]
     bounds = [torch.empty(0, dtype=torch.uint8).set_(each) for each in storages]

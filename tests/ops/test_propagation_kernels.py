@@ -124,6 +124,21 @@ def test_the_documented_lines_fit_and_blocks_cover_the_scan(card, longest):
         assert problem.span * problem.spans >= side
 
 
+@pytest.mark.parametrize(("side", "channels"), [(3, 8), (3, 16), (3, 24), (3, 40), (300, 16)])
+def test_slabs_of_any_width_share_the_copies_of_their_gates(device, side, channels):
+    check(drawn((1, channels, side, 2), BF16, device, shared_gates=True))
+
+
+@pytest.mark.parametrize(
+    ("card", "channels", "siblings"), [("sm_90", 64, 2), ("sm_90", 96, 1), ("sm_80", 64, 1)]
+)
+def test_blocks_pair_up_only_in_whole_clusters(card, channels, siblings):
+    scan = plans.Scan(32, channels, 128, 128, BF16, 128, True, False)
+    variant, _, warps = plans.plan_of(scan, False, target := Target.named(card), plans.TUNING)
+    code = build.disassembly(cuda._kernel(variant, warps, target.capability).binary())
+    assert (variant.siblings, "UCGABAR" in code) == (siblings, siblings > 1)
+
+
 def test_few_maps_are_cut_into_slabs_of_one_sector():
     def slab_bytes(batch):
         scan = plans.Scan(batch, 64, 64, 64, BF16, 64, True, False)

@@ -48,8 +48,6 @@ def line_scan(x: Tensor, gates: Tensor, scale: Tensor, *, chunk: int | None = No
     if chunk is not None:
         check_count("chunk", chunk)
     dtype = torch.promote_types(torch.promote_types(x.dtype, gates.dtype), scale.dtype)
-    x = x.to(dtype)
-    if x.dim() == 4:
-        x = x.unsqueeze(1).expand(scale.shape)
+    x = x.to(dtype) if x.dim() == 5 else x.to(dtype).unsqueeze(1)
     length = UNCHUNKED if chunk is None else min(chunk, UNCHUNKED)
     return operators.line_scan(x, gates.to(dtype), scale.to(dtype), length)

@@ -62,6 +62,13 @@ def _launch(plan: Plan, tensors: Sequence[Tensor]) -> None:
         cuda.launch(*plan, settings.target_of(device).capability, tensors)
 
 
+def _summed_directions(parts: Tensor, in_pixels: bool) -> Tensor:
+    sums = new_maps(parts[:, :1], in_pixels)
+    with settings.current(parts.device):
+        cuda.sum_directions(parts, sums, settings.target_of(parts.device).capability)
+    return sums
+
+
 def _like(given: Tensor, channels_last: bool, result: Tensor) -> Tensor:
     """``result`` as the operator promises it, without the channels that filled up a vector."""
     in_order = result.movedim((-2, -1), (1, 2)) if channels_last else result
@@ -74,7 +81,7 @@ def scan(plan: Plan, x: Tensor, gates: Tensor, scale: Tensor) -> Tensor:
     inputs = _inputs(plan, x, gates, scale)
     h = new_maps(inputs[0], not plan.variant.is_planar)
     _launch(plan, [*inputs, h])
-    return _like(x, is_channels_last(x), h)
+    return _like(scale, is_channels_last(x), h)
 
 
 def gradients(plan: Plan, x: Tensor, gates: Tensor, *others: Tensor) -> list[Tensor]:
@@ -90,5 +97,7 @@ def gradients(plan: Plan, x: Tensor, gates: Tensor, *others: Tensor) -> list[Ten
     _launch(plan, [*inputs, of_x, of_gates, of_scale])
     if gates.shape[-3] < x.shape[-3] and of_gates.shape[-3] > 1:
         of_gates = of_gates.sum(-3, keepdim=True)
-    pairs = (x, of_x), (gates, of_gates), (x, of_scale)
+    if x.shape[1] < DIRECTIONS:
+        of_x = _summed_directions(of_x, in_pixels)
+    pairs = (x, of_x), (gates, of_gates), (others[0], of_scale)
     return [_like(given, is_channels_last(x), result) for given, result in pairs]

@@ -1,4 +1,7 @@
-"""The scan as an operator, with its gradients. The results are laid out like ``x``."""
+"""The scan as an operator, with its gradients. The results are laid out like ``x``.
+
+An ``x`` that the directions share is [B, 1, C, H, W].
+"""
 
 from typing import Any
 
@@ -16,14 +19,14 @@ def _widened(maps: Tensor) -> Tensor:
 @torch.library.custom_op("kernelwright::line_scan", mutates_args=())
 def line_scan(x: Tensor, gates: Tensor, scale: Tensor, chunk: int) -> Tensor:
     if not x.numel():
-        return new_maps(x, is_channels_last(x))
+        return new_maps(scale, is_channels_last(x))
     if plan := launching.plan_for(x, gates, chunk, is_backward=False):
         return launching.scan(plan, x, gates, scale)
     h = reference.line_scan(_widened(x), _widened(gates), _widened(scale), chunk)
     return laid_out(h, is_channels_last(x), x.dtype)
 
 
-line_scan.register_fake(lambda x, *_: new_maps(x, is_channels_last(x)))
+line_scan.register_fake(lambda x, gates, scale, chunk: new_maps(scale, is_channels_last(x)))
 
 
 def _empty_gradients(x: Tensor, gates: Tensor, scale: Tensor, *_: object) -> list[Tensor]:

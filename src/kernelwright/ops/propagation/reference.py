@@ -1,6 +1,7 @@
 """The scan and its gradients in plain PyTorch, in the type that they are given.
 
 ``x``, ``scale`` and the result are [B, 4, C, H, W], and ``gates`` is [B, 4, 3, C or 1, H, W].
+The directions may share ``x``, as [B, 1, C, H, W].
 """
 
 import torch
@@ -69,4 +70,4 @@ def gradients(
         of_sources.append(_as_maps(adjoint, direction))
         of_gates.append(_as_maps(of_logits, direction))
     of_source = torch.stack(of_sources, 1)
-    return of_source * scale, torch.stack(of_gates, 1), of_source * x
+    return (of_source * scale).sum_to_size(x.shape), torch.stack(of_gates, 1), of_source * x

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kernelwright.base.rounding import ceil_div
 from kernelwright.ops.linear.kernels.cuda import TYPES, headers
 from kernelwright.ops.propagation.layouts import VECTOR_BYTES
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 MOST_THREADS = 512  # which leaves each 128 registers
 VECTOR_SLOT, WORD_SLOT = 32 * VECTOR_BYTES, 32 * 4  # a warp's bytes
-ZEROS_BYTES = 4 * VECTOR_SLOT
+ZEROS_BYTES, SUM_THREADS = 4 * VECTOR_SLOT, 256
 FORWARD_MAPS = ("x", "gates", "scale", "h")
 BACKWARD_MAPS = (*FORWARD_MAPS, "of_h", "of_x", "of_gates", "of_scale")
 STRIDES = ("batch", "direction", "gate", "channel", "row", "column")
@@ -30,11 +31,13 @@ class Variant(NamedTuple):
     bursts: int
     stages: int
     whole_lines: bool
+    siblings: int = 1  # blocks in a cluster
+    gate_slots: int = 3  # fewer where the threads of a slab fetch shared gates together
 
     @property
     def stage_bytes(self) -> int:
         slot = VECTOR_SLOT * self.bursts
-        inputs = 2 * slot + 3 * (WORD_SLOT if self.shares_gates else slot)
+        inputs = (2 + self.gate_slots) * slot
         return inputs + self.is_backward * (2 * slot + self.is_planar * WORD_SLOT)
 
     @property
@@ -62,6 +65,28 @@ def _header(name: str) -> str:
     return Path(__file__).with_name(name).read_text("utf-8")
 
 
+def _templates() -> str:
+    own = map(_header, ("instructions.cuh", "walk.cuh", "scan.cuh"))
+    return headers("instructions.cuh") + "".join(own)
+
+
+@functools.cache
+def _sum_kernel(dtype: torch.dtype, capability: int) -> CudaKernel:
+    name = "kernelwright_sum_directions"
+    source = f"""{_templates()}extern "C" __global__ void
+        {name}(const char* parts, char* sums, long long inner, long long vectors) {{
+            sum_directions<{TYPES[dtype]}>(parts, sums, inner, vectors);
+        }}\n"""
+    return CudaKernel(name, 0, source, capability)
+
+
+def sum_directions(parts: Tensor, sums: Tensor, capability: int) -> None:
+    """Both are dense, and laid out alike."""
+    inner, vectors = parts.stride(1) * parts.itemsize // VECTOR_BYTES, sums.nbytes // VECTOR_BYTES
+    kernel = _sum_kernel(parts.dtype, capability)[ceil_div(vectors, SUM_THREADS),]
+    kernel(parts, sums, inner, vectors, num_warps=SUM_THREADS // 32)
+
+
 @functools.cache
 def _kernel(variant: Variant, warps: int, capability: int) -> CudaKernel:
     """The source does not depend on ``warps``, so maps of most sizes share a binary."""
@@ -78,13 +103,12 @@ def _kernel(variant: Variant, warps: int, capability: int) -> CudaKernel:
         key: getattr(variant, key) for key in (*Variant._fields[2:], "stage_bytes", "warp_bytes")
     }
     constants = ", ".join(f"{key.upper()} = {number:d}" for key, number in numbers.items())
-    source = headers("instructions.cuh")
-    source += "".join(map(_header, ("instructions.cuh", "walk.cuh", "scan.cuh")))
-    source += f"""struct Settings {{
+    cluster = f"__cluster_dims__({variant.siblings}, 1, 1)" * (variant.siblings > 1)
+    source = f"""{_templates()}struct Settings {{
             static constexpr Type TYPE = {TYPES[variant.dtype]};
             static constexpr int {constants};
         }};
-        extern "C" __global__ void __launch_bounds__({MOST_THREADS}, 1)
+        extern "C" __global__ void {cluster} __launch_bounds__({MOST_THREADS}, 1)
         {name}({", ".join(parameters)}) {{
             scan<Settings, {template}>({{{tensors}}}, {{{problem}}}, zeros);
         }}\n"""

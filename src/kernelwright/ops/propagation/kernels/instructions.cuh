@@ -4,9 +4,16 @@ template <bool WHOLE_LINES> DEVICE void start_vector_copy(unsigned to, const cha
     if (!WHOLE_LINES) return start_copy(to, from);
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// Zeros fill the rest of the vector.
+DEVICE void start_partial_copy(unsigned to, const char* from, unsigned bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
 DEVICE void start_word_copy(unsigned to, const char* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+// For the blocks of a cluster, from sm_90. They exchange no data.
+DEVICE void signal_siblings() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void await_siblings() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 // The compiler no longer knows that a settled pointer is into global memory.
 DEVICE void store_settled(char* to, const unsigned* x) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");

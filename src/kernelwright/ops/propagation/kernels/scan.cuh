@@ -33,8 +33,7 @@ template <class S, Way WAY> struct Pass {
     using W = Walk<S::TYPE, WAY, S::BURSTS, S::WARP_BYTES, S::WHOLE_LINES>;
     using Values = typename W::Values;
     static constexpr int COUNT = W::COUNT, CHANNELS = W::CHANNELS, STEPS = W::STEPS;
-    static constexpr int SLOT = 512 * S::BURSTS, GATE_SLOT = S::SHARES_GATES ? 128 : SLOT;
-    static constexpr int X = 0, SCALE = SLOT, GATES = 2 * SLOT, REST = GATES + 3 * GATE_SLOT;
+    static constexpr int SLOT = 512 * S::BURSTS, X = 0, SCALE = SLOT, GATES = 2 * SLOT, REST = GATES + S::GATE_SLOTS * SLOT;
 
     W w;
     Tensors t;
@@ -51,17 +50,17 @@ template <class S, Way WAY> struct Pass {
 
     DEVICE void fetch_inputs(int stage, int tile) const {
         w.fetch(stage + X, t.x, tile), w.fetch(stage + SCALE, t.scale, tile);
-        UNROLLED for (int k = 0; k < 3; ++k) {
-            if (S::SHARES_GATES) w.fetch_word(stage + GATES + k * GATE_SLOT, gate(t.gates, k), tile);
-            else w.fetch(stage + GATES + k * GATE_SLOT, gate(t.gates, k), tile);
+        UNROLLED for (int k = 0; k < S::GATE_SLOTS; ++k) {
+            if (S::SHARES_GATES) w.fetch_gate(stage + GATES, t.gates, tile, k);
+            else w.fetch(stage + GATES + k * SLOT, gate(t.gates, k), tile);
         }
     }
     DEVICE void read_inputs(int stage, int tile, int burst) {
         x = w.read(stage + X, burst), scale = w.read(stage + SCALE, burst);
         float shared[3];
         UNROLLED for (int k = 0; k < 3; ++k) {
-            if (S::SHARES_GATES) shared[k] = w.read_word(stage + GATES + k * GATE_SLOT, gate(t.gates, k), tile);
-            else logits[k] = w.read(stage + GATES + k * GATE_SLOT, burst);
+            if (S::SHARES_GATES) shared[k] = w.read_gate(stage + GATES, t.gates, tile, k);
+            else logits[k] = w.read(stage + GATES + k * SLOT, burst);
         }
         if (S::SHARES_GATES) shared_weights = Weights(shared, w.exists);
     }
@@ -122,7 +121,7 @@ template <class S, Way WAY> struct Backward : Pass<S, WAY> {
     }
     DEVICE void flush(int stage, int tile) const {
         w.flush(stage + P::X, t.of_x, tile), w.flush(stage + P::SCALE, t.of_scale, tile);
-        UNROLLED for (int k = 0; k < 3; ++k) w.flush(stage + P::GATES + k * P::GATE_SLOT, P::gate(t.of_gates, k), tile);
+        UNROLLED for (int k = 0; k < 3; ++k) w.flush(stage + P::GATES + k * P::SLOT, P::gate(t.of_gates, k), tile);
     }
 
     DEVICE void work(int stage, int tile, int bursts_done) {
@@ -155,7 +154,7 @@ template <class S, Way WAY> struct Backward : Pass<S, WAY> {
         }
         w.write(stage + P::X, burst, t.of_x, tile, of_x), w.write(stage + P::SCALE, burst, t.of_scale, tile, of_scale);
         if (S::SHARES_GATES) return write_shared(of_shared, tile, carries);
-        UNROLLED for (int k = 0; k < 3; ++k) w.write(stage + P::GATES + k * P::GATE_SLOT, burst, P::gate(t.of_gates, k), tile, of_logits[k]);
+        UNROLLED for (int k = 0; k < 3; ++k) w.write(stage + P::GATES + k * P::SLOT, burst, P::gate(t.of_gates, k), tile, of_logits[k]);
     }
 
     // The slab's part of the sum over channels, in float32. Its threads are neighbours in a warp.
@@ -165,8 +164,10 @@ template <class S, Way WAY> struct Backward : Pass<S, WAY> {
         for (int distance = 1; distance < w.p.slab; distance *= 2)
             UNROLLED for (int k = 0; k < 3; ++k) sums[k] += __int_as_float(from_partner(__float_as_int(sums[k]), distance));
         P::shared_weights.to_logits(sums, w.exists, carries);
-        if (w.own.exists && (threadIdx.x & w.p.slab - 1) == 0)
-            UNROLLED for (int k = 0; k < 3; ++k) store_settled(w.address(P::gate(t.of_gates, k), step), sums[k]);
+        UNROLLED for (int turn = 0; turn < S::GATE_SLOTS; ++turn) {
+            int k = w.gate_in_turn(turn);
+            if (w.is_on_line && k < 3) store_settled(w.address(t.of_gates, step) + 4 * k, k == 0 ? sums[0] : k == 1 ? sums[1] : sums[2]);
+        }
     }
 };
 
@@ -185,7 +186,9 @@ template <class S, class P> DEVICE void run(P& pass) {
         await_copies<S::STAGES - 2>();
         __syncthreads();
         if (number) pass.flush(spent, pass.tile(number - 1, tiles));
+        if constexpr (S::SIBLINGS > 1) if (number) await_siblings();
         if (number == tiles) return;
+        if constexpr (S::SIBLINGS > 1) signal_siblings();
         if (number + S::STAGES - 1 < tiles) pass.fetch(spent, pass.tile(number + S::STAGES - 1, tiles));
         commit_copies();
 #pragma unroll 1
@@ -206,4 +209,15 @@ template <class S, template <class, Way> class P> DEVICE void scan(const Tensors
         P<S, COLUMNS> pass(t, p, zeros);
         run<S>(pass);
     }
+}
+
+// The gradient of an x that the directions share. `parts` is [outer, 4, inner] in vectors.
+template <Type TYPE> DEVICE void sum_directions(const char* parts, char* sums, long long inner, long long vectors) {
+    long long at = (long long)blockIdx.x * 256 + threadIdx.x;
+    if (at >= vectors) return;
+    Vector<TYPE> each[4];
+    UNROLLED for (int k = 0; k < 4; ++k) load_global_words(each[k].words, parts + 16 * (at + (at / inner * 3 + k) * inner));
+    float total[Vector<TYPE>::COUNT];
+    UNROLLED for (int c = 0; c < Vector<TYPE>::COUNT; ++c) total[c] = each[0][c] + each[1][c] + (each[2][c] + each[3][c]);
+    store_global_words(sums + 16 * at, Vector<TYPE>::of(total).words);
 }

@@ -52,7 +52,7 @@ template <Type TYPE, Way WAY, int BURSTS, int WARP_BYTES, bool WHOLE_LINES> stru
 
     Problem p;
     int batch, direction, slab, line, length, begin, end;
-    bool is_horizontal, is_reversed;
+    bool is_horizontal, is_reversed, is_on_line;  // the last holds for a slab's spare threads too
     Place own, pieces[BURSTS];  // the pieces are what this thread copies for its warp
     int threads[3];             // those of the position below, its own and above; its own at the ends
     bool exists[3];
@@ -66,13 +66,13 @@ template <Type TYPE, Way WAY, int BURSTS, int WARP_BYTES, bool WHOLE_LINES> stru
         line = is_horizontal ? p.height : p.width, length = is_horizontal ? p.width : p.height;
         end = length - begin < p.span ? length : begin + p.span;
         int thread = threadIdx.x, lane = thread % 32, gap = WAY == PIXELS ? p.slab : 1;
-        own = place(thread, 0);
+        own = place(thread, 0), is_on_line = own.position < line;
         UNROLLED for (int k = 0; k < BURSTS; ++k) {
             if (WAY == ROWS) pieces[k] = place(thread - lane + lane * COUNT % 32, lane * COUNT / 32 + k * COUNT);
             else pieces[k] = place(thread - lane % BURSTS + k, lane % BURSTS * STEPS);
         }
         UNROLLED for (int k = 0; k < 3; ++k) {
-            exists[k] = k == 1 || own.exists && (unsigned)(own.position + k - 1) < line;
+            exists[k] = k == 1 || (WAY == PIXELS ? is_on_line : own.exists) && (unsigned)(own.position + k - 1) < line;
             threads[k] = thread + (exists[k] ? (k - 1) * gap : 0);
         }
     }
@@ -115,10 +115,20 @@ template <Type TYPE, Way WAY, int BURSTS, int WARP_BYTES, bool WHOLE_LINES> stru
         const char* from = address(m, step, threadIdx.x % BURSTS);
         if (own.exists) start_word_copy(room(threadIdx.x, 4) + slot, from - ((unsigned long long)from & 3));
     }
-    DEVICE float read_word(int slot, const Maps& m, int step) const {
-        unsigned word = load_word(room(threadIdx.x, 4) + slot);
-        if (SIZE == 4) return __int_as_float(word);
-        return widened<TYPE>(word >> ((unsigned long long)address(m, step) & 2) * 8);
+
+    // The threads of a position share the work on its three gates. Each copies a whole vector, since
+    // words pass through L1, which shared memory leaves too small for a line per position and stage.
+    DEVICE int gate_in_turn(int turn) const { return turn * p.slab + (threadIdx.x & p.slab - 1); }
+    DEVICE void fetch_gate(int slot, const Maps& m, int step, int turn) const {
+        const char* from = address(m, step) + gate_in_turn(turn) * m.gate;
+        unsigned skipped = (unsigned long long)from & 15;
+        if (is_on_line && gate_in_turn(turn) < 3)
+            start_partial_copy(room(threadIdx.x, 16) + slot + 512 * turn, from - skipped, skipped + SIZE);
+    }
+    DEVICE float read_gate(int slot, const Maps& m, int step, int k) const {
+        unsigned at = room(threadIdx.x & -p.slab | k & p.slab - 1, 16) + slot + 512 * (p.slab == 1 ? k : k == p.slab);
+        at += (unsigned long long)(address(m, step) + k * m.gate) & 15;
+        return SIZE == 4 ? __int_as_float(load_word(at)) : widened<TYPE>(load_half(at));
     }
 
     static DEVICE unsigned burst_at(int slot, int burst, int thread) {
