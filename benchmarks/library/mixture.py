@@ -62,14 +62,15 @@ def drawn(mixture: Fitted, rows: int) -> Tensor:
 
 
 def our_step(kind: str, x: Tensor, start: Fitted) -> Callable[[], Fitted]:
-    """What ``fit`` repeats, with its checks and its wait for the card."""
+    """What ``fit`` repeats, with its checks and its wait for the card. Each call goes one on."""
     weights, means, variances = (each.double() for each in start[:3])
     problem = Problem(Rows(x, x.device), kind, peers.REGULARIZATION)
     state = problem.state(Mixture(weights, means, variances, variances.rsqrt()))
 
     def step() -> Fitted:
-        after, likelihood = problem.step(state)
-        return Fitted(*after.mixture[:3], torch.tensor(likelihood))
+        nonlocal state
+        state, likelihood = problem.step(state, expects_more=True)
+        return Fitted(*state.mixture[:3], torch.tensor(likelihood))
 
     return step
 

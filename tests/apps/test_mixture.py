@@ -17,9 +17,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from benchmarks.library import mixture as figure
-from kernelwright.apps.mixture import GaussianMixture, rows, starts
+from kernelwright.apps.mixture import GaussianMixture, em, rows, starts
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture import launching, reference
+from kernelwright.ops.mixture.values import Mixture
 
 KINDS = "spherical", "diag", "full", "tied"
 ATTRIBUTES = "weights_", "means_", "covariances_", "precisions_", "precisions_cholesky_"
@@ -90,6 +91,24 @@ def test_a_fit_through_the_kernels(kind, monkeypatch):
     options = {"covariance_type": kind, "max_iter": 2, "random_state": 0, "device": "cpu"}
     ours = GaussianMixture(3, **options).fit(X[:100].astype(np.float32))
     assert_same_fit(ours, GaussianMixture(3, **options).fit(X[:100]), 1e-5)
+
+
+@pytest.mark.parametrize("tightness", [1, 1e-3])
+def test_steps_that_are_queued_ahead_give_the_same_bits(device, tightness, monkeypatch):
+    """The tight cluster leaves the kernels on the way, so a queued step must be dropped."""
+    monkeypatch.setattr(launching, "has_kernels", lambda device: True)
+    x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    x[:32] = x[:32] * tightness + 3
+    problem = em.Problem(rows.Rows(x.to(device), device), "diag", 1e-9)
+    ones = torch.ones(2, 4, dtype=torch.float64, device=device)
+    start = Mixture(ones[:, 0] / 2, x[[0, -1]].to(ones), 9 * ones, ones / 3)
+    plain = ahead = problem.state(start)
+    were_queued = []
+    for _ in range(5):
+        (plain, wanted), (ahead, got) = problem.step(plain), problem.step(ahead, True)
+        torch.testing.assert_close((got, ahead.mixture), (wanted, plain.mixture), rtol=0, atol=0)
+        were_queued.append(ahead.queued is not None)
+    assert (were_queued[0], were_queued[-1], plain.queued) == (True, tightness == 1, None)
 
 
 def test_warm_starts_continue_and_warn_until_they_converge():

@@ -45,3 +45,17 @@ def launched_on(x: Tensor) -> AbstractContextManager[object]:
 
 def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class Arriving:
+    """A copy to the host. Waiting for it does not wait for the work that is queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._arrival = tensor.to("cpu", non_blocking=True), None
+        if tensor.is_cuda:
+            self._arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def waited_for(self) -> Tensor:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy

@@ -9,7 +9,8 @@ from torch import Tensor
 from kernelwright.apps.mixture.rows import Rows
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture.routes import Evaluator, Route, routes_needed
-from kernelwright.ops.mixture.values import Components, Mixture, Moments, diagonal, nonzero
+from kernelwright.ops.mixture.values import Mixture, Moments, diagonal, nonzero
+from kernelwright.ops.settings import Arriving
 
 EMPTY_EPSILONS = 10  # a smaller count is none; scikit-learn adds as much to every count
 
@@ -39,12 +40,20 @@ def refuse_collapsed(mixture: Mixture) -> None:
         )
 
 
+class _Attempt(NamedTuple):
+    """A step that is queued. Its report is the total log-likelihood, and the routes needed next."""
+
+    evaluator: Evaluator
+    after: Mixture
+    report: Arriving
+
+
 class State(NamedTuple):
     """A mixture, ready for a step. ``needed`` has its routes, on the host."""
 
     mixture: Mixture
-    components: Components
     needed: Tensor
+    queued: _Attempt | None = None
 
 
 @dataclass(frozen=True)
@@ -53,9 +62,11 @@ class Problem:
     kind: str
     regularization: float
 
+    def _routes_needed(self, mixture: Mixture) -> Tensor:
+        return routes_needed(mixture, self.rows.frame, self.rows.dtype)
+
     def state(self, mixture: Mixture) -> State:
-        needed = routes_needed(mixture, self.rows.frame, self.rows.dtype)
-        return State(mixture, mixture.components(), needed.cpu())
+        return State(mixture, self._routes_needed(mixture).cpu())
 
     def maximized(self, moments: Moments, before: Mixture | None = None) -> Mixture:
         """An empty component keeps the mean and covariance that it had ``before``."""
@@ -86,19 +97,33 @@ class Problem:
             total, moments = total + densities.sum(dtype=torch.float64), moments.merged(more)
         return total, moments
 
-    def step(self, state: State) -> tuple[State, float]:
+    def _attempt(self, mixture: Mixture, needed: Tensor) -> _Attempt:
+        evaluator = Evaluator(mixture.components(), self.rows.frame, self.rows.dtype, needed)
+        total, moments = self._expected(evaluator)
+        after = self.maximized(moments, mixture)
+        report = Arriving(torch.cat([total[None], self._routes_needed(after)]))
+        return _Attempt(evaluator, after, report)
+
+    def step(self, state: State, expects_more: bool = False) -> tuple[State, float]:
         """With the mean log-likelihood before it.
 
         A component may end up too tight for the route that it took. The step is then repeated.
+        If the caller ``expects_more``, the next step is queued on the same routes before this one
+        is waited for, so that the card works while the host checks and launches.
         """
-        needed = state.needed
+        mixture, needed, attempt = state
         while True:
-            evaluator = Evaluator(state.components, self.rows.frame, self.rows.dtype, needed)
-            total, moments = self._expected(evaluator)
-            after = self.state(self.maximized(moments, state.mixture))
-            if (after.needed <= evaluator.routes).all():
+            evaluator, after, report = attempt or self._attempt(mixture, needed)
+            attempt = None
+            if expects_more and evaluator.only_queues and not self.rows.is_streamed:
+                attempt = self._attempt(after, evaluator.routes)
+            found = report.waited_for()
+            total, needed_after = float(found[0]), found[1:].long()
+            if (needed_after <= evaluator.routes).all():
                 break
-            needed = needed.maximum(after.needed)
-        if after.needed.max() >= Route.FLOAT64:
-            refuse_collapsed(after.mixture)
-        return after, float(total) / self.rows.count
+            needed, attempt = needed.maximum(needed_after), None
+        if needed_after.max() >= Route.FLOAT64:
+            refuse_collapsed(after)
+        if attempt and not evaluator.routes_for(needed_after).equal(evaluator.routes):
+            attempt = None
+        return State(after, needed_after, attempt), total / self.rows.count

@@ -155,11 +155,14 @@ class GaussianMixture(sklearn.mixture.GaussianMixture):  # type: ignore[misc]
 
     def _run(self, problem: Problem, start: Mixture, bound: float) -> _Run:
         refuse_collapsed(start)
-        state, bounds, converged = problem.state(start), list[float](), False
+        state, bounds, converged, change = problem.state(start), list[float](), False, math.inf
         while len(bounds) < self.max_iter and not converged:
-            before, (state, bound) = bound, problem.step(state)
+            # A step that is queued in vain costs as much as several waits for the card.
+            expects_more = len(bounds) + 1 < self.max_iter and change >= 2 * self.tol
+            before, (state, bound) = bound, problem.step(state, expects_more)
             bounds.append(bound)
-            converged = abs(bound - before) < self.tol
+            change = abs(bound - before)
+            converged = change < self.tol
             if self.verbose and len(bounds) % self.verbose_interval == 0:
                 print(f"  Iteration {len(bounds)}: lower bound {bound:.5f}")
         if self.verbose:

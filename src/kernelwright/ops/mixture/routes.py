@@ -96,10 +96,10 @@ class Evaluator:
         is_narrow = _narrows_products(device)
         # PyTorch has no strict product while its flags allow a narrow one.
         if dtype == torch.float64 or (is_narrow and not uses_kernels):
-            least = Route.FLOAT64
+            self._least = Route.FLOAT64
         else:
-            least = Route.TF32 if is_narrow and Route.FLOAT32 not in needed else Route.FLOAT32
-        self.routes = needed.clamp(min=least)
+            self._least = Route.TF32 if is_narrow else Route.FLOAT32
+        self.routes = self.routes_for(needed)
         taken = self.routes.unique().tolist()
         self.parts: list[_Kernels | Reference] = []
         self.members: list[Tensor] = []  # of each part, if there are several
@@ -113,6 +113,16 @@ class Evaluator:
             else:
                 kind = torch.float32 if route < Route.FLOAT64 else torch.float64
                 self.parts.append(Reference(some, frame.centre, kind, route == Route.DIRECT))
+
+    def routes_for(self, needed: Tensor) -> Tensor:
+        """One strict component makes all strict, which costs less than two sets of passes."""
+        least = Route.FLOAT32 if Route.FLOAT32 in needed else Route.TF32
+        return needed.clamp(min=max(self._least, least))
+
+    @property
+    def only_queues(self) -> bool:
+        """Whether the host never waits for the device, and takes no harm from NaN."""
+        return len(self.parts) == 1 and isinstance(self.parts[0], _Kernels)
 
     def _in_order(self, pieces: list[Tensor], dim: int = 0) -> Tensor:
         if not self.members:

@@ -41,14 +41,11 @@ def _binned(
         sizes = splats, splats // images, colors.shape[1], columns, rows
         cuda.launch(cuda.COUNT_TILES, splats, *given, *sizes, counts, boxes, status)
         torch.sum(counts, 0, out=status[0])
-        status = status.to("cpu", non_blocking=True)
-        arrival = torch.cuda.current_stream().record_event() if radii.is_cuda else None
+        report = settings.Arriving(status)
         # The card sorts while the host waits for the total.
         order = depths.argsort(stable=True)
         ends = counts[order].cumsum(0, dtype=torch.int32)
-        if arrival is not None:
-            arrival.synchronize()
-    entries, fault = status.tolist()
+    entries, fault = report.waited_for().tolist()
     records.require_finite(not fault)
     records.require_listable(entries)
 
