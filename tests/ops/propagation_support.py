@@ -25,10 +25,6 @@ DEVICE void store_settled(char* to, float x) { *(float*)held(to) = x; }
 template <bool> DEVICE void start_vector_copy(unsigned to, const char* from) {
     start_copy(to, from);
 }
-DEVICE void start_partial_copy(unsigned to, const char* at, unsigned bytes) {
-    require((size_t)at % 16 == 0 && bytes <= 16, "a misaligned copy");
-    held(at + bytes - 1), clear_words(to), memcpy(bytes_at(to, 16), held(at), bytes);
-}
 DEVICE void signal_siblings() {}
 DEVICE void await_siblings() {}
 DEVICE void start_word_copy(unsigned to, const char* at) { store_word(to, *(unsigned*)held(at)); }

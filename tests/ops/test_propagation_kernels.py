@@ -35,7 +35,7 @@ def check(tensors, chunk=None, multiprocessors=1):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize(("last", "shared_gates"), [(True, False), (True, True), (False, False)])
 def test_ordinary_maps_are_read_in_place(device, dtype, last, shared_gates, chunk):
-    shape = (1, 24, 7, 11) if last else (1, 3, 19, 40)
+    shape = (1, 24, 7, 10) if last else (1, 3, 19, 40)
     tensors = drawn(shape, dtype, device, last, shared_gates, shared_x=True)
     for variant, *_, given in check(tensors, chunk):
         assert variant.is_planar != last
@@ -126,7 +126,7 @@ def test_the_documented_lines_fit_and_blocks_cover_the_scan(card, longest):
 
 @pytest.mark.parametrize(("side", "channels"), [(3, 8), (3, 16), (3, 24), (3, 40), (300, 16)])
 def test_slabs_of_any_width_share_the_copies_of_their_gates(device, side, channels):
-    check(drawn((1, channels, side, 2), BF16, device, shared_gates=True))
+    check(drawn((1, channels, side, 3), BF16, device, shared_gates=True))
 
 
 @pytest.mark.parametrize(

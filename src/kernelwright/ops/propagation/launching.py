@@ -10,6 +10,7 @@ from kernelwright.ops import settings
 from kernelwright.ops.propagation import plans
 from kernelwright.ops.propagation.kernels import cuda
 from kernelwright.ops.propagation.layouts import (
+    among_whole_vectors,
     has_vectors,
     is_channels_last,
     laid_out,
@@ -52,7 +53,7 @@ def _readable(plan: Plan, maps: Tensor) -> Tensor:
 def _inputs(plan: Plan, x: Tensor, gates: Tensor, *others: Tensor) -> list[Tensor]:
     """If the directions share ``x``, they share its copy too."""
     x = _readable(plan, x if x.stride(1) else x[:, :1]).expand(-1, DIRECTIONS, -1, -1, -1)
-    gates = gates if plan.variant.shares_gates else _readable(plan, gates)
+    gates = among_whole_vectors(gates) if plan.variant.shares_gates else _readable(plan, gates)
     return [x, gates, *(_readable(plan, each) for each in others)]
 
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernelwright.base.rounding import rounded_up
+
 VECTOR_BYTES = 16  # what a thread copies at once
 
 
@@ -34,6 +36,15 @@ def has_vectors(maps: Tensor, along: int) -> bool:
         and not any(each % size for each in (maps.shape[along], *strides))
         and maps.data_ptr() % VECTOR_BYTES == 0
     )
+
+
+def among_whole_vectors(maps: Tensor) -> Tensor:
+    """The same tensor, or a copy, such that the vector around any of its values may be read."""
+    storage = maps.untyped_storage()
+    if storage.data_ptr() % VECTOR_BYTES == storage.nbytes() % VECTOR_BYTES == 0:
+        return maps
+    room = maps.new_empty(rounded_up(maps.numel(), VECTOR_BYTES))
+    return room[: maps.numel()].view(maps.shape).copy_(maps)
 
 
 def with_channel_vectors(maps: Tensor) -> Tensor:

@@ -4,10 +4,6 @@ template <bool WHOLE_LINES> DEVICE void start_vector_copy(unsigned to, const cha
     if (!WHOLE_LINES) return start_copy(to, from);
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-// Zeros fill the rest of the vector.
-DEVICE void start_partial_copy(unsigned to, const char* from, unsigned bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
 DEVICE void start_word_copy(unsigned to, const char* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }

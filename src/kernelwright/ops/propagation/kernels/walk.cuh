@@ -121,9 +121,8 @@ template <Type TYPE, Way WAY, int BURSTS, int WARP_BYTES, bool WHOLE_LINES> stru
     DEVICE int gate_in_turn(int turn) const { return turn * p.slab + (threadIdx.x & p.slab - 1); }
     DEVICE void fetch_gate(int slot, const Maps& m, int step, int turn) const {
         const char* from = address(m, step) + gate_in_turn(turn) * m.gate;
-        unsigned skipped = (unsigned long long)from & 15;
         if (is_on_line && gate_in_turn(turn) < 3)
-            start_partial_copy(room(threadIdx.x, 16) + slot + 512 * turn, from - skipped, skipped + SIZE);
+            start_copy(room(threadIdx.x, 16) + slot + 512 * turn, from - ((unsigned long long)from & 15));
     }
     DEVICE float read_gate(int slot, const Maps& m, int step, int k) const {
         unsigned at = room(threadIdx.x & -p.slab | k & p.slab - 1, 16) + slot + 512 * (p.slab == 1 ? k : k == p.slab);
