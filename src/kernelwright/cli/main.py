@@ -10,6 +10,7 @@ from kernelwright.base.files import digest, home
 from kernelwright.base.version import VERSION
 from kernelwright.cli import agent, dataset, formats, study, tasks
 from kernelwright.cli import llm as flags
+from kernelwright.cli.bundle import bundle_adjust
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
 from kernelwright.cli.floor import decode_floor
@@ -185,6 +186,7 @@ for leaf in (
 ):
     app.command(rich_help_panel="Decoding")(leaf)
 app.command()(render)
+app.command()(bundle_adjust)
 app.command()(lineage)
 app.command()(agent.mcp)
 app.add_typer(agent.app, name="agent")

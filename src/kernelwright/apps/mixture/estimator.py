@@ -13,6 +13,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from kernelwright.apps.arrays import (
+    Device,
+    as_matrix,
+    computing,
+    device_for,
+    refusals_as_bad_input,
+    returned_like,
+)
 from kernelwright.apps.mixture import starts
 from kernelwright.apps.mixture.em import (
     Problem,
@@ -20,15 +28,7 @@ from kernelwright.apps.mixture.em import (
     inverse_factors,
     refuse_collapsed,
 )
-from kernelwright.apps.mixture.rows import (
-    Device,
-    Rows,
-    as_matrix,
-    computing,
-    device_for,
-    refusals_as_bad_input,
-    returned_like,
-)
+from kernelwright.apps.mixture.rows import Rows
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture.routes import Evaluator, routes_needed
 from kernelwright.ops.mixture.values import Frame, Mixture

@@ -12,19 +12,19 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from kernelwright.apps.mixture import index_files
-from kernelwright.apps.mixture.estimator import GaussianMixture
-from kernelwright.apps.mixture.lists import Cells, Lists
-from kernelwright.apps.mixture.rows import (
+from kernelwright.apps.arrays import (
     Device,
     Matrix,
-    Rows,
     as_matrix,
     computing,
     device_for,
     refusals_as_bad_input,
     returned_like,
 )
+from kernelwright.apps.mixture import index_files
+from kernelwright.apps.mixture.estimator import GaussianMixture
+from kernelwright.apps.mixture.lists import Cells, Lists
+from kernelwright.apps.mixture.rows import Rows
 from kernelwright.apps.mixture.starts import sample_of
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture import launching, operators, reference

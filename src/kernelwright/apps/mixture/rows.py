@@ -1,77 +1,19 @@
 """The user's matrix as blocks of rows on the device. One that would not fit there is streamed."""
 
-import contextlib
-import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array
 from torch import Tensor
 
+from kernelwright.apps.arrays import Matrix, as_tensor
 from kernelwright.base.errors import BadInput
-from kernelwright.base.target import device_or_current
-from kernelwright.base.tensors import dtype_name, is_strided
+from kernelwright.base.tensors import dtype_name
 from kernelwright.ops.mixture.values import Frame
 
 BLOCK_ROWS, BLOCK_BYTES = 2**20, 2**29
 STAGED_BYTES = 2**28  # each of two pinned buffers, and of two on the card
 RESIDENT_SHARE = 0.5  # of the card's free memory
-Matrix = Tensor | np.ndarray
-Device = str | torch.device | None
-
-
-@contextlib.contextmanager
-def computing() -> Iterator[None]:
-    """Neither the caller's autocast nor its autograd reaches the arithmetic."""
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def refusals_as_bad_input() -> Iterator[None]:
-    """For scikit-learn's checks."""
-    try:
-        yield
-    except ValueError as error:
-        raise BadInput(str(error)) from error
-
-
-def as_matrix(given: Any, least_rows: int = 1) -> Matrix:
-    """Arrays, memory maps and tensors are neither copied nor read."""
-    if not isinstance(given, Tensor):
-        with refusals_as_bad_input():
-            return check_array(given, ensure_all_finite=False, ensure_min_samples=least_rows)
-    if not is_strided(given) or given.is_complex() or given.is_meta or given.is_quantized:
-        raise BadInput("the data must be a dense tensor of real numbers")
-    if given.dim() != 2 or len(given) < least_rows or not given.shape[1]:
-        least = f"at least {least_rows} samples and one feature"
-        raise BadInput(f"the data must be a matrix with {least}, not of shape {[*given.shape]}")
-    return given.detach()
-
-
-def as_tensor(matrix: Matrix) -> Tensor:
-    """Shares memory where it can. The result is only read."""
-    if isinstance(matrix, Tensor):
-        return matrix
-    if matrix.dtype.kind not in "fiub" or matrix.itemsize > 8:
-        with refusals_as_bad_input():
-            matrix = matrix.astype(np.float64)
-    if not matrix.dtype.isnative or any(s < 0 or s % matrix.itemsize for s in matrix.strides):
-        matrix = matrix.astype(matrix.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings(action="ignore"):  # of read-only arrays
-        return torch.from_numpy(matrix)
-
-
-def device_for(asked: Device, given: Any = None) -> torch.device:
-    if asked is None and isinstance(given, Tensor) and given.is_cuda:
-        return given.device
-    return device_or_current(asked)
 
 
 def _free_bytes(device: torch.device) -> int:
@@ -180,8 +122,3 @@ class _Lane:
             block = self.on_card[: len(rows)].copy_(rows, non_blocking=True)
         self.arrived.record(stream)
         return block
-
-
-def returned_like(given: Any, result: Tensor) -> Any:
-    """A tensor on the device of a given tensor, and otherwise an array."""
-    return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()

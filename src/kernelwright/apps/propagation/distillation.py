@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelwright.apps.propagation.scan import check_count
+from kernelwright.apps.arrays import check_count
 from kernelwright.apps.propagation.students import (
     StandIn,
     features,

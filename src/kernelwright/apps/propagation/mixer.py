@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from kernelwright.apps.propagation.scan import check_count, line_scan
+from kernelwright.apps.arrays import check_count
+from kernelwright.apps.propagation.scan import line_scan
 from kernelwright.base.errors import BadInput
 from kernelwright.base.rounding import rounded_up
 from kernelwright.ops.propagation.reference import DIRECTIONS, NEIGHBOURS

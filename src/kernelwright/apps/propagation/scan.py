@@ -3,17 +3,13 @@
 import torch
 from torch import Tensor
 
+from kernelwright.apps.arrays import check_count
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.propagation import operators
 from kernelwright.ops.propagation.reference import DIRECTIONS, NEIGHBOURS
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 UNCHUNKED = 2**31 - 1  # longer than any side
-
-
-def check_count(name: str, count: object, least: int = 1) -> None:
-    if isinstance(count, bool) or not isinstance(count, (int, torch.SymInt)) or count < least:
-        raise BadInput(f"{name} must be an integer of at least {least}, not {count!r}")
 
 
 def _check(x: Tensor, gates: Tensor, scale: Tensor) -> None:

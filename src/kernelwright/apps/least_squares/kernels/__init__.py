@@ -1,0 +1,1 @@
+"""Passes as CUDA C++."""

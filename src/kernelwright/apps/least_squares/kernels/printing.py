@@ -1,0 +1,120 @@
+"""Writes passes as the methods of a struct, whose fields are their arrays and numbers."""
+
+import math
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kernelwright.apps.least_squares.symbolic.expressions import CONDITIONS, Expr, ordered
+from kernelwright.apps.least_squares.symbolic.passes import FIRST, OWN, Pass, Row
+from kernelwright.apps.least_squares.workspace import rows_of
+
+FORMS = {
+    "add": "{} + {}",
+    "multiply": "{} * {}",
+    "negative": "-{}",
+    "reciprocal": "1 / {}",
+    "power": "pow({}, {})",
+    "arctan2": "atan2({}, {})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "logical_and": "{} && {}",
+    "logical_or": "{} || {}",
+    "logical_not": "!{}",
+    "where": "{} ? {} : {}",
+}
+
+
+class Fields(NamedTuple):
+    """The kernels' first parameters, in this order."""
+
+    arrays: list[str]
+    indices: list[str]
+    counts: list[str]
+
+    @classmethod
+    def of(cls, passes: Sequence[Pass]) -> "Fields":
+        rows = [row for each in passes for row in rows_of(each)]
+        indices = {row.index for row in rows} - {OWN, FIRST}
+        counts = {each.count for each in passes}
+        return cls(sorted({row.array for row in rows}), sorted(indices), sorted(counts))
+
+    def declarations(self) -> list[str]:
+        kinds = "Real*", "const int*", "long long"
+        return [f"{kind} {name}" for kind, names in zip(kinds, self, strict=True) for name in names]
+
+
+def bits(number: float) -> int:
+    """Kernels take integers."""
+    return struct.unpack("Q", struct.pack("d", number))[0]
+
+
+def _place(row: Row) -> str:
+    return row.index if row.index in (OWN, FIRST) else f"at_{row.index}"
+
+
+def _name(row: Row) -> str:
+    return f"{row.array}_at_{row.index}"
+
+
+def _leaf(node: Expr) -> str:
+    if node.operation == "constant":
+        value = node.detail
+        return f"Real({value!r})" if math.isfinite(value) else f"Real(as_double({bits(value)}ull))"
+    if isinstance(node.detail, str):
+        return node.detail
+    return f"{_name(node.detail[0])}[{node.detail[1]}]"
+
+
+def _arithmetic(each: Pass, names: dict[Expr, str]) -> Iterator[str]:
+    for number, node in enumerate(ordered(each.results())):
+        if not node.operands:
+            names[node] = _leaf(node)
+            continue
+        form = FORMS.get(node.operation, node.operation.replace("arc", "a") + "({})")
+        names[node], kind = f"t{number}", "bool" if node.operation in CONDITIONS else "Real"
+        yield f"{kind} {names[node]} = {form.format(*(names[x] for x in node.operands))};"
+
+
+def _loop(each: Pass) -> Iterator[str]:
+    names: dict[Expr, str] = {}
+    arithmetic, rows = [*_arithmetic(each, names)], rows_of(each)
+    inputs = (node.detail for node in names if node.operation == "input")
+    read = dict.fromkeys(detail[0] for detail in inputs if not isinstance(detail, str))
+    runs = [row for row in each.adds if row.has_runs]
+
+    def listed(row: Row, values: Sequence[Expr]) -> str:
+        return f"Row<{row.width}>{{{{{', '.join(names[value] for value in values)}}}}}"
+
+    body = ["int item = items.item();"]
+    indices = dict.fromkeys(row.index for row in rows if row.index not in (OWN, FIRST))
+    body += [f"int at_{index} = {index}[item];" for index in indices]
+    body += [f"auto {_name(r)} = Row<{r.width}>::read({r.array}, {_place(r)});" for r in read]
+    body += arithmetic
+    for row in runs:
+        values = listed(row, each.adds[row])
+        body.append(f"to_{_name(row)}.add({row.array}, {_place(row)}, items.is_live(), {values});")
+    body.append("if (!items.is_live()) continue;")
+    for verb, writes in (("store", each.stores), ("add", each.adds)):
+        others = (row for row in writes if verb == "store" or not row.has_runs)
+        body += [f"{listed(r, writes[r])}.{verb}({r.array}, {_place(r)});" for r in others]
+    body += [f"{name} += {names[value]};" for name, value in each.sums.items()]
+
+    yield f"{{  // {re.sub(r'[^A-Za-z0-9_]+', ' ', each.title)}"
+    yield from (f"    Runs<{row.width}> to_{_name(row)};" for row in runs)
+    yield "#pragma unroll 1"
+    yield f"    for (Items items({each.count}, warps); items; ++items) {{"
+    yield from (f"        {line}" for line in body)
+    yield "    }"
+    yield from (f"    to_{_name(row)}.flush({row.array});" for row in runs)
+    yield "}"
+
+
+def work_text(stages: Mapping[str, Sequence[Pass]], fields: Fields, members: Sequence[str]) -> str:
+    lines = [f"{each};" for each in (*fields.declarations(), "int warps", *members)]
+    for stage, passes in stages.items():
+        loops = (f"    {line}" for each in passes for line in _loop(each))
+        lines += [f"DEVICE void {stage}() {{", *loops, "}"]
+    return "struct Work {\n" + "".join(f"    {line}\n" for line in lines) + "};\n"

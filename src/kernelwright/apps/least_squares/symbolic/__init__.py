@@ -1,0 +1,1 @@
+"""Expressions, their derivatives, and the types that residuals are written in."""

@@ -1,0 +1,3 @@
+from tests.apps.solver_support import anywhere
+
+__all__ = ["anywhere"]
