@@ -39,6 +39,7 @@ from benchmarks.library import (
 )
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
+from benchmarks.solvers import best_subset, bundle
 
 
 class Benchmark(NamedTuple):
@@ -88,6 +89,8 @@ BENCHMARKS |= {
         ("gspn-scan", propagation_scan),
         ("gspn-block", propagation_block),
         ("gspn-distill", propagation_distill),
+        ("bundle-adjust", bundle),
+        ("best-subset", best_subset),
     )
 }
 BENCHMARKS |= {

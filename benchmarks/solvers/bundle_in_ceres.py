@@ -22,10 +22,10 @@ class Ceres:
     def __init__(self, bundle: Bundle) -> None:
         self.ceres, colmap = import_module("pyceres"), import_module("pycolmap._core")
         records = bundle.camera_records()
-        lenses = np.insert(records[:, 7:], [1, 1], 0, axis=1)  # with a principal point
-        self.start = records[:, :4], records[:, 4:7], lenses, bundle.points
+        centred = np.insert(records[:, 7:], [1, 1], 0, axis=1)  # with a principal point
+        self.start = records[:, :4], records[:, 4:7], centred, bundle.points
         self.tables = [np.array(each, order="C") for each in self.start]
-        turns, shifts, lenses, points = self.rows = [[*each] for each in self.tables]
+        turns, shifts, lenses, points = [[*each] for each in self.tables]
         self.problem, error = self.ceres.Problem(), colmap.cost_functions.ReprojErrorCost
         # COLMAP's camera looks the other way, which negates the pixels.
         seen = zip(bundle.camera_indices, bundle.point_indices, -bundle.pixels, strict=True)

@@ -22,6 +22,7 @@ from kernelwright.apps.least_squares.stages import Structure, stages_of
 from kernelwright.base.errors import BadInput
 from kernelwright.runtime import build
 from kernelwright.runtime.cuda_kernel import CudaKernel
+from tests.apps.solver_support import emulated_card
 
 F32, F64, CPU = torch.float32, torch.float64, torch.device("cpu")
 EXAMPLES = Path(__file__).parents[2] / "examples" / "least_squares"
@@ -137,8 +138,9 @@ def test_bundle_adjustment_reaches_the_noise(anywhere, dtype):
     assert solution.converged and solution.initial_cost > 10 * solution.final_cost
     assert solution.final_cost == pytest.approx(0.5 * freedoms * 0.5**2, rel=0.3)
     moved = [
-        Variables(solution[a.variables], kind) for a, kind in zip(factor._arguments, (CAMERA, 3))
-    ]  # noqa: B905
+        Variables(solution[a.variables], kind)
+        for a, kind in zip(factor._arguments, (CAMERA, 3), strict=False)
+    ]
     given = (each[a.indices] for each, a in zip(moved, factor._arguments, strict=False))
     residuals = evaluate(reprojection, *given, factor._arguments[2].variables._table, device=CPU)
     assert (residuals**2).sum() / 2 == pytest.approx(solution.final_cost, rel=1e-3)
@@ -261,8 +263,6 @@ def test_a_functions_name_stays_in_a_comment():
         return x - 1
 
     function.__name__ = "*/ }\n#error \\"
-    from tests.apps.solver_support import emulated_card
-
     with emulated_card():
         assert evaluate(function, [3.0], device=CPU) == 2
 

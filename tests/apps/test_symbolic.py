@@ -1,5 +1,6 @@
 """Expressions and their derivatives, beside PyTorch's autograd and SciPy's rotations."""
 
+import hashlib
 import math
 import random
 import subprocess
@@ -16,6 +17,7 @@ from kernelwright.apps.least_squares.symbolic.derivatives import pulled
 from kernelwright.apps.least_squares.symbolic.expressions import ONE, ordered, symbol
 from kernelwright.apps.least_squares.symbolic.sharing import with_shared_parts
 from kernelwright.base.errors import BadInput
+from tests.apps.test_least_squares import bundle_sources
 
 F64 = torch.float64
 # Each stays within its domain, and of a moderate size.
@@ -170,10 +172,6 @@ def test_a_long_chain_needs_no_recursion_and_its_gradient_stays_linear():
 def test_generated_text_is_the_same_in_every_process():
     script = """from tests.apps.test_least_squares import bundle_sources
 import hashlib; print(hashlib.sha256(repr(bundle_sources()).encode()).hexdigest())"""
-    import hashlib
-
-    from tests.apps.test_least_squares import bundle_sources
-
     other = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert other.stdout.strip() == hashlib.sha256(repr(bundle_sources()).encode()).hexdigest()
 

@@ -115,6 +115,11 @@ class Bundle(NamedTuple):
         turns = transform.Rotation.from_rotvec(self.cameras[:, :3])
         return np.hstack([turns.as_quat(), self.cameras[:, 3:]])
 
+    def with_values(self, records: np.ndarray, points: np.ndarray) -> Self:
+        turns = transform.Rotation.from_quat(records[:, :4].astype(np.float64)).as_rotvec()
+        cameras = np.hstack([turns, records[:, 4:]])
+        return self._replace(cameras=cameras, points=points.astype(np.float64))
+
     def adjusted(
         self, loss: str = "linear", f_scale: float = 1.0, **options: Any
     ) -> tuple[Self, Solution]:
@@ -122,7 +127,4 @@ class Bundle(NamedTuple):
         cameras, points = Variables(self.camera_records(), CAMERA), Variables(self.points)
         given = cameras[self.camera_indices], points[self.point_indices], self.pixels
         solution = solve(Factor(reprojection, *given, loss=loss, f_scale=f_scale), **options)
-        records = solution[cameras].astype(np.float64)
-        turns = transform.Rotation.from_quat(records[:, :4]).as_rotvec()
-        moved = np.hstack([turns, records[:, 4:]]), solution[points].astype(np.float64)
-        return self._replace(cameras=moved[0], points=moved[1]), solution
+        return self.with_values(solution[cameras], solution[points]), solution

@@ -33,13 +33,13 @@ class Slot(NamedTuple):
     """An argument of a residual."""
 
     block: Block
-    index: str = OWN  # type: ignore[assignment]
+    place: str = OWN
     has_runs: bool = False
 
     def row(self, what: str, width: int | None = None) -> Row:
         """By default as wide as the tangent."""
         width = width or self.block.kind.freedoms
-        return Row(f"{what}_{self.block.number}", width, self.index, self.has_runs)
+        return Row(f"{what}_{self.block.number}", width, self.place, self.has_runs)
 
     def values(self, what: str = "values") -> list[Expr]:
         return self.row(what, self.block.kind.size).read()
@@ -137,9 +137,9 @@ class Layout:
     def _add(self, number: int, factor: Factor, sorts: bool) -> None:
         arguments, count = [*factor._arguments], factor._count
         if is_robust := factor._loss != "linear":
-            arguments.append(Picked(Variables([float(factor._scale)], fixed=True), None))
+            arguments.append(Picked(Variables([factor._scale], fixed=True), None))
         places = [f"argument {at + 1} of {factor._name}" for at in range(len(arguments))]
-        blocks = [self._block(each.variables, at) for each, at in zip(arguments, places)]  # noqa: B905
+        blocks = [*map(self._block, (each.variables for each in arguments), places)]
         indices = [*map(self._checked_indices, arguments, places)]
 
         # Sorted by the variable that most factors share, a warp adds to it once.

@@ -45,9 +45,9 @@ class PlainRunner:
         if isinstance(detail, str):
             return self._like.new_tensor(self._numbers[detail])
         row, column = detail[0], self.arrays[detail[0].array][:, detail[1]]
-        if row.index in (OWN, FIRST):
-            return column[items if row.index == OWN else 0]
-        return column.index_select(0, self._indices[row.index][items])
+        if row.place in (OWN, FIRST):
+            return column[items if row.place == OWN else 0]
+        return column.index_select(0, self._indices[row.place][items])
 
     def _run(self, each: Pass, items: slice) -> None:
         known: dict[Expr, Tensor] = {}
@@ -76,12 +76,12 @@ class PlainRunner:
 
     def _add(self, row: Row, columns: Sequence[Tensor], items: slice) -> None:
         for target, column in zip(self.arrays[row.array].T, columns, strict=True):
-            if row.index == OWN:
+            if row.place == OWN:
                 target[items] += column
-            elif row.index == FIRST:
+            elif row.place == FIRST:
                 target += column.sum()
             else:
-                target.scatter_add_(0, self._indices[row.index][items], column)
+                target.scatter_add_(0, self._indices[row.place][items], column)
 
     def run(self, *stages: str) -> None:
         for each in (each for stage in stages for each in self.stages[stage]):

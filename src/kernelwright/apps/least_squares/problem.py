@@ -115,7 +115,9 @@ class Factor:
             raise BadInput(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
         if not isinstance(f_scale, numbers.Real) or not 0 < f_scale < math.inf:
             raise BadInput(f"f_scale must be a positive number, not {f_scale!r}")
-        self._loss, self._scale, self._arguments = loss, f_scale, [*map(_picked, arguments)]
+        self._loss: str = loss
+        self._scale: float = float(f_scale)
+        self._arguments: list[Picked] = [*map(_picked, arguments)]
         rows = [each.rows for each in self._arguments]
         counts = set(rows) - {1} or {1}
         if len(counts) > 1:
@@ -123,4 +125,4 @@ class Factor:
                 f"the arguments of {self._name} have {', '.join(map(str, rows))} rows, but each "
                 "needs a row for every factor, or one row for all"
             )
-        self._count = counts.pop()
+        self._count: int = counts.pop()

@@ -37,7 +37,7 @@ class Fields(NamedTuple):
     @classmethod
     def of(cls, passes: Sequence[Pass]) -> "Fields":
         rows = [row for each in passes for row in rows_of(each)]
-        indices = {row.index for row in rows} - {OWN, FIRST}
+        indices = {row.place for row in rows} - {OWN, FIRST}
         counts = {each.count for each in passes}
         return cls(sorted({row.array for row in rows}), sorted(indices), sorted(counts))
 
@@ -52,11 +52,11 @@ def bits(number: float) -> int:
 
 
 def _place(row: Row) -> str:
-    return row.index if row.index in (OWN, FIRST) else f"at_{row.index}"
+    return row.place if row.place in (OWN, FIRST) else f"at_{row.place}"
 
 
 def _name(row: Row) -> str:
-    return f"{row.array}_at_{row.index}"
+    return f"{row.array}_at_{row.place}"
 
 
 def _leaf(node: Expr) -> str:
@@ -89,7 +89,7 @@ def _loop(each: Pass) -> Iterator[str]:
         return f"Row<{row.width}>{{{{{', '.join(names[value] for value in values)}}}}}"
 
     body = ["int item = items.item();"]
-    indices = dict.fromkeys(row.index for row in rows if row.index not in (OWN, FIRST))
+    indices = dict.fromkeys(row.place for row in rows if row.place not in (OWN, FIRST))
     body += [f"int at_{index} = {index}[item];" for index in indices]
     body += [f"auto {_name(r)} = Row<{r.width}>::read({r.array}, {_place(r)});" for r in read]
     body += arithmetic

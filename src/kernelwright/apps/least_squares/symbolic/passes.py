@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernelwright.apps.least_squares.symbolic.expressions import Expr, symbol
 from kernelwright.apps.least_squares.symbolic.sharing import with_shared_parts
 
-OWN, FIRST = "item", "0"  # any other index names an array with a row for each item
+OWN, FIRST = "item", "0"  # any other place names an array with an index for each item
 
 
 class Row(NamedTuple):
@@ -15,7 +15,7 @@ class Row(NamedTuple):
 
     array: str
     width: int
-    index: str = OWN
+    place: str = OWN
     has_runs: bool = False  # whether many items in a row have the same index
 
     def read(self) -> list[Expr]:
