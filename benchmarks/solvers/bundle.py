@@ -29,7 +29,7 @@ from kernelwright.optimizer.criteria import OURS, fastest_of
 FILE, TARGET, ROUNDS = "problem-49-7776-pre.txt", 10.0, 7
 SLACK = 1e-3  # over the converged cost
 COUNTED_OBSERVATIONS, COPIES, CITY = 10**6, 32, (356, 226_730)  # Dubrovnik's size
-CERES_SECONDS = 3.0
+CERES_SECONDS = 5.0
 PYTORCH, CERES = "PyTorch", "Ceres"
 Compiler = Callable[[Any], Any]
 
@@ -78,7 +78,7 @@ def _compile_seconds(call: Callable[[], object], device: torch.device) -> float:
 def _ceres(bundle: Bundle, target: float) -> Result:
     """A linear solver that has not arrived in time is stopped, and its time counts as it is."""
     ceres, runs = bundle_in_ceres.Ceres(bundle), {}
-    for name in bundle_in_ceres.LINEAR_SOLVERS:
+    for name in bundle_in_ceres.linear_solvers(len(bundle.cameras)):
         summary = ceres.run(name, target, CERES_SECONDS)
         if abs(summary.initial_cost / scenes.cost_of(bundle) - 1) > 1e-9:
             raise KernelwrightError("Ceres has another cost: it needs pycolmap 3.11")

@@ -9,7 +9,11 @@ import numpy as np
 from kernelwright.apps.least_squares.bal import Bundle
 from kernelwright.search.workshop import usable_cores
 
-LINEAR_SOLVERS = "ITERATIVE_SCHUR", "DENSE_SCHUR", "SPARSE_SCHUR"
+MOST_DENSE_CAMERAS = 500  # beyond which one factorization outlasts the other solvers' whole run
+
+
+def linear_solvers(cameras: int) -> list[str]:
+    return ["ITERATIVE_SCHUR", "SPARSE_SCHUR"] + ["DENSE_SCHUR"] * (cameras <= MOST_DENSE_CAMERAS)
 
 
 def is_installed() -> bool:

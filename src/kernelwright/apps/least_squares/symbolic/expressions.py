@@ -3,6 +3,7 @@
 Vectors are NumPy arrays of these nodes, so a residual is written with NumPy's own functions.
 """
 
+import functools
 import numbers
 import operator
 import weakref
@@ -21,10 +22,18 @@ COMMUTATIVE = "add", "multiply", "equal", "logical_and", "logical_or"
 MOST_MULTIPLIED_POWER = 64
 
 
+@functools.lru_cache(maxsize=2**12)
+def _called(name: str, *operands: "Expr") -> "Expr":
+    """Every solve traces its residuals anew, since they may read variables of their scope."""
+    return UFUNCS[name](*operands)
+
+
 def _forward(name: str) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        is_scalar = all(isinstance(each, Expr | numbers.Real | np.bool_) for each in operands)
-        return UFUNCS[name](*map(as_expr, operands)) if is_scalar else NotImplemented
+        for each in operands:
+            if not isinstance(each, (Expr, numbers.Real, np.bool_)):
+                return NotImplemented
+        return _called(name, *map(as_expr, operands))
 
     return method
 

@@ -17,6 +17,11 @@ def vector(values: Any, size: int | None = None) -> np.ndarray:
     return np.array([as_expr(each) for each in parts.flat], object)
 
 
+def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``np.cross`` takes longer than the rest of a trace."""
+    return np.array([a[k - 2] * b[k - 1] - a[k - 1] * b[k - 2] for k in range(3)])
+
+
 class Rotation:
     """A unit quaternion, as x, y, z, w. ``a * b`` composes, and ``a * vector`` rotates."""
 
@@ -49,11 +54,11 @@ class Rotation:
         axis, w = self.quaternion[:3], self.quaternion[3]
         if isinstance(other, Rotation):
             its_axis, its_w = other.quaternion[:3], other.quaternion[3]
-            turned = w * its_axis + its_w * axis + np.cross(axis, its_axis)
+            turned = w * its_axis + its_w * axis + _cross(axis, its_axis)
             return Rotation([*turned, w * its_w - dot(axis, its_axis)])
         point = vector(other, 3)
-        across = np.cross(2 * axis, point)
-        return point + w * across + np.cross(axis, across)
+        across = _cross(2 * axis, point)
+        return point + w * across + _cross(axis, across)
 
 
 class Pose:
