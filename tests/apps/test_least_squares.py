@@ -237,7 +237,7 @@ def root(x, offset):
         (lambda: Factor(same, Variables([[0.0] * 4], Rotation)), "quaternion .* in row 0"),
         (lambda: Factor(same, Variables([[0.0] * 6], Pose)), r"must be \[N, 7\]"),
         (lambda: Factor(same, Variables([1.0], "pose")), "kind must be"),
-        (lambda: Factor(same, Variables(np.ones((1, 129)))), "1 to 128 values"),
+        (lambda: Factor(same, Variables(np.ones((1, 65)))), "1 to 64 values"),
         (lambda: Factor(same, Variables([1.0, 2], fixed=[0])), "fixed must be one bool"),
         (lambda: Factor(same, Variables(["a"])), "real numbers"),
         (lambda: Factor(same, Variables([1.0, 2]), [1, 2, 3]), "have 2, 3 rows"),

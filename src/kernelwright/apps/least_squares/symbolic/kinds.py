@@ -9,7 +9,7 @@ from kernelwright.apps.least_squares.symbolic.expressions import ONE, ZERO, Expr
 from kernelwright.apps.least_squares.symbolic.geometry import Pose, Rotation, vector
 from kernelwright.base.errors import BadInput
 
-MOST_VALUES = 128  # in one variable, all of which a thread holds
+MOST_VALUES = 64  # in one variable, all of which a thread holds
 Part = type | int  # float, a vector's length, Rotation or Pose
 Values = Sequence[Expr]
 
