@@ -29,7 +29,7 @@ from kernelwright.optimizer.criteria import OURS, fastest_of
 FILE, TARGET, ROUNDS = "problem-49-7776-pre.txt", 10.0, 7
 SLACK = 1e-3  # over the converged cost
 COUNTED_OBSERVATIONS, COPIES, CITY = 10**6, 32, (356, 226_730)  # Dubrovnik's size
-CERES_SECONDS = 5.0
+CERES_SECONDS = 4.0
 PYTORCH, CERES = "PyTorch", "Ceres"
 Compiler = Callable[[Any], Any]
 
@@ -77,12 +77,9 @@ def _compile_seconds(call: Callable[[], object], device: torch.device) -> float:
 
 def _ceres(bundle: Bundle, target: float) -> Result:
     """A linear solver that has not arrived in time is stopped, and its time counts as it is."""
-    ceres, runs = bundle_in_ceres.Ceres(bundle), {}
-    for name in bundle_in_ceres.linear_solvers(len(bundle.cameras)):
-        summary = ceres.run(name, target, CERES_SECONDS)
-        if abs(summary.initial_cost / scenes.cost_of(bundle) - 1) > 1e-9:
-            raise KernelwrightError("Ceres has another cost: it needs pycolmap 3.11")
-        runs[name] = {"ms": summary.total_time_in_seconds * 1e3, "cost": summary.final_cost}
+    runs, start = bundle_in_ceres.runs(bundle, target, CERES_SECONDS), scenes.cost_of(bundle)
+    if any(abs(run["start"] / start - 1) > 1e-9 for run in runs.values()):
+        raise KernelwrightError("Ceres has another cost: it needs pycolmap 3.11")
     best = min(runs, key=lambda name: (runs[name]["cost"] > target, runs[name]["ms"]))
     return {"ms": runs[best]["ms"], "arrived": runs[best]["cost"] <= target, "runs": runs}
 

@@ -1,5 +1,8 @@
 """Bundle adjustment by pyceres, with the compiled reprojection error of pycolmap 3.11."""
 
+import gc
+import multiprocessing
+import os
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -7,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from kernelwright.apps.least_squares.bal import Bundle
-from kernelwright.search.workshop import usable_cores
 
-MOST_DENSE_CAMERAS = 500  # beyond which one factorization outlasts the other solvers' whole run
+MOST_DENSE_CAMERAS = 100  # its cost grows with their cube
 
 
-def linear_solvers(cameras: int) -> list[str]:
+def _linear_solvers(cameras: int) -> list[str]:
     return ["ITERATIVE_SCHUR", "SPARSE_SCHUR"] + ["DENSE_SCHUR"] * (cameras <= MOST_DENSE_CAMERAS)
 
 
@@ -20,7 +22,7 @@ def is_installed() -> bool:
     return all(map(find_spec, ("pyceres", "pycolmap")))
 
 
-class Ceres:
+class _Ceres:
     """Building the problem from Python is not timed."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -54,8 +56,29 @@ class Ceres:
         options, summary, stop = ceres.SolverOptions(), ceres.SolverSummary(), Stop()
         options.linear_solver_type = getattr(ceres.LinearSolverType, linear_solver)
         options.preconditioner_type = ceres.PreconditionerType.SCHUR_JACOBI
-        options.num_threads, options.max_num_iterations = usable_cores(), 100
+        options.num_threads, options.max_num_iterations = len(os.sched_getaffinity(0)), 100
         options.max_solver_time_in_seconds, options.function_tolerance = most_seconds, 0
         options.callbacks = [stop]
         ceres.solve(options, self.problem, summary)
         return summary
+
+
+_problems: list[_Ceres] = []
+
+
+def _runs(bundle: Bundle, target: float, most_seconds: float) -> dict[str, dict[str, float]]:
+    _problems.append(ceres := _Ceres(bundle))
+    solvers = _linear_solvers(len(bundle.cameras))
+    summaries = {name: ceres.run(name, target, most_seconds) for name in solvers}
+    return {
+        name: {"ms": s.total_time_in_seconds * 1e3, "start": s.initial_cost, "cost": s.final_cost}
+        for name, s in summaries.items()
+    }
+
+
+def runs(bundle: Bundle, target: float, most_seconds: float) -> dict[str, dict[str, float]]:
+    """By linear solver. Freeing a problem can hang, so it lives in a process that is killed."""
+    gc.freeze()  # a forked process must not free what is on the card
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        gc.unfreeze()
+        return pool.apply(_runs, (bundle, target, most_seconds))

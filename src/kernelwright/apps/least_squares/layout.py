@@ -177,8 +177,9 @@ class Layout:
         if len(argument.variables) == 1:
             return Slot(block, FIRST, has_runs=True)
         if order is not None and argument.is_private:
-            values = f"values_{block.number}"
-            self.tables[values] = self.tables[values][order]
+            # Indexing would give each short row a whole block of threads.
+            table = self.tables[values := f"values_{block.number}"]
+            self.tables[values] = table.gather(0, order[:, None].expand_as(table))
             return Slot(block)
         if indices is None and order is None:
             return Slot(block)
