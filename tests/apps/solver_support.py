@@ -31,6 +31,9 @@ template <class T> DEVICE T from_above(T x, int distance) {
     memcpy(&x, of_lane(lane + distance < 32 ? lane + distance : lane), sizeof x);
     return meet_warp(), x;
 }
+template <class T> DEVICE T from_across(T x, int distance) {
+    return from_above(x, (threadIdx.x % 32 ^ distance) - threadIdx.x % 32);
+}
 DEVICE unsigned arrive(unsigned* counter, unsigned n) { return __atomic_fetch_add(counter, n, 5); }
 DEVICE unsigned arrivals(const unsigned* counter) { return usleep(5), __atomic_load_n(counter, 5); }
 """

@@ -8,6 +8,7 @@ DEVICE void add_four_atomically(float* to, const float* x) {
 #endif
 }
 template <class T> DEVICE T from_above(T x, int distance) { return __shfl_down_sync(~0u, x, distance); }
+template <class T> DEVICE T from_across(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
 // What a block wrote before it arrived is seen by whoever has seen it arrive.
 DEVICE unsigned arrive(unsigned* counter, unsigned by) {
     unsigned before;

@@ -93,13 +93,12 @@ def _loop(each: Pass) -> Iterator[str]:
     body += [f"int at_{index} = {index}[item];" for index in indices]
     body += [f"auto {_name(r)} = Row<{r.width}>::read({r.array}, {_place(r)});" for r in read]
     body += arithmetic
-    for row in runs:
-        values = listed(row, each.adds[row])
-        body.append(f"to_{_name(row)}.add({row.array}, {_place(row)}, items.is_live(), {values});")
+    for row, values in each.adds.items():
+        target, added = f"{row.array}, {_place(row)}, items.is_live()", listed(row, values)
+        call = f"to_{_name(row)}.add({target}, {added});"
+        body.append(call if row.has_runs else f"{added}.scatter({target});")
     body.append("if (!items.is_live()) continue;")
-    for verb, writes in (("store", each.stores), ("add", each.adds)):
-        others = (row for row in writes if verb == "store" or not row.has_runs)
-        body += [f"{listed(r, writes[r])}.{verb}({r.array}, {_place(r)});" for r in others]
+    body += [f"{listed(r, values)}.store({r.array}, item);" for r, values in each.stores.items()]
     body += [f"{name} += {names[value]};" for name, value in each.sums.items()]
 
     yield f"{{  // {re.sub(r'[^A-Za-z0-9_]+', ' ', each.title)}"

@@ -29,6 +29,29 @@ template <int WIDTH> struct Row {
             else add_atomically(to + at, values[at]);
         }
     }
+    // For a whole warp. Doubles have no atomic add of a vector, so four lanes swap their values, and
+    // each row goes to L2 as one request.
+    DEVICE void scatter(Real* array, int index, bool is_live) const {
+        if constexpr (sizeof(Real) == 4 || WIDTH < 3) {
+            if (is_live) add(array, index);
+        } else {
+            int lane = threadIdx.x % 32, wanted = is_live ? index : -1;
+            UNROLLED for (int first = 0; first < WIDTH; first += 4) {
+                Real four[4] = {};
+                UNROLLED for (int k = 0; k < 4; ++k) if (first + k < WIDTH) four[k] = values[first + k];
+                UNROLLED for (int distance = 1; distance < 4; distance *= 2)
+                    UNROLLED for (int k = 0; k < 4; ++k) {
+                        if (k & distance) continue;
+                        Real low = four[k], high = four[k | distance], theirs = from_across(lane & distance ? low : high, distance);
+                        four[k] = lane & distance ? theirs : low, four[k | distance] = lane & distance ? high : theirs;
+                    }
+                UNROLLED for (int k = 0; k < 4; ++k) {
+                    int row = from_lane(wanted, lane & ~3 | k), column = first + lane % 4;
+                    if (row >= 0 && column < WIDTH) add_atomically(array + (long long)row * (PIECES * PIECE) + column, four[k]);
+                }
+            }
+        }
+    }
 };
 
 // Adds to rows whose index seldom changes. A lane sums in registers, until some lane's index does.
