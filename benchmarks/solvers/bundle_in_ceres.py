@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.solvers.scenes import cost_of
 from kernelwright.apps.least_squares.bal import Bundle
+from kernelwright.base.errors import KernelwrightError
 
+GRACE_SECONDS = 1.0
 MOST_DENSE_CAMERAS = 100  # its cost grows with their cube
 
 
@@ -29,8 +32,8 @@ class _Ceres:
         self.ceres, colmap = import_module("pyceres"), import_module("pycolmap._core")
         records = bundle.camera_records()
         centred = np.insert(records[:, 7:], [1, 1], 0, axis=1)  # with a principal point
-        self.start = records[:, :4], records[:, 4:7], centred, bundle.points
-        self.tables = [np.array(each, order="C") for each in self.start]
+        start = records[:, :4], records[:, 4:7], centred, bundle.points
+        self.tables = [np.array(each, order="C") for each in start]
         turns, shifts, lenses, points = [[*each] for each in self.tables]
         self.problem, error = self.ceres.Problem(), colmap.cost_functions.ReprojErrorCost
         # COLMAP's camera looks the other way, which negates the pixels.
@@ -41,6 +44,7 @@ class _Ceres:
         for turn, lens in zip(turns, lenses, strict=True):
             self.problem.set_manifold(turn, self.ceres.EigenQuaternionManifold())
             self.problem.set_manifold(lens, self.ceres.SubsetManifold(5, [1, 2]))
+        self.initial_cost = float(np.square(self.problem.evaluate_residuals()).sum() / 2)
 
     def run(self, linear_solver: str, target: float, most_seconds: float) -> Any:
         """Gives Ceres's summary."""
@@ -51,8 +55,6 @@ class _Ceres:
                 is_done = iteration.cost <= target
                 return answers.SOLVER_TERMINATE_SUCCESSFULLY if is_done else answers.SOLVER_CONTINUE
 
-        for table, values in zip(self.tables, self.start, strict=True):
-            table[:] = values
         options, summary, stop = ceres.SolverOptions(), ceres.SolverSummary(), Stop()
         options.linear_solver_type = getattr(ceres.LinearSolverType, linear_solver)
         options.preconditioner_type = ceres.PreconditionerType.SCHUR_JACOBI
@@ -63,22 +65,33 @@ class _Ceres:
         return summary
 
 
-_problems: list[_Ceres] = []
+def _run_in_child(ceres: _Ceres, name: str, target: float, seconds: float) -> dict[str, float]:
+    """Ceres reads its clock between steps, and one step can take minutes, so it may be killed."""
+    context = multiprocessing.get_context("fork")
+    answers, pipe = context.Pipe(duplex=False)
 
+    def run() -> None:
+        summary = ceres.run(name, target, seconds)
+        pipe.send({"ms": summary.total_time_in_seconds * 1e3, "cost": summary.final_cost})
 
-def _runs(bundle: Bundle, target: float, most_seconds: float) -> dict[str, dict[str, float]]:
-    _problems.append(ceres := _Ceres(bundle))
-    solvers = _linear_solvers(len(bundle.cameras))
-    summaries = {name: ceres.run(name, target, most_seconds) for name in solvers}
-    return {
-        name: {"ms": s.total_time_in_seconds * 1e3, "start": s.initial_cost, "cost": s.final_cost}
-        for name, s in summaries.items()
-    }
-
-
-def runs(bundle: Bundle, target: float, most_seconds: float) -> dict[str, dict[str, float]]:
-    """By linear solver. Freeing a problem can hang, so it lives in a process that is killed."""
+    child = context.Process(target=run)
     gc.freeze()  # a forked process must not free what is on the card
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        gc.unfreeze()
-        return pool.apply(_runs, (bundle, target, most_seconds))
+    child.start()
+    gc.unfreeze()
+    pipe.close()
+    try:
+        if answers.poll(seconds + GRACE_SECONDS):
+            return answers.recv()
+        return {"ms": seconds * 1e3, "cost": ceres.initial_cost}
+    finally:
+        child.kill()
+        child.join()
+
+
+def runs(bundle: Bundle, target: float, seconds: float) -> dict[str, dict[str, float]]:
+    """By linear solver."""
+    ceres = _Ceres(bundle)
+    if abs(ceres.initial_cost / cost_of(bundle) - 1) > 1e-9:
+        raise KernelwrightError("Ceres has another cost: it needs pycolmap 3.11")
+    solvers = _linear_solvers(len(bundle.cameras))
+    return {name: _run_in_child(ceres, name, target, seconds) for name in solvers}
