@@ -23,6 +23,7 @@ from kernelwright.apps.best_subset import (
     BestSubsetRegressor,
     pool,
     prox,
+    refit,
     relaxation,
     search,
 )
@@ -159,6 +160,12 @@ def test_at_the_time_limit_the_gap_is_true(loss):
         assert not model.rashomon_.complete and len(model.rashomon_) >= 1
         gaps.append(model.gap_)
     assert 1 == gaps[0] > gaps[1] >= gaps[2]
+
+
+def test_a_large_k_takes_one_fit_once_time_is_up():
+    with mock.patch.object(refit, "_newton", wraps=refit._newton) as fits, pytest.warns():
+        model = BestSubsetRegressor(40, time_limit=0).fit(*drawn("squared", 200, 50))
+    assert (fits.call_count, len(model.support_)) == (1, 40)
 
 
 def test_a_capped_set_has_the_best_models_and_says_so():

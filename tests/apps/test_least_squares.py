@@ -204,6 +204,12 @@ def test_a_solve_that_does_not_converge_says_so():
     assert solution.final_cost == 0.5 and "no step lowers the cost" in solution.message
 
 
+def test_a_factor_that_is_listed_twice_counts_twice():
+    factor = bundle_factor()
+    once, twice = (solve([factor] * n, target_cost=1e30, device=CPU) for n in (1, 2))
+    assert twice.initial_cost == pytest.approx(2 * once.initial_cost, 1e-12)
+
+
 def test_a_target_cost_ends_the_solve():
     factor = Factor(decay, Variables([[1.0, 1.0, 1.0]]), TIMES, readings())
     early, whole = solve(factor, target_cost=1.0), solve(factor)

@@ -80,7 +80,9 @@ def with_line(text, at, line):
         ("a", lambda text: b"1 -2 3", "must begin with counts"),
         ("a", lambda text: b"9 9 2000000000 0 0 1 1", "ends after 1 of its 2,000,000,000 obs"),
         ("a", lambda text: text[:-80].encode(), "truncated: it ends after 2. of its 30 points"),
-        ("a", lambda text: f"{text} 1 2".encode(), "2 numbers more"),
+        ("a", lambda text: f"{text} 1 2".encode(), "more numbers than"),
+        ("a.bz2", lambda text: bz2.compress(b"1 " * 10**6), "more numbers than"),
+        ("a", lambda text: b"x" * 10**6, "over 100,000 bytes"),
         ("a", lambda text: with_line(text, 50, "0 0 1,5 2"), "line 51: '1,5' is not a number"),
         (
             "a",

@@ -86,23 +86,29 @@ def spread(problem: Problem, models: Models) -> Tensor:
     return whole.scatter_(1, _columns(problem, models.supports), models.coefficients)
 
 
-def _extended(problem: Problem, supports: Tensor, c: Tensor, count: int) -> Models:
-    """The best of each support with one of the features whose gradients are steepest."""
+def _steepest(problem: Problem, supports: Tensor, c: Tensor, count: int) -> Tensor:
+    """The features outside of each support whose gradients promise most."""
     loss, count = problem.loss, min(count, problem.features - supports.shape[1])
     pulls = (loss.gradient(c).square() / (loss.norms.square() + problem.ridge)).nan_to_num()
-    chosen = pulls[:, : problem.features].scatter(1, supports, -1).topk(count).indices
-    grown = torch.cat([supports.repeat_interleave(count, 0), chosen.view(-1, 1)], 1)
-    return refitted(problem, grown, c.repeat_interleave(count, 0)).best()
+    return pulls[:, : problem.features].scatter(1, supports, -1).topk(count).indices
+
+
+def _extended(problem: Problem, supports: Tensor, c: Tensor, count: int) -> Models:
+    """The best of all supports with one of their steepest features."""
+    chosen = _steepest(problem, supports, c, count)
+    supports, c = (each.repeat_interleave(chosen.shape[1], 0) for each in (supports, c))
+    return refitted(problem, torch.cat([supports, chosen.view(-1, 1)], 1), c).best()
 
 
 def good_model(problem: Problem, deadline: float) -> Models:
-    """Adds features one by one, and then swaps them while that helps and there is time."""
+    """Adds features one by one, and then swaps them while that helps. Late, it adds all at once."""
     x, k = problem.loss.x, problem.k
     supports, c = x.new_zeros(1, 0, dtype=torch.int64), x.new_zeros(1, x.shape[1])
-    for _ in range(k):
-        best = _extended(
-            problem, supports, c, GROWN_CANDIDATES if time.monotonic() < deadline else 1
-        )
+    for size in range(k):
+        if k == problem.features or time.monotonic() >= deadline:
+            rest = _steepest(problem, supports, c, k - size)
+            return refitted(problem, torch.cat([supports, rest], 1), c)
+        best = _extended(problem, supports, c, GROWN_CANDIDATES)
         supports, c = best.supports, spread(problem, best)
     others = ~torch.eye(k, dtype=torch.bool, device=x.device)
     for _ in range(MOST_SWAPS):

@@ -37,13 +37,16 @@ def _is_number(word: str) -> bool:
 
 def _numbers(path: Path) -> np.ndarray:
     opener: Any = bz2.open if path.suffix.lower() == ".bz2" else open
-    found, line, size = [np.empty(0)], 1, 0
+    found, header, line, size, count = [np.empty(0)], list[float](), 1, 0, 0
+    too_large = BadInput(f"{path} has over {MOST_BYTES:,} bytes of text")
+    if path.stat().st_size > MOST_BYTES:
+        raise too_large
     with opener(path, "rt", encoding="utf-8-sig") as file:
         while text := file.read(BYTES_AT_ONCE):
             while (last := file.read(1)).strip() and len(text) < BYTES_AT_ONCE + 100:
                 text += last  # the rest of a number
             if (size := size + len(text := text + last)) > MOST_BYTES:
-                raise BadInput(f"{path} has over {MOST_BYTES:,} bytes of text")
+                raise too_large
             try:
                 found.append(np.array(text.split(), np.float64))
             except ValueError:
@@ -51,6 +54,10 @@ def _numbers(path: Path) -> np.ndarray:
                 at, word = next((n, w) for n, s in lines for w in s.split() if not _is_number(w))
                 raise BadInput(f"{path}, line {at}: {word[:40]!r} is not a number") from None
             line += text.count("\n")
+            header += found[-1][: 3 - len(header)].tolist()
+            count += len(found[-1])
+            if len(header) == 3 and not count <= 3 + 9 * header[0] + 3 * header[1] + 4 * header[2]:
+                break  # it will be refused, however much more it unpacks to
     return np.concatenate(found)
 
 
@@ -88,7 +95,7 @@ class Bundle(NamedTuple):
                 raise BadInput(f"{path}: {what} {row} has {table[row, column]} in it")
             tables.append(table)
         if len(numbers):
-            raise BadInput(f"{path} has {len(numbers):,} numbers more than its counts call for")
+            raise BadInput(f"{path} has more numbers than its counts call for")
         seen, cameras, points = tables
         for what, indices in zip(("camera", "point"), seen.T, strict=False):
             if (is_wrong := (indices < 0) | (indices >= counts[what]) | (indices % 1 != 0)).any():

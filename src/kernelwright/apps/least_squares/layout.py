@@ -1,5 +1,6 @@
 """Checks a problem's numbers on the device, orders its factors, and traces their residuals."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -135,7 +136,12 @@ class Layout:
         return indices.int()
 
     def _add(self, number: int, factor: Factor, sorts: bool) -> None:
-        arguments, count = [*factor._arguments], factor._count
+        # A factor's own constants are put in its order, and it may be listed twice.
+        arguments = [
+            each._replace(variables=copy.copy(each.variables)) if each.is_private else each
+            for each in factor._arguments
+        ]
+        count = factor._count
         if is_robust := factor._loss != "linear":
             arguments.append(Picked(Variables([factor._scale], fixed=True), None))
         places = [f"argument {at + 1} of {factor._name}" for at in range(len(arguments))]
