@@ -155,7 +155,7 @@ def solve(
             if variables in layout.public
         }
     message = CONVERGED if descent.cost <= target_cost else descent.message
-    message = message or f"the cost still falls after {max_iterations} iterations"
+    message = message or f"it was stopped after {max_iterations} iterations"
     if message != CONVERGED:
         warnings.warn(f"The solve did not converge: {message}", RuntimeWarning, stacklevel=2)
     seconds = time.perf_counter() - began
