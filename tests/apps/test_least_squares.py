@@ -39,7 +39,7 @@ def bundle_factor(cameras=4, points=60, **options):
 def bundle_kernels(dtype=F32, capability=90):
     structure = Structure.of(Layout([bundle_factor()], dtype, CPU, sorts=True))
     stages = stages_of(structure, launching.CudaRunner.STORES_ABOVE)
-    frozen = tuple((stage, tuple(passes)) for stage, passes in stages.items())
+    frozen = tuple(stages.items())
     return {name: b.kernel for name, b in launching.built_for(frozen, dtype, capability).items()}
 
 

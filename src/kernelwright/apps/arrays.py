@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
@@ -31,24 +30,15 @@ def computing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusals_as_bad_input() -> Iterator[None]:
-    """For scikit-learn's checks."""
+    """For the checks of NumPy and scikit-learn."""
     try:
         yield
     except ValueError as error:
         raise BadInput(str(error)) from error
 
 
-def as_matrix(given: Any, least_rows: int = 1) -> Matrix:
-    """Arrays, memory maps and tensors are neither copied nor read."""
-    if not isinstance(given, Tensor):
-        with refusals_as_bad_input():
-            return check_array(given, ensure_all_finite=False, ensure_min_samples=least_rows)
-    if not is_strided(given) or given.is_complex() or given.is_meta or given.is_quantized:
-        raise BadInput("the data must be a dense tensor of real numbers")
-    if given.dim() != 2 or len(given) < least_rows or not given.shape[1]:
-        least = f"at least {least_rows} samples and one feature"
-        raise BadInput(f"the data must be a matrix with {least}, not of shape {[*given.shape]}")
-    return given.detach()
+def is_dense_and_real(given: Tensor) -> bool:
+    return is_strided(given) and not (given.is_complex() or given.is_meta or given.is_quantized)
 
 
 def as_tensor(matrix: Matrix) -> Tensor:

@@ -27,6 +27,10 @@ def target_of(device: torch.device) -> Target:
     return Target.of(device)
 
 
+def has_kernels(device: torch.device) -> bool:
+    return target_of(device).capability >= LEAST_CAPABILITY
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """Row-major, from an address at which 16 bytes can be loaded at once."""
     dense = tensor.contiguous()

@@ -12,6 +12,11 @@ EPSILON = torch.finfo(torch.float64).eps
 LOGISTIC_CURVATURE = 0.6 / 4
 
 
+def is_wide(x: Tensor) -> bool:
+    """Whether two products with x cost less than one with a square matrix of its columns."""
+    return x.shape[1] > 2 * x.shape[0]
+
+
 class Plane(NamedTuple):
     """No coefficients c have a loss under ``height - slopes · |c|``. Rounding is allowed for."""
 
@@ -35,7 +40,7 @@ class Squared:
     def of(cls, x: Tensor, y: Tensor) -> Self:
         """The curvature that all directions have moves to the ridge, where it tightens bounds."""
         (rows, columns), shift = x.shape, 0.0
-        gram = x.T @ x if columns <= 2 * rows else None
+        gram = None if is_wide(x) else x.T @ x
         if gram is not None and rows > columns:
             least, most = torch.linalg.eigvalsh(gram)[[0, -1]].tolist()
             shift = max(0.999 * least - 4 * (rows + columns) * EPSILON * most * columns, 0)

@@ -116,5 +116,4 @@ def kernel_step(
 
 
 def has_kernel(x: Tensor) -> bool:
-    is_recent = settings.target_of(x.device).capability >= settings.LEAST_CAPABILITY
-    return is_recent and x.shape[1] <= MOST_KERNEL_COLUMNS
+    return settings.has_kernels(x.device) and x.shape[1] <= MOST_KERNEL_COLUMNS

@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 
 from kernelwright.apps.best_subset import prox
-from kernelwright.apps.best_subset.losses import LOGISTIC_CURVATURE, Logistic, Problem, Squared
+from kernelwright.apps.best_subset.losses import (
+    LOGISTIC_CURVATURE,
+    Logistic,
+    Problem,
+    Squared,
+    is_wide,
+)
 
-STIFFNESS = 0.3  # of a feature's own curvature. A third or thrice of it takes twice the iterations.
+STIFFNESS = 0.3  # of a feature's own curvature; chosen by counting iterations on drawn data
 
 
 class Relaxation:
@@ -29,8 +35,7 @@ class Relaxation:
         self._step = prox.kernel_step if prox.has_kernel(loss.x) else prox.plain_step
 
         # The inverse of curvature plus stiffness, or for wide data Woodbury's factor of it.
-        (rows, columns), roots = loss.x.shape, stiffness.rsqrt()
-        self._is_wide = columns > 2 * rows
+        roots, self._is_wide = stiffness.rsqrt(), is_wide(loss.x)
         if isinstance(loss, Squared) and loss.gram is not None:
             inner = loss.gram * (curvature * roots * roots[:, None])
         else:
@@ -43,8 +48,11 @@ class Relaxation:
         else:
             matrix = torch.cholesky_inverse(lower) * (roots * roots[:, None])
         self._matrix = matrix.float()
-        self._logistic = replace(loss, x=loss.x.float()) if isinstance(loss, Logistic) else None
-        self._pull = 2 * loss.correlations.float() if isinstance(loss, Squared) else self.shrinks
+        self._logistic: Logistic | None = None
+        if isinstance(loss, Squared):
+            self._pull = 2 * loss.correlations.float()
+        else:
+            self._logistic = replace(loss, x=loss.x.float())
 
     def _solved(self, forces: Tensor) -> Tensor:
         if self._is_wide:

@@ -12,6 +12,7 @@ from kernelwright.apps.best_subset.prox import FREE, IN, OUT
 from kernelwright.apps.best_subset.refit import Models, good_model, joined, refitted
 from kernelwright.apps.best_subset.relaxation import Relaxation
 from kernelwright.base.progress import progress
+from kernelwright.base.rounding import ceil_div
 
 ITERATIONS, ROOT_ITERATIONS = 15, 60  # then bounds are within about 0.2% of the relaxations'
 MOST_NODES, BATCH_ELEMENTS = {"cpu": 1024, "cuda": 8192}, {"cpu": 2**18, "cuda": 2**23}
@@ -47,7 +48,7 @@ class Search:
     def __init__(self, problem: Problem, goal: Goal) -> None:
         self.problem, self.goal, x = problem, goal, problem.loss.x
         self.best = good_model(problem, goal.deadline)
-        self.found, self.is_capped = self.best.best(0), False
+        self.found = self.best.best(0)
         self.relaxation, self.closed = Relaxation(problem), self.best.objectives[0].clone()
         states = torch.full((1, x.shape[1]), FREE, dtype=torch.int8, device=x.device)
         states[:, problem.features :] = IN
@@ -63,7 +64,8 @@ class Search:
         """A node with this bound has nothing that is wanted."""
         if self.goal.slack is None:  # with room for the rounding of the final objective
             return self.best.objectives[0] * (1 - 0.999 * self.goal.gap)
-        worst = self.found.objectives[-1] if self.is_capped else self._limit()
+        is_capped = len(self.found.objectives) > self.goal.most_models
+        worst = self.found.objectives[-1] if is_capped else self._limit()
         return worst.minimum(self._limit()).nextafter(worst.new_tensor(torch.inf))
 
     def _close(self, bounds: Tensor, is_closed: Tensor) -> None:
@@ -84,7 +86,6 @@ class Search:
         if self.goal.slack is not None:
             every = joined(self.found, models)
             every = every.at(every.objectives <= self._limit())
-            self.is_capped = len(every.objectives) > self.goal.most_models
             # One more than are wanted shows that the set has more.
             self.found = every.best(self.goal.most_models + 1)
 
@@ -120,7 +121,9 @@ class Search:
         smooth, sparse = self.relaxation.iterate(nodes.points, nodes.states, room, iterations)
         self.nodes += len(room)
         if self.nodes >= ROUNDING_GROWTH * self._rounded_at:
-            some = torch.arange(0, len(room), -(-len(room) // ROUNDED_NODES), device=room.device)
+            some = torch.arange(
+                0, len(room), ceil_div(len(room), ROUNDED_NODES), device=room.device
+            )
             self._rounded(nodes.at(some), sparse[some])
             self._rounded_at = self.nodes
 

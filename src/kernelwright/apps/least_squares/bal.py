@@ -14,7 +14,7 @@ from kernelwright.apps.least_squares.symbolic.geometry import Pose
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import replacing
 
-MOST_BYTES = 2**32  # of text; the largest published problem has a third of that
+MOST_BYTES = 2**32  # of text
 BYTES_AT_ONCE = 2**22
 CAMERA = Pose, 3  # then the focal length and two radial coefficients
 SECTIONS = {"observation": 4, "camera": 9, "point": 3}  # the numbers of each

@@ -21,8 +21,7 @@ from kernelwright.ops import settings
 
 
 def runner_for(device: torch.device) -> type[CudaRunner | PlainRunner]:
-    has_kernels = settings.target_of(device).capability >= settings.LEAST_CAPABILITY
-    return CudaRunner if has_kernels else PlainRunner
+    return CudaRunner if settings.has_kernels(device) else PlainRunner
 
 
 def variables_of(factors: Sequence[Factor]) -> list[Variables]:
@@ -52,7 +51,7 @@ def _stages(term: Term, slots: tuple[Slot, ...]) -> Stages:
         rows.append([each for row in zip(*columns, strict=True) for each in row])
     stores = {Row(f"results_{at}", len(values)): values for at, values in enumerate(rows)}
     whole = Pass(term.name, f"factors_{term.number}", stores, written=term.results)
-    return {"evaluate": [whole.optimized()]}
+    return {"evaluate": (whole.optimized(),)}
 
 
 def evaluated(layout: Layout, term: Term, slots: Sequence[Slot]) -> list[Tensor]:

@@ -35,8 +35,7 @@ class PlainRunner:
     def __init__(self, layout: Layout, stages: Stages) -> None:
         self.layout, self.stages = layout, stages
         self._like = torch.empty(0, dtype=layout.dtype, device=layout.device)
-        passes = (each for stage in stages.values() for each in stage)
-        self.arrays = arrays_for(layout, passes, lambda n, width: self._like.new_zeros(width, n).T)
+        self.arrays = arrays_for(layout, stages, lambda n, width: self._like.new_zeros(width, n).T)
         self._indices = {name: each.long() for name, each in layout.indices.items()}
         self._numbers: dict[str, float] = {}
         self._sums = defaultdict[str, float](float)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelwright.apps.arrays import as_tensor, refusals_as_bad_input
+from kernelwright.apps.arrays import as_tensor, is_dense_and_real, refusals_as_bad_input
 from kernelwright.apps.least_squares.losses import LOSSES
 from kernelwright.apps.least_squares.symbolic.kinds import Kind
 from kernelwright.base.errors import BadInput
-from kernelwright.base.tensors import dtype_name, is_strided
+from kernelwright.base.tensors import dtype_name
 
 MOST_ITEMS = 2**31 - 2**20  # indices are int32, and a warp counts past the end
 
@@ -25,7 +25,7 @@ def _tensor(name: str, given: Any) -> Tensor:
         if given.dtype.kind not in "fiub":
             raise BadInput(f"{name} must hold real numbers, not {given.dtype}")
         given = as_tensor(given)
-    if not is_strided(given) or given.is_complex() or given.is_meta or given.is_quantized:
+    if not is_dense_and_real(given):
         raise BadInput(f"{name} must be a dense array of real numbers")
     if given.dim() and len(given) > MOST_ITEMS:
         raise BadInput(f"{name} may have {MOST_ITEMS:,} rows, not {len(given):,}")

@@ -33,7 +33,7 @@ STAGES = (
     *("move", "move_eliminated", "judge"),
 )
 DAMPING, ALPHA, BETA = map(symbol, ("damping", "alpha", "beta"))
-Stages = dict[str, list[Pass]]
+Stages = dict[str, tuple[Pass, ...]]
 
 
 class Structure(NamedTuple):
@@ -193,4 +193,4 @@ def stages_of(structure: Structure, stores_above: float) -> Stages:
     for group in groups:
         for stage, each in group.items():
             stages[stage].append(each.optimized())
-    return {stage: stages[stage] for stage in STAGES}
+    return {stage: tuple(stages[stage]) for stage in STAGES}

@@ -1,14 +1,12 @@
 """The arrays that passes read and write."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kernelwright.apps.least_squares.layout import Layout
-from kernelwright.apps.least_squares.symbolic.expressions import ordered
-from kernelwright.apps.least_squares.symbolic.passes import Pass, Row
+from kernelwright.apps.least_squares.stages import Stages
 
 
 class Report(NamedTuple):
@@ -21,25 +19,13 @@ class Report(NamedTuple):
     iterations: float
 
 
-@functools.lru_cache(maxsize=1024)
-def rows_of(each: Pass) -> list[Row]:
-    inputs = (node.detail for node in ordered(each.results()) if node.operation == "input")
-    read = [detail[0] for detail in inputs if not isinstance(detail, str)]
-    return [*dict.fromkeys([*read, *each.stores, *each.adds])]
-
-
-def _shapes(layout: Layout, passes: Iterable[Pass]) -> Iterator[tuple[str, tuple[int, int]]]:
-    for each in passes:
-        for row in rows_of(each):
-            if row.array not in layout.tables and (row in each.stores):
-                yield row.array, (layout.counts[each.count], row.width)
-
-
 def arrays_for(
-    layout: Layout, passes: Iterable[Pass], zeros: Callable[[int, int], Tensor]
+    layout: Layout, stages: Stages, zeros: Callable[[int, int], Tensor]
 ) -> dict[str, Tensor]:
     """Copies of the layout's tables, and zeros for all that a pass stores."""
-    arrays = {name: zeros(*shape) for name, shape in dict(_shapes(layout, passes)).items()}
+    passes = (each for stage in stages.values() for each in stage)
+    shapes = {row.array: (layout.counts[p.count], row.width) for p in passes for row in p.stores}
+    arrays = {name: zeros(*shape) for name, shape in shapes.items()}
     return arrays | {name: zeros(*t.shape).copy_(t) for name, t in layout.tables.items()}
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from kernelwright.apps.arrays import (
     Device,
-    as_matrix,
     computing,
     device_for,
     refusals_as_bad_input,
@@ -28,7 +27,7 @@ from kernelwright.apps.mixture.em import (
     inverse_factors,
     refuse_collapsed,
 )
-from kernelwright.apps.mixture.rows import Rows
+from kernelwright.apps.mixture.rows import Rows, as_matrix
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture.routes import Evaluator, routes_needed
 from kernelwright.ops.mixture.values import Frame, Mixture

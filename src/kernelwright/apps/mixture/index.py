@@ -15,7 +15,6 @@ from torch import Tensor
 from kernelwright.apps.arrays import (
     Device,
     Matrix,
-    as_matrix,
     computing,
     device_for,
     refusals_as_bad_input,
@@ -24,7 +23,7 @@ from kernelwright.apps.arrays import (
 from kernelwright.apps.mixture import index_files
 from kernelwright.apps.mixture.estimator import GaussianMixture
 from kernelwright.apps.mixture.lists import Cells, Lists
-from kernelwright.apps.mixture.rows import Rows
+from kernelwright.apps.mixture.rows import Rows, as_matrix
 from kernelwright.apps.mixture.starts import sample_of
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.mixture import launching, operators, reference

@@ -1,12 +1,14 @@
 """The user's matrix as blocks of rows on the device. One that would not fit there is streamed."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils import check_array
 from torch import Tensor
 
-from kernelwright.apps.arrays import Matrix, as_tensor
+from kernelwright.apps.arrays import Matrix, as_tensor, is_dense_and_real, refusals_as_bad_input
 from kernelwright.base.errors import BadInput
 from kernelwright.base.tensors import dtype_name
 from kernelwright.ops.mixture.values import Frame
@@ -14,6 +16,19 @@ from kernelwright.ops.mixture.values import Frame
 BLOCK_ROWS, BLOCK_BYTES = 2**20, 2**29
 STAGED_BYTES = 2**28  # each of two pinned buffers, and of two on the card
 RESIDENT_SHARE = 0.5  # of the card's free memory
+
+
+def as_matrix(given: Any, least_rows: int = 1) -> Matrix:
+    """Arrays, memory maps and tensors are neither copied nor read."""
+    if not isinstance(given, Tensor):
+        with refusals_as_bad_input():
+            return check_array(given, ensure_all_finite=False, ensure_min_samples=least_rows)
+    if not is_dense_and_real(given):
+        raise BadInput("the data must be a dense tensor of real numbers")
+    if given.dim() != 2 or len(given) < least_rows or not given.shape[1]:
+        least = f"at least {least_rows} samples and one feature"
+        raise BadInput(f"the data must be a matrix with {least}, not of shape {[*given.shape]}")
+    return given.detach()
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -18,7 +18,7 @@ from kernelwright.ops.splatting.records import TILE, Frame, NotFinite, Projectio
 
 
 def _why_no_kernels(means: Tensor) -> str | None:
-    if settings.target_of(means.device).capability < settings.LEAST_CAPABILITY:
+    if not settings.has_kernels(means.device):
         return "the kernels need a card from sm_80"
     return None if means.dtype == torch.float32 else "the kernels take float32"
 

@@ -35,7 +35,7 @@ def kernels_on_cpu() -> Iterator[None]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_recent(device: torch.device) -> bool:
-    return settings.target_of(device).capability >= settings.LEAST_CAPABILITY
+    return settings.has_kernels(device)
 
 
 def has_kernels(x: Tensor) -> bool:

@@ -14,10 +14,7 @@ from kernelwright.ops.registration import registered
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return (
-        dtype != torch.float64
-        and settings.target_of(device).capability >= settings.LEAST_CAPABILITY
-    )
+    return dtype != torch.float64 and settings.has_kernels(device)
 
 
 def preceding(x: Tensor, gate: Tensor | None, gain: Tensor | None, epsilon: float) -> Tensor:

@@ -57,7 +57,7 @@ def covers(components: Components) -> bool:
 
 def has_kernels(device: torch.device) -> bool:
     is_card = device.type == "cuda"
-    return is_card and settings.target_of(device).capability >= settings.LEAST_CAPABILITY
+    return is_card and settings.has_kernels(device)
 
 
 def target_for(x: Tensor) -> Target:

@@ -17,10 +17,6 @@ class OutOfRange(BadInput, IndexError):
     """An index names no row."""
 
 
-def has_kernels(device: torch.device) -> bool:
-    return settings.target_of(device).capability >= settings.LEAST_CAPABILITY
-
-
 def check_index(index: int, rows: int) -> None:
     if not -rows <= index < rows:
         raise OutOfRange(f"index {index} is out of range for a table of {rows} rows")
@@ -77,7 +73,7 @@ def gather_rows(
         indices = indices.to(device, torch.int64, non_blocking=is_staged).contiguous()
         as_bytes = out.view(-1).view(torch.uint8).view(len(indices), -1)
         contents = Contents(records, directory, masks)
-        if not has_kernels(device):
+        if not settings.has_kernels(device):
             reference.gather(as_bytes, indices, layout, contents)
             return out
         if strayed.is_cuda:

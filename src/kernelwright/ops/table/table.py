@@ -13,9 +13,10 @@ from torch import Tensor
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.target import device_or_current
 from kernelwright.base.tensors import dtype_name, is_strided
+from kernelwright.ops.settings import has_kernels
 from kernelwright.ops.table import files
 from kernelwright.ops.table.layout import MOST_ROW_BYTES, Contents, Layout, starts_and_lengths
-from kernelwright.ops.table.operators import OutOfRange, check_index, gather_rows, has_kernels
+from kernelwright.ops.table.operators import OutOfRange, check_index, gather_rows
 from kernelwright.ops.table.packing import packed
 from kernelwright.ops.table.pinned import host_bytes
 

@@ -94,10 +94,8 @@ class CudaRunner:
 
     def __init__(self, layout: Layout, stages: Stages) -> None:
         self.layout, self._target = layout, settings.target_of(layout.device)
-        frozen = tuple((stage, tuple(passes)) for stage, passes in stages.items())
-        self.built = built_for(frozen, layout.dtype, self._target.capability)
-        passes = (each for stage in stages.values() for each in stage)
-        self.arrays = arrays_for(layout, passes, self._zeros)
+        self.built = built_for(tuple(stages.items()), layout.dtype, self._target.capability)
+        self.arrays = arrays_for(layout, stages, self._zeros)
         sizes = 1, 2 * self._target.multiprocessors, len(Report._fields)
         room = torch.zeros(sum(sizes), dtype=torch.float64, device=layout.device)
         self._counter, self._shares, self._report = room.split(sizes)

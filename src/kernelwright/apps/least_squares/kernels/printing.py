@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from kernelwright.apps.least_squares.symbolic.expressions import CONDITIONS, Expr, ordered
 from kernelwright.apps.least_squares.symbolic.passes import FIRST, OWN, Pass, Row
-from kernelwright.apps.least_squares.workspace import rows_of
 
 FORMS = {
     "add": "{} + {}",
@@ -36,7 +35,7 @@ class Fields(NamedTuple):
 
     @classmethod
     def of(cls, passes: Sequence[Pass]) -> "Fields":
-        rows = [row for each in passes for row in rows_of(each)]
+        rows = [row for each in passes for row in (*each.reads(), *each.stores, *each.adds)]
         indices = {row.place for row in rows} - {OWN, FIRST}
         counts = {each.count for each in passes}
         return cls(sorted({row.array for row in rows}), sorted(indices), sorted(counts))
@@ -80,16 +79,14 @@ def _arithmetic(each: Pass, names: dict[Expr, str]) -> Iterator[str]:
 
 def _loop(each: Pass) -> Iterator[str]:
     names: dict[Expr, str] = {}
-    arithmetic, rows = [*_arithmetic(each, names)], rows_of(each)
-    inputs = (node.detail for node in names if node.operation == "input")
-    read = dict.fromkeys(detail[0] for detail in inputs if not isinstance(detail, str))
+    arithmetic, read = [*_arithmetic(each, names)], each.reads()
     runs = [row for row in each.adds if row.has_runs]
 
     def listed(row: Row, values: Sequence[Expr]) -> str:
         return f"Row<{row.width}>{{{{{', '.join(names[value] for value in values)}}}}}"
 
     body = ["int item = items.item();"]
-    indices = dict.fromkeys(row.place for row in rows if row.place not in (OWN, FIRST))
+    indices = dict.fromkeys(r.place for r in (*read, *each.adds) if r.place not in (OWN, FIRST))
     body += [f"int at_{index} = {index}[item];" for index in indices]
     body += [f"auto {_name(r)} = Row<{r.width}>::read({r.array}, {_place(r)});" for r in read]
     body += arithmetic

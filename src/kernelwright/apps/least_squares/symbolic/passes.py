@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelwright.apps.least_squares.symbolic.expressions import Expr, symbol
+from kernelwright.apps.least_squares.symbolic.expressions import Expr, ordered, symbol
 from kernelwright.apps.least_squares.symbolic.sharing import with_shared_parts
 
 OWN, FIRST = "item", "0"  # any other place names an array with an index for each item
@@ -37,6 +37,10 @@ class Pass:
     def results(self) -> list[Expr]:
         rows = *self.stores.values(), *self.adds.values(), self.sums.values()
         return [each for row in rows for each in row]
+
+    def reads(self) -> list[Row]:
+        inputs = (node.detail for node in ordered(self.results()) if node.operation == "input")
+        return [*dict.fromkeys(detail[0] for detail in inputs if not isinstance(detail, str))]
 
     def optimized(self) -> "Pass":
         new = iter(with_shared_parts(self.results(), self.written))
