@@ -40,6 +40,7 @@ from benchmarks.library import (
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 from benchmarks.solvers import best_subset, bundle
+from benchmarks.training import writer
 
 
 class Benchmark(NamedTuple):
@@ -91,6 +92,7 @@ BENCHMARKS |= {
         ("gspn-distill", propagation_distill),
         ("bundle-adjust", bundle),
         ("best-subset", best_subset),
+        ("writer", writer),
     )
 }
 BENCHMARKS |= {

@@ -1,18 +1,16 @@
 """The one evaluator: the judge says whether a kernel is right, and the tuner picks its numbers."""
 
 import random
-import re
 import statistics
 from dataclasses import asdict, replace
 from typing import Any, Protocol, Self
 
 from kernelwright.agents import feedback, form, judged, trials
-from kernelwright.agents.ledger import Evaluation, State
+from kernelwright.agents.ledger import Evaluation
 from kernelwright.agents.settings import CUDA, DEBUG, PROFILE, STATIC, TRITON
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import tells_of_no_memory
 from kernelwright.judge.client import Judge, JudgeFailure
-from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 from kernelwright.measure.timer import NOT_CAPTURED, Estimate, speedup
 from kernelwright.ops.settings import Choice
@@ -24,12 +22,6 @@ from kernelwright.search.lab import COMPILE_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIM
 JUDGE_TRIES, JUDGE_SECONDS = 3, 120.0
 JUDGED_CHOICES = 2  # that were faster than the writer's own, before that one is kept
 FRESH_ROUNDS = 7
-MOST_DETAIL = 2000  # characters
-_OTHER_FRAMES = re.compile(
-    r'^  File "(?!written_).*\n(?:    .*\n)*', re.MULTILINE
-)  # of a traceback
-_STATES: dict[str | None, State] = {"compile": "compile"}
-_STATES |= dict.fromkeys(("runtime", "timeout", "limit"), "runtime")
 
 
 def leads(gain: Estimate) -> bool:
@@ -91,10 +83,7 @@ class Evaluator:
 
     def _rejection(self, task: Task, source: str) -> Evaluation | None:
         device, program = task.region["device"], form.as_program(task.name, source)
-        files = judged.problem_file(task), judged.candidate_file(task, program)
-        settings = task.region["settings"]
-        tf32 = None if settings["conv_tf32"] > settings["matmul_tf32"] else settings["matmul_tf32"]
-        job = Job(*files, timed=False, tf32=tf32, limits=Limits(JUDGE_SECONDS))
+        job = judged.job_for(task, judged.candidate_file(task, program), JUDGE_SECONDS)
         for left in reversed(range(JUDGE_TRIES)):
             try:
                 verdict = self._judges.setdefault(device, Judge(device)).check(job)
@@ -102,10 +91,7 @@ class Evaluator:
             except JudgeFailure:
                 if not left:
                     raise
-        if verdict.accepted:
-            return None
-        detail = f"{verdict.reason}\n{_OTHER_FRAMES.sub('', verdict.log)[-MOST_DETAIL:]}".strip()
-        return Evaluation(_STATES.get(verdict.fault, "mismatch"), detail, source)
+        return None if verdict.accepted else Evaluation(*judged.fault_in(verdict), source)
 
     def time(self, task: Task, program: Program) -> float:
         """Milliseconds, as the tuner's trials measure them."""

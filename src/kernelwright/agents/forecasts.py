@@ -11,6 +11,7 @@ from kernelwright.agents import prompts
 from kernelwright.agents.chat import PromptTooLong, Reply, after_reasoning
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.loop import Loop
+from kernelwright.agents.task import Task
 
 EDGES = 0.25, 0.5, 0.71, 1.0, 1.41, 2.0, 4.0  # of the speedup; a bin includes its upper edge
 BINS = len(EDGES) + 1
@@ -67,7 +68,8 @@ def final_numbers(reply: Reply, count: int) -> list[float] | None:
     return numbers if len(numbers) == count and all(map(math.isfinite, numbers)) else None
 
 
-def _read(reply: Reply) -> tuple[Answer, list[float], float]:
+def forecast_in(reply: Reply) -> tuple[Answer, list[float], float]:
+    """With the probabilities, if there are any, and what they summed to as given."""
     if re.findall(r"\w+", _conclusion(reply).lower())[-1:] == ["defer"]:
         return "deferred", [], 0.0
     numbers = final_numbers(reply, BINS)
@@ -78,13 +80,16 @@ def _read(reply: Reply) -> tuple[Answer, list[float], float]:
     return "sure" if round(max(shares), 9) >= LEAST_CONFIDENCE else "unsure", shares, total
 
 
-def _asked(loop: Loop, parent: Attempt, draft: Attempt) -> Reply:
-    prompt = prompts.joined(
-        prompts.task_text(loop.task),
+def question(task: Task, parent: Attempt, draft: Attempt) -> str:
+    return prompts.joined(
+        prompts.task_text(task),
         f"The present kernel takes {parent.ms:.4g} ms:\n{prompts.fenced(parent.source, 'python')}",
         f"The new kernel:\n{prompts.fenced(draft.source, 'python')}",
     )
-    label = draft.id.removeprefix(f"{loop.run}/")
+
+
+def _asked(loop: Loop, parent: Attempt, draft: Attempt) -> Reply:
+    prompt, label = question(loop.task, parent, draft), draft.id.removeprefix(f"{loop.run}/")
     try:
         return loop.ask("forecaster", FORECASTER, prompt, f"{label}/forecast")
     except PromptTooLong:
@@ -115,7 +120,7 @@ def shortlist(loop: Loop, parent: Attempt, drafts: list[Attempt], keep: int) -> 
     for draft in drafts:
         reply = _asked(loop, parent, draft)
         whose = draft.id, drafts[0].id, loop.model
-        forecasts.append(Forecast(*whose, parent.ms, reply.tokens, *_read(reply)))
+        forecasts.append(Forecast(*whose, parent.ms, reply.tokens, *forecast_in(reply)))
     measured = set()
     for rank, forecast in enumerate(_by_priority(forecasts)):
         if rank < keep or is_audited(forecast.attempt):

@@ -42,13 +42,16 @@ def task_text(task: Task) -> str:
     card = task.card + f" (sm_{task.capability})" * bool(task.capability)
     most = task.most_bytes
     limit = [f"A call may allocate {most:,.0f} bytes, with its outputs."] if most else []
+    times = [
+        f"The time to beat is {task.best_ms:.4g} ms.",
+        f"The floor is {task.floor_ms:.4g} ms, set by {task.bound}.",
+    ]
     return "\n".join(
         [
             f"The device is {card}. TF32 is allowed for {tf32}. The reference:",
             fenced(task.reference, "python"),
             *(f"- {name}: {spec}, strides {spec.strides}" for name, spec in specs),
-            f"The time to beat is {task.best_ms:.4g} ms.",
-            f"The floor is {task.floor_ms:.4g} ms, set by {task.bound}.",
+            *times * bool(task.best_ms),
             *limit,
         ]
     )

@@ -28,7 +28,7 @@ class Task:
     flops: int
     best: dict[str, Any]  # the program to beat: the generator's or the library's, the faster
     best_name: str
-    best_ms: float
+    best_ms: float  # 0 in a task for training that was never timed
     start: str  # the source of our fastest kernel, or else plain PyTorch
     start_ms: float | None = None
     feedback: dict[str, str] = field(default_factory=dict)  # on the start, by channel

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import typer
@@ -29,15 +29,21 @@ def _stdout_kept_clear() -> Iterator[None]:
 
 
 @contextmanager
-def reporting(as_json: bool) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
-    """Yields a function that takes the result in both forms. Errors become exit statuses."""
+def reporting(
+    as_json: bool, is_quiet: bool = False
+) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
+    """Yields a function that takes the result in both forms. Errors become exit statuses.
+
+    A quiet process is one of several, and leaves progress and the result to another.
+    """
     results: list[str] = []
     try:
-        with _stdout_kept_clear(), progress_shown(sys.stderr):
+        with _stdout_kept_clear(), nullcontext() if is_quiet else progress_shown(sys.stderr):
             yield lambda fields, text: results.append(json.dumps(fields) if as_json else text)
     except KernelwrightError as error:
         print(f"error: {error}", file=sys.stderr)
-        if as_json:
+        if as_json and not is_quiet:
             print(json.dumps({"error": str(error)}))
         raise typer.Exit(2 if isinstance(error, BadInput) else 1) from None
-    print(*results, sep="\n")
+    if not is_quiet:
+        print(*results, sep="\n")

@@ -33,6 +33,7 @@ from kernelwright.cli.probe import probe
 from kernelwright.cli.profile import profile
 from kernelwright.cli.render import render
 from kernelwright.cli.schedules import decode_schedule, decode_tune, decode_validate
+from kernelwright.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -188,6 +189,7 @@ for leaf in (
 app.command()(render)
 app.command()(bundle_adjust)
 app.command()(lineage)
+app.command()(train)
 app.command()(agent.mcp)
 app.add_typer(agent.app, name="agent")
 app.add_typer(study.app, name="study")

@@ -87,7 +87,8 @@ def warm_up(device: str, imported: str) -> None:
 def load(program: Program, region: Json, device: torch.device) -> Callable[..., Any]:
     Settings(**region["settings"]).apply()
     launcher = program.load()
-    if (program.kernels or IMPORT_PLANNED in program.launcher) and device.type != "cuda":
+    is_in_triton = any(mark in program.launcher for mark in (IMPORT_PLANNED, "triton.jit"))
+    if (program.kernels or is_in_triton) and device.type != "cuda":
         launcher = interpreted(launcher)
     else:
         for kernel in program.kernels:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kernelwright.agents import prompts
-from kernelwright.agents.chat import PromptTooLong, after_reasoning
-from kernelwright.agents.ledger import Attempt
+from kernelwright.agents.chat import PromptTooLong, Reply, after_reasoning
+from kernelwright.agents.ledger import Attempt, Evaluation
 from kernelwright.agents.loop import Loop
 from kernelwright.agents.skills.library import Library
 from kernelwright.agents.skills.retrieval import matching
@@ -23,7 +23,7 @@ SELECTOR = (
 )
 
 
-def query_for(task: Task, parent: Attempt) -> str:
+def query_for(task: Task, parent: Evaluation) -> str:
     """Not the parent's code, which would find the skills that it has used already."""
     functions = re.findall(r"^def (\w+)", parent.source, re.MULTILINE)
     words = [*task.operations, parent.bottleneck or task.bound, *functions]
@@ -47,18 +47,18 @@ def _fruitless_rounds(attempts: Sequence[Attempt]) -> Counter[str]:
     return Counter(name for number, name in offers if number not in fruitful)
 
 
-def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) -> list[Skill]:
-    """Empty if the model's answer cannot be used. It sees no bodies."""
+def question(task: Task, bottleneck: str | None, skills: Sequence[Skill]) -> str:
+    """The selector sees no bodies."""
     menu = "\n".join(
         f"- {each.name}: {each.description} (scope: {each.scope}; tags: {', '.join(each.tags)})"
         for each in skills
     )
-    limit = f"The kernel so far is limited by {parent.bottleneck or loop.task.bound}."
-    prompt = prompts.joined(prompts.task_text(loop.task), limit, f"The skills:\n{menu}")
-    try:
-        reply = loop.ask("selector", SELECTOR, prompt, f"{label}/selector")
-    except PromptTooLong:
-        return []
+    limit = f"The kernel so far is limited by {bottleneck or task.bound}."
+    return prompts.joined(prompts.task_text(task), limit, f"The skills:\n{menu}")
+
+
+def named_in(reply: Reply, skills: Sequence[Skill]) -> list[Skill]:
+    """Empty if the model's answer cannot be used."""
     answer, places = after_reasoning(reply.text), {}
     for skill in skills:
         if named := re.search(rf"(?<![\w-]){re.escape(skill.name)}(?![\w-])", answer):
@@ -66,6 +66,14 @@ def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) ->
     # One that repeats the list, or was cut off while it weighed the skills, has not chosen.
     is_choice = len(places) <= OFFERED and not reply.is_cut_off
     return sorted(places, key=lambda skill: places[skill]) if is_choice else []
+
+
+def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) -> list[Skill]:
+    prompt = question(loop.task, parent.bottleneck, skills)
+    try:
+        return named_in(loop.ask("selector", SELECTOR, prompt, f"{label}/selector"), skills)
+    except PromptTooLong:
+        return []
 
 
 def selected(loop: Loop, parent: Attempt, direction: str | None, label: str) -> list[Skill]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from kernelwright.agents import prompts
@@ -47,13 +47,23 @@ _SHORTCUTS = re.compile(
 
 
 def question(task: Task, first: Attempt, best: Attempt, given: Sequence[Skill]) -> str:
+    rated = [(each.source, task.best_ms / (each.ms or 1)) for each in (first, best)]
+    return question_on(task, rated, given)
+
+
+def question_on(task: Task, rated: Sequence[tuple[str, float]], given: Sequence[Skill]) -> str:
+    """``rated`` has the first and the best kernel, each with its speedup."""
     kernels = (
-        f"{which} kernel, with a speedup of {task.best_ms / (each.ms or 1):.2f}:\n"
-        + prompts.fenced(each.source, "python")
-        for which, each in (("The first", first), ("The best", best))
+        f"{which} kernel, with a speedup of {speedup:.2f}:\n{prompts.fenced(source, 'python')}"
+        for which, (source, speedup) in zip(("The first", "The best"), rated, strict=True)
     )
     skills = ["The writer was given these skills.", *(each.text for each in given)] * bool(given)
     return prompts.joined(prompts.task_text(task), *skills, *kernels)
+
+
+def answer_of(skill: Skill) -> str:
+    """The reply that proposes it."""
+    return json.dumps([{key: asdict(skill)[key] for key in _FORM}])
 
 
 def advises_a_shortcut(skill: Skill) -> bool:

@@ -72,6 +72,16 @@ def reduced(kind: str, values: str, test: str) -> str:
     return reduce_call(kind, values, 0, keep_dims=False)
 
 
+def reduction_of(reduction: Reduce, names: Sequence[str], test: str, count: str) -> str:
+    """As one expression, from the names of its arguments."""
+    terms, *earlier = names
+    if reduction.kind == "squares":
+        terms = " * ".join([f"({terms} - {earlier[0]} / {count})"] * 2)
+    elif reduction.kind == "exps":
+        terms = f"exp({terms} - finite_or_zero({earlier[0]}))"
+    return reduced(reduction.kind, terms, test)
+
+
 def reduction_lines(
     draft: Draft,
     reduction: Reduce,
@@ -84,13 +94,9 @@ def reduction_lines(
     source, *earlier = reduction.args
     lines, terms = value_lines(draft, source, known, indices, tests)
     known[source] = terms
-    if reduction.kind == "squares":
-        lines.append(f"centred = {terms} - {known[earlier[0]]} / {count}")
-        terms = "centred * centred"
-    elif reduction.kind == "exps":
-        terms = f"exp({terms} - finite_or_zero({known[earlier[0]]}))"
+    text = reduction_of(reduction, [terms, *(known[each] for each in earlier)], tests[1], count)
     known[reduction] = draft.names.fresh(f"own_{reduction.name}")
-    return [*lines, f"{known[reduction]} = {reduced(reduction.kind, terms, tests[1])}"]
+    return [*lines, f"{known[reduction]} = {text}"]
 
 
 def _has_rows_of(length: int, node: Node) -> bool:

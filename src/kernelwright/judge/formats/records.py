@@ -63,12 +63,14 @@ class Record:
         return {key: holder.record(key) for key in holder.fields}
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, largest: int | None = None) -> str:
+    largest = largest or LARGEST_JSON
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST_JSON + 1)
-        if len(content) > LARGEST_JSON:
-            raise BadInput(f"{path} is larger than {LARGEST_JSON >> 20} MiB")
+            content = file.read(largest + 1)
+        if len(content) > largest:
+            size = f"{largest >> 20} MiB" if largest >> 20 else f"{largest >> 10} KiB"
+            raise BadInput(f"{path} is larger than {size}")
         return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
@@ -95,12 +97,12 @@ def _parse(text: str, source: str) -> Record:
     return Record(fields, source)
 
 
-def read_record(path: Path) -> Record:
-    return _parse(read_text(path), str(path))
+def read_record(path: Path, largest: int | None = None) -> Record:
+    return _parse(read_text(path, largest), str(path))
 
 
-def read_lines(path: Path) -> Iterator[Record]:
+def read_lines(path: Path, largest: int | None = None) -> Iterator[Record]:
     """One object a line. Only a line feed ends one, since JSON's texts may hold other breaks."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, largest).split("\n"), 1):
         if line.strip():
             yield _parse(line, f"{path}, line {number}")

@@ -1,0 +1,1 @@
+"""Training runs with real weights, small enough for two cores."""

@@ -1,0 +1,1 @@
+"""Turns what the optimizer has verified into a model that writes kernels."""

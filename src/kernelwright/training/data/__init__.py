@@ -1,0 +1,1 @@
+"""Tasks with verified solutions, and chats from what the store remembers."""

@@ -1,0 +1,132 @@
+"""A run's folder: what it was started with, its checkpoints, and its results."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kernelwright.base.errors import BadInput
+from kernelwright.base.files import replacing, writing_to
+from kernelwright.judge.formats.records import read_record
+from kernelwright.training.config import Config
+from kernelwright.training.team import Team
+
+FORMAT = 1
+RUN, RESULT, MODEL, LOGS, CHECKPOINTS = "run.json", "result.json", "model", "logs", "checkpoints"
+# A run may go on with other values of these, since they decide only where and how it works.
+_FREE = {"out", "data", "device", "judge", "ray", "save_every", "sample_batch", "recompute"}
+_WHOLE = "whole"
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _flushed(folder: Path) -> None:
+    for path in (each for each in folder.rglob("*") if each.is_file()):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+class RunFolder:
+    def __init__(self, config: Config, team: Team) -> None:
+        self.config, self.team, self.path = config, team, config.out
+
+    @contextmanager
+    def claimed(self, inputs: Sequence[Path]) -> Iterator[None]:
+        """For this run alone. ``inputs`` are the files that it may not go on without."""
+        held: list[int] = []
+
+        def claim() -> None:
+            with writing_to(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.append(os.open(self.path, os.O_RDONLY))
+            try:
+                fcntl.flock(held[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BadInput(f"another run is using {self.path}") from None
+            self._match({path.name: _file_digest(path) for path in inputs})
+
+        try:
+            self.team.first(claim)
+            yield
+        finally:
+            for descriptor in held:
+                os.close(descriptor)
+
+    def _match(self, digests: dict[str, str]) -> None:
+        kept = {key: value for key, value in asdict(self.config).items() if key not in _FREE}
+        now = {"format": FORMAT, "recipe": self.config.recipe, **kept, **digests}
+        now = json.loads(json.dumps(now, default=str))
+        if not (self.path / RUN).exists():
+            if any(not each.name.startswith(".") for each in self.path.iterdir()):
+                raise BadInput(f"{self.path} holds other files; choose another out")
+            return write_json(self.path / RUN, now)
+        before = read_record(self.path / RUN).fields
+        # A key that a later release has added is not held against an earlier run.
+        if changed := [key for key in before if before[key] != now.get(key)]:
+            changed = ["recipe"] if "recipe" in changed else changed
+            advice = "change that back to go on, or choose another out"
+            raise BadInput(f"{self.path} holds a run with another {', '.join(changed)}; {advice}")
+
+    def result(self) -> dict[str, Any] | None:
+        path = self.path / RESULT
+        return self.team.first(lambda: read_record(path).fields if path.exists() else None)
+
+    def finish(self, result: dict[str, Any]) -> dict[str, Any]:
+        result = {"format": FORMAT, "recipe": self.config.recipe, **result}
+
+        def write() -> None:
+            write_json(self.path / RESULT, result)
+            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+
+        self.team.first(write)
+        return result
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / CHECKPOINTS / f"checkpoint-{step}"  # as transformers names it
+
+    def latest(self) -> Path | None:
+        """One that was being written when its run was killed does not count."""
+        whole = (each.parent for each in self.path.glob(f"{CHECKPOINTS}/*/{_WHOLE}"))
+        return self.team.first(lambda: max(whole, key=step_of, default=None))
+
+    def seal(self, step: int) -> None:
+        """Called by the first process once the checkpoint is written. It replaces all others."""
+        with writing_to(folder := self.checkpoint(step)):
+            _flushed(folder)
+            write_json(folder / _WHOLE, {"format": FORMAT})
+            for other in (each for each in folder.parent.glob("checkpoint-*") if each != folder):
+                (other / _WHOLE).unlink(missing_ok=True)
+                shutil.rmtree(other)
+
+    def publish(self, save: Callable[[Path], None]) -> str:
+        """The model's folder appears whole."""
+        draft, folder = self.path / f".{MODEL}", self.path / MODEL
+
+        def write() -> None:
+            with writing_to(self.path):
+                for each in (draft, folder):
+                    shutil.rmtree(each, ignore_errors=True)
+                save(draft)
+                _flushed(draft)
+                draft.rename(folder)
+
+        self.team.first(write)
+        return str(folder)

@@ -1,0 +1,1 @@
+"""The language model that is trained: its tokens, its probabilities and its samples."""

@@ -1,0 +1,1 @@
+"""Training on rewards: one loop, and a recipe for each published method."""

@@ -1,0 +1,1 @@
+"""Training on given replies, through TRL."""
