@@ -40,7 +40,7 @@ from benchmarks.library import (
 from benchmarks.mutants import figure as mutants
 from benchmarks.request import Request, Result
 from benchmarks.solvers import best_subset, bundle
-from benchmarks.training import writer
+from benchmarks.training import reinforcement, writer
 
 
 class Benchmark(NamedTuple):
@@ -93,6 +93,7 @@ BENCHMARKS |= {
         ("bundle-adjust", bundle),
         ("best-subset", best_subset),
         ("writer", writer),
+        ("reinforcement", reinforcement),
     )
 }
 BENCHMARKS |= {

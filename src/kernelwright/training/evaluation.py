@@ -12,10 +12,10 @@ from kernelwright.base.progress import progress
 from kernelwright.judge.formats.records import read_record
 from kernelwright.judge.formats.scores import fast_p, geometric_mean, pass_at_k
 from kernelwright.training.course import Course
-from kernelwright.training.folder import RunFolder, write_json
+from kernelwright.training.folder import FORMAT, RunFolder, write_json
 from kernelwright.training.grading import Grade
 from kernelwright.training.policy.model import Policy
-from kernelwright.training.records import Exercise
+from kernelwright.training.records import LARGEST, Exercise
 
 SAMPLES = "samples"
 CHUNK = 256  # replies between two saves
@@ -42,9 +42,9 @@ def answers_to(
                 {"task": task.id, "reply": text, "grade": asdict(grade)}
                 for (task, text), grade in zip(replies, course.grades(replies), strict=True)
             ]
-            folder.team.first(partial(write_json, path, {SAMPLES: rows}))
-        rows = folder.team.first(partial(read_record, path, 2**30)).get(SAMPLES, list)
-        answers = [Answer(row["reply"], Grade(**row["grade"])) for row in rows]
+            folder.team.first(partial(write_json, path, {"format": FORMAT, SAMPLES: rows}))
+        kept = folder.team.first(partial(read_record, path, LARGEST)).get(SAMPLES, list)
+        answers = [Answer(row["reply"], Grade(**row["grade"])) for row in kept]
         found += [answers[at : at + count] for at in range(0, len(answers), count)]
         right = sum(each.grade.is_correct for group in found for each in group)
         progress(f"{len(found)} of {len(exercises)} tasks: {right} of {len(found) * count} right")

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import tomllib
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -35,12 +36,27 @@ def _checked(value: Any, kind: Any, folder: Path) -> Any:
             raise ValueError("a list")
         return tuple(_checked(each, inner[0], folder) for each in value)
     if kind is Path:
-        return (folder / Path(_checked(value, str, folder)).expanduser()).resolve()
+        try:
+            path = (folder / Path(_checked(value, str, folder)).expanduser()).resolve()
+            path.exists()
+        except (OSError, RuntimeError):  # too long a name, a loop of links, or an unknown user
+            raise ValueError("a path that can be used") from None
+        return path
     if kind is float and type(value) is int and abs(value) < 2**63:
         return float(value)
     if type(value) is not kind or (kind is str and (not value.strip() or "\0" in value)):
         raise ValueError(_KINDS[kind])
     return value
+
+
+def _model(name: str, folder: Path, document: Record) -> str:
+    """A name on the hub has at most two parts, and starts with neither a dot nor a slash."""
+    local = os.path.realpath(folder / os.path.expanduser(name))
+    if not (os.path.isdir(local) or name[0] in "./~" or name.count("/") > 1):
+        return name
+    if not os.path.isfile(os.path.join(local, "config.json")):
+        raise document.refuse("model", f"must be a model's folder, and {local} is none")
+    return local
 
 
 def _document(path: Path) -> Record:
@@ -75,10 +91,5 @@ def read_config(path: Path) -> Config:
         if key not in said and field.default is MISSING:
             raise document.refuse(key, "is missing")
     if "model" in said:
-        local = _checked(said["model"], Path, folder)
-        # A name on the hub has at most two parts, and starts with neither a dot nor a slash.
-        if local.is_dir() or said["model"][0] in "./~" or said["model"].count("/") > 1:
-            said["model"] = str(local)
-            if not (local / "config.json").is_file():
-                raise document.refuse("model", f"must be a model's folder, and {local} is none")
+        said["model"] = _model(said["model"], folder, document)
     return recipe(**said)

@@ -75,7 +75,7 @@ def _entries(path: Path) -> Iterator[tuple[Record, dict[str, Any]]]:
 
 
 def _positive(record: Record, key: str, default: float | None = None) -> float:
-    value = record.fields.get(key, default)
+    value: Any = record.fields.get(key, default)
     if type(value) not in (int, float) or not 0 < value < 1e30:
         raise record.refuse(key, "must be a number above 0")
     return float(value)

@@ -102,7 +102,7 @@ class Run:
     def _reinforcing(self, config: configs.Reinforce) -> Work:
         from kernelwright.training.reinforce import davinci, library, loop, musacoder, surrogate
 
-        entries: Sequence[Entry]
+        entries: Sequence[Any]
         recipe: Callable[[Policy], loop.Recipe[Any]]
         course = self.course
         if isinstance(config, configs.Surrogate):
@@ -118,4 +118,6 @@ class Run:
             recipe = lambda policy: musacoder.Verified(config, policy, course)  # noqa: E731
         train = on_side(entries, TRAIN, self.file)
         held_out = on_side(entries, TEST, self.file, config.held_out)
-        return lambda policy: loop.Loop(policy, recipe(policy), self.folder).run(train, held_out)
+        return lambda policy: loop.Loop[Any](policy, recipe(policy), self.folder).run(
+            train, held_out
+        )

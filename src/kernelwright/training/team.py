@@ -16,7 +16,8 @@ import torch.distributed as dist
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.target import resolve_device
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 PATIENCE = timedelta(days=1)  # the others wait while the first has a whole batch judged
 
 
@@ -30,7 +31,7 @@ class Team:
             self.rank, self.size = state.process_index, state.num_processes
             self.device = resolve_device(str(state.device))
             # Waiting in NCCL would keep the cards busy while the judge times on them.
-            self._host = dist.new_group(backend="gloo", timeout=PATIENCE)
+            self._host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
 
     def first(self, work: Callable[[], Result]) -> Result:
         """The first process does it. All get its result, or its error."""

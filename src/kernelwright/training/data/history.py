@@ -34,6 +34,7 @@ class History:
             yield task, [replace(each, program=program_in(task.reference)) for each in found]
 
     def _turn(self, task: Task, parent: Attempt, attempt: Attempt) -> Iterator[Entry]:
+        asked: Messages
         speedup = parent.ms / attempt.ms if parent.ms and attempt.ms else None
         if speedup:
             asked = (

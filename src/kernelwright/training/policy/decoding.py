@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.training.policy.sharing import Tree, common_length
 
 LEAST_BUSY_SHARE = 0.8  # of a batch's rows; dropping the others copies their cache
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Drawn(NamedTuple):
@@ -89,8 +91,8 @@ class PlainDecoder:
     def _run(self, tokens: Tensor) -> None:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         given = {"input_ids": tokens, "attention_mask": self._mask, "position_ids": positions}
-        result = self._model(**given, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self.logits, self._cache = result.logits[self._rows, -1], result.past_key_values
+        result = self._model(**given, **{_CACHE: self._cache}, use_cache=True, logits_to_keep=1)
+        self.logits, self._cache = result.logits[self._rows, -1], result[_CACHE]
 
     def advance(self, tokens: Tensor) -> None:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)

@@ -65,7 +65,8 @@ class Policy:
         self.ends = [*dict.fromkeys([tokens.end, *(own if isinstance(own, list) else [own])])]
         self.ends = [each for each in self.ends if each is not None]
         if isinstance(config, Training) and config.recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(model, "activation_checkpointing_enable", None)
+            (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         self.model = (self._adapted(model) if self.lora_rank else model).to(self.device).eval()
 
     def _adapted(self, model: Any) -> Any:

@@ -129,7 +129,7 @@ class Loop(Generic[Item]):
         rows = self.recipe.rows(items, f"{config.seed}/{step}")
         rate = config.learning_rate * min(step / max(config.warmup * config.steps, 1), 1)
         self.optimizer.param_groups[0]["lr"] = rate
-        counted, norms, drifted = [each for each in rows if each.counts], [], 0
+        counted, norms, drifted = [each for each in rows if each.counts], list[float](), 0
         size = max(math.ceil(len(counted) / config.updates), 1)
         for start in range(0, len(counted), size):
             norm, refused = self._update(counted[start : start + size])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.progress import progress
+from kernelwright.base.target import resolve_device
 from kernelwright.training.config import Sft
 from kernelwright.training.folder import CHECKPOINTS, RunFolder
 from kernelwright.training.logs import Logs
@@ -21,6 +22,9 @@ from kernelwright.training.policy.model import Policy
 from kernelwright.training.policy.tokens import Tokens
 from kernelwright.training.records import Chat
 from kernelwright.training.supervised.cuset import marks_of, shaping
+
+_IS_RENAMED = "activation_checkpointing" in trl.SFTConfig.__dataclass_fields__
+_RECOMPUTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
 
 
 class Lesson(NamedTuple):
@@ -138,7 +142,6 @@ def _arguments(config: Sft, policy: Policy, folder: RunFolder) -> Any:
         warmup_steps=min(config.warmup, math.nextafter(1, 0)),  # from 1 on, it would be a count
         weight_decay=config.weight_decay,
         max_grad_norm=config.most_gradient,
-        activation_checkpointing=False,  # the policy has seen to it
         seed=config.seed,
         save_steps=config.save_every,
         use_cpu=policy.device.type == "cpu",
@@ -150,8 +153,9 @@ def _arguments(config: Sft, policy: Policy, folder: RunFolder) -> Any:
         disable_tqdm=True,
         logging_strategy="no",
         report_to="none",
+        **{_RECOMPUTING: False},  # the policy has seen to it
     )
-    if arguments.device != policy.device:
+    if resolve_device(str(arguments.device)) != policy.device:
         raise BadInput(f"TRL trains on {arguments.device}; choose a card by CUDA_VISIBLE_DEVICES")
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or one process would spread over all cards
     return arguments
