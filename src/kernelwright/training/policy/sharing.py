@@ -11,12 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 ATTENTION = "kernelwright"
 # Their layers have plain causal attention, and pass keywords on to it. Each has a test.
 ARCHITECTURES = "llama", "mistral", "qwen2", "qwen3"
+# Not cuDNN, which builds a plan for each new length.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def can_share(config: Any) -> bool:
@@ -65,7 +68,8 @@ class Tree:
         for queries, *seen in zip(q.split(self._added, 2), keys, values, strict=True):
             key, value = (each.repeat_interleave(repeats, 1) for each in seen)
             mask = causal_lower_right(queries.shape[2], key.shape[2])
-            result = F.scaled_dot_product_attention(queries, key, value, mask, scale=scale)
+            with sdpa_kernel(_BACKENDS):
+                result = F.scaled_dot_product_attention(queries, key, value, mask, scale=scale)
             results.append(result.transpose(1, 2))
         return torch.cat(results, 1)
 
