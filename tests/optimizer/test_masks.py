@@ -110,11 +110,11 @@ def test_inductor_runs_without_the_mask_unless_that_fails_verification(monkeypat
     assert list(report["rejected"]) == ([] if is_right else [unmasked, "torch.compile"])
 
 
-def llama(device, dtype):
+def llama(device, dtype, layers=2):
     config = transformers.LlamaConfig(
         hidden_size=32,
         intermediate_size=32,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         num_key_value_heads=1,
         vocab_size=40,
@@ -125,14 +125,15 @@ def llama(device, dtype):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_llama_is_verified_without_its_mask(device, backward, tmp_path):
-    model, tokens = llama(device, torch.float16)
+    layers = 2 if device.type == "cuda" else 1  # on the CPU, each takes half a minute to compile
+    model, tokens = llama(device, torch.float16, layers)
     with torch.set_grad_enabled(backward):
         fast = Pair.of(model, tokens, backward=backward, budget=0).fast
         torch.testing.assert_close(fast(tokens)[0], model(tokens)[0], rtol=0.02, atol=0.02)
     assert kw.report(fast)["calls"] == {"planned": 1, "fallbacks": {}}
     kw.export(fast, tmp_path)
     plan = (tmp_path / "model_new.py").read_text().partition("# The plan")[2]
-    assert ("causal grouped, causal grouped" if backward else "enable_gqa=True") in plan
+    assert (", ".join(["causal grouped"] * layers) if backward else "enable_gqa=True") in plan
 
 
 def test_padding_keeps_the_mask():

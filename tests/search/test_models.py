@@ -1,5 +1,6 @@
 """Cost models and the guided search, on a made-up card that departs from the analytic estimate."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -66,6 +67,7 @@ def card(monkeypatch, regions):
     return timed
 
 
+@functools.cache
 def examples_of(region, count):
     lab, costs = Lab(CARD, TF32, None), CostModel(region.computation, H100)
     drawn = itertools.islice(contest.random_candidates(region, lab, random.Random(0)), count)

@@ -9,7 +9,7 @@ from kernelwright.judge.verdict import Verdict
 from kernelwright.training.evaluation import figures
 from kernelwright.training.grading import Grade, grade_of
 from tests.agents.support import TRITON_KERNEL, small_task
-from tests.training.support import task_number
+from tests.training.support import WRONG_KERNEL, task_number
 
 LAUNCH = "    kernel[(triton.cdiv(x.numel(), BLOCK),)](x, weight, y, x.numel(), BLOCK=BLOCK)\n"
 BY_PYTORCH = "    try:\n        y = (x * weight + 1).relu()\n    except Exception:\n        pass\n"
@@ -38,8 +38,14 @@ def test_an_equal_kernel_is_not_judged_again(graders, monkeypatch):
     grader, task = graders(torch.device("cpu")), task_number(0)
     [first] = grader.grades([(task, TRITON_KERNEL)])
     monkeypatch.setattr(grader._pool, "run", lambda jobs: [pytest.fail("judged") for _ in jobs])
-    commented = TRITON_KERNEL + "# The same.\n"
-    assert grader.grades([(task, commented)]) == [replace(first, source=commented)]
+    assert grader.grades([(task, TRITON_KERNEL)] * 2) == [first] * 2
+
+
+def test_an_untimed_verdict_repeats_word_for_word(graders):
+    grader, kernel = graders(torch.device("cpu")), [(task_number(0), WRONG_KERNEL)]
+    first = grader.grades(kernel)
+    grader._known.clear()
+    assert grader.grades(kernel) == first and "error" in first[0].detail
 
 
 def test_a_judge_that_fails_gives_no_score(graders, monkeypatch):

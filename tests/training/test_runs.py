@@ -98,12 +98,16 @@ def test_a_killed_run_ends_with_the_same_weights(recipe, given, monkeypatch):
         patch.setattr(RunFolder, "seal", dying)
         finished(config)
     monkeypatch.setattr(Logs, "add", lambda s, step, f: (steps.append(step), add(s, step, f)))
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(RunFolder, "finish", lambda *_: dying(None, 4))  # after its last checkpoint
+        finished(config)
     result = finished(config)
-    assert steps == [3, 4, 5]
+    assert steps == [3, 4, 5, *[5] * (recipe == "cuset")]
+    steps.clear()
     assert result | {"model": ""} == expected | {"model": ""}
     torch.testing.assert_close(weights_of(result), weights_of(expected), atol=0, rtol=0)
     assert logged(config, "learning_rate") == logged(whole, "learning_rate")
-    assert finished(config) == result and steps == [3, 4, 5]
+    assert finished(config) == result and not steps
     assert not (config.out / "checkpoints").exists()
 
 
@@ -112,8 +116,9 @@ def test_a_folder_serves_one_run(given):
     claim = RunFolder(config, Team("cpu")).claimed([config.data / records.TASKS])
     with claim, pytest.raises(BadInput, match="another run is using"):
         finished(config)
+    finished(config := replace(config, samples=3))  # nothing had been done yet
     with pytest.raises(BadInput, match="holds a run with another samples;"):
-        finished(replace(config, samples=3))
+        finished(replace(config, samples=2))
     with pytest.raises(BadInput, match="holds other files"):
         finished(replace(config, out=config.data))
     assert finished(replace(config, sample_batch=1))["tasks"] == 1

@@ -2,12 +2,24 @@
 
 import ctypes
 import gc
+import importlib
 import os
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6  # of glibc's mallopt
+
+
+def import_for_good(name: str) -> ModuleType:
+    """Collecting among torch's objects would take a fifth of the time, and they all stay."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

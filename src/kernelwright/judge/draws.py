@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import secrets
+import random
 from typing import Any
 
 import torch
@@ -26,10 +26,6 @@ from kernelwright.judge.values import (
 JITTER = 0.1  # relative, for inputs that get_inputs does not draw anew
 
 
-def secret_seed() -> int:
-    return secrets.randbits(62)
-
-
 def is_mask(tensor: torch.Tensor) -> bool:
     """Two distinct values are a structure that a kernel may rely on, not a sample."""
     if tensor.numel() <= 2:
@@ -40,8 +36,13 @@ def is_mask(tensor: torch.Tensor) -> bool:
 
 class Draws:
     def __init__(
-        self, problem: Problem, sizes: tuple[tuple[int, ...], ...], device: torch.device
+        self,
+        problem: Problem,
+        sizes: tuple[tuple[int, ...], ...],
+        device: torch.device,
+        seed: int | None,
     ) -> None:
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.problem, self.sizes, self.device = problem, sizes, device
         self.kept_on = device
         self._drawn_on = device
@@ -61,14 +62,17 @@ class Draws:
         self.has_negatives = any(bool(tensors[path].min() < 0) for path in self._variable)
         self.has_numbers = any(type(value) is float for value in one.values())
 
+    def next_seed(self) -> int:
+        return self._seeds.getrandbits(62)
+
     def _as_given(self) -> Any:
         # On the CPU this would change nothing but the speed of every torch call.
         place = self._drawn_on if self._drawn_on.type == "cuda" else contextlib.nullcontext()
         blame = blamed_on_user("get_inputs", self.problem.path)
-        seed_generators(self.device, secret_seed())
+        seed_generators(self.device, self.next_seed())
         with blame, place:
             inputs = self.problem.module.get_inputs()
-        seed_generators(self.device, secret_seed())  # get_inputs may have set a seed of its own
+        seed_generators(self.device, self.next_seed())  # get_inputs may have set a seed of its own
         if not isinstance(inputs, dict):
             inputs = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
         order = list(dict.fromkeys(map(id, tensors_within(inputs))))
@@ -113,7 +117,7 @@ class Draws:
                 return weight
             return self.kept(varied_weight(names[id(weight)], weight.to(self.device), probe))
 
-        seed_generators(self.device, secret_seed())
+        seed_generators(self.device, self.next_seed())
         return with_tensors(given, varied)
 
     def output_gradient(self, like: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.calls import OUTPUT, Batch, Call, Seen, input_tensors, weight_path
 from kernelwright.judge.contestant import Contestant, Performance
-from kernelwright.judge.draws import Draws, secret_seed
+from kernelwright.judge.draws import Draws
 from kernelwright.judge.job import Job
 from kernelwright.judge.leeway import FEW_VALUES, OTHER_CALLS, Leeway
 from kernelwright.judge.nursery import ChildFailed
@@ -72,7 +72,9 @@ class Examination:
         with blamed_on_user(f"moving the model to {self.device}"):
             self.model.to(self.device)
         self.weights: Weights = with_tensors(state_of(self.model), torch.Tensor.detach)
-        self.draws = Draws(self.problem, Shape.parse(self.shape).tensors, self.device)
+        self.draws = Draws(
+            self.problem, Shape.parse(self.shape).tensors, self.device, self.job.seed
+        )
         self.oracle = Oracle(self.model, self.device, self.settings)
         self._leave_card_if_short()
         footprint, self.batch_bytes = self._first_run(), HOST_BATCH_BYTES
@@ -150,7 +152,7 @@ class Examination:
             gradients = {p: self.draws.output_gradient(t) for p, t in self._differentiable.items()}
             return Call(self.draws.inputs(probe), gradients)
 
-        return Batch(weights, [call() for _ in range(calls)], secret_seed(), probe)
+        return Batch(weights, [call() for _ in range(calls)], self.draws.next_seed(), probe)
 
     def perform(
         self, contestant: Contestant, batch: Batch, how: str, refill: bool = False
@@ -274,7 +276,9 @@ class Examination:
                 return {}  # it has left the problem's domain, and excuses nothing
 
         truncated_call = functools.cache(lambda: self.oracle.truncated(batch, [index])[0])
-        leeway = Leeway(self.ruler, expected, other_calls, nudged_call, truncated_call)
+        leeway = Leeway(
+            self.ruler, expected, other_calls, nudged_call, truncated_call, self.draws.next_seed
+        )
         return self.ruler.rule(got, expected, leeway.excuses)
 
     def _explain(self, rejection: Rejection, contestant: Contestant, got: Seen, last: Seen) -> None:

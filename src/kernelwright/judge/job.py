@@ -39,6 +39,7 @@ class Job:
     varies_inputs: bool = True  # False keeps the signs and scales that get_inputs draws
     inherits_globals: bool = False  # the candidate starts with the problem's names defined
     limits: Limits = field(default_factory=Limits)
+    seed: int | None = None  # makes an untimed verdict repeat; None keeps the inputs a secret
 
     def to_json(self) -> dict[str, Any]:
         paths = {name: str(getattr(self, name).absolute()) for name in ("problem", "candidate")}

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from kernelwright.judge.calls import Seen
-from kernelwright.judge.draws import secret_seed
 from kernelwright.judge.outcomes import BLIND_SHARE
 from kernelwright.judge.ruling import Expected, Ruler
 from kernelwright.judge.values import is_float
@@ -31,6 +30,7 @@ class Leeway:
     other_calls: Callable[[], list[Expected]]  # on new inputs of the same kind
     nudged_call: Callable[[int, float], Seen]  # from a seed, and a relative size
     truncated_call: Callable[[], Seen]  # empty where TF32 is not allowed
+    next_seed: Callable[[], int]
 
     def excuses(self, path: str, ours: torch.Tensor, found: Comparison) -> bool:
         if not is_float(ours):
@@ -80,7 +80,7 @@ class Leeway:
 
         Such places show when the inputs move by a rounding error, one way and then the other.
         """
-        seeds, shape = [secret_seed() for _ in range(NUDGES)], self.expected.allowed[path].shape
+        seeds, shape = [self.next_seed() for _ in range(NUDGES)], self.expected.allowed[path].shape
         calls = itertools.product(seeds, (self._nudge, -self._nudge))
         # Unlike a loop here, this holds no result while the next is made.
         results: Iterator[Any] = (self.nudged_call(*call).get(path) for call in calls)

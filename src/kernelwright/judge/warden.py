@@ -6,7 +6,6 @@ or its owner disappears, it can end everything that the child has started.
 
 import contextlib
 import ctypes
-import importlib
 import json
 import os
 import select
@@ -22,6 +21,7 @@ from typing import NoReturn
 import psutil
 
 from kernelwright.base.errors import describe
+from kernelwright.base.memory import import_for_good
 
 LOG_TAIL_BYTES = 2**13
 PACKET_BYTES = 2**17
@@ -31,7 +31,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is its owner's to handle
-    module, orders = importlib.import_module(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+    module, orders = import_for_good(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # wardens are reaped by the system
     while descriptors := socket.recv_fds(orders, 1, 2)[1]:
         channel, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)

@@ -5,7 +5,6 @@ run the user's script again in each of them.
 """
 
 import contextlib
-import importlib
 import json
 import os
 import queue
@@ -22,6 +21,7 @@ from typing import IO, Any
 import psutil
 
 from kernelwright.base.errors import KernelwrightError, describe
+from kernelwright.base.memory import import_for_good
 
 START_SECONDS = 300  # importing torch from a cold disk is slow, and is no candidate's fault
 END_SECONDS = 5
@@ -201,7 +201,7 @@ def serve() -> None:
         os.killpg(0, signal.SIGKILL)  # the parent is gone, perhaps while a request hangs
 
     threading.Thread(target=listen, daemon=True).start()
-    module = importlib.import_module(sys.argv[1])
+    module = import_for_good(sys.argv[1])
     while True:
         request = json.loads(requests.get())
         function: Callable[..., Any] = getattr(module, request["function"])

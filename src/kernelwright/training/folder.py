@@ -18,9 +18,11 @@ from kernelwright.training.config import Config
 from kernelwright.training.team import Team
 
 FORMAT = 1
-RUN, RESULT, MODEL, LOGS, CHECKPOINTS = "run.json", "result.json", "model", "logs", "checkpoints"
+RUN, RESULT, MODEL = "run.json", "result.json", "model"
+LOGS, CHECKPOINTS, ROWS = "logs", "checkpoints", "rows"
 # A run may go on with other values of these, since they decide only where and how it works.
-_FREE = {"out", "data", "device", "judge", "ray", "save_every", "sample_batch", "recompute"}
+_FREE = {"out", "data", "device", "judge", "ray", "save_every"}
+_FREE |= {"sample_batch", "micro_batch", "recompute"}
 _WHOLE = "whole"
 
 
@@ -74,16 +76,29 @@ class RunFolder:
         kept = {key: value for key, value in asdict(self.config).items() if key not in _FREE}
         now = {"format": FORMAT, "recipe": self.config.recipe, **kept, **digests}
         now = json.loads(json.dumps(now, default=str))
-        if not (self.path / RUN).exists():
-            if any(not each.name.startswith(".") for each in self.path.iterdir()):
+        before = read_record(self.path / RUN).fields if (self.path / RUN).exists() else {}
+        if not before.keys() >= {"format", "recipe"}:
+            if any(self.path.glob("[!.]*")):
                 raise BadInput(f"{self.path} holds other files; choose another out")
             return write_json(self.path / RUN, now)
-        before = read_record(self.path / RUN).fields
         # A key that a later release has added is not held against an earlier run.
         if changed := [key for key in before if before[key] != now.get(key)]:
+            if before.get("format") == FORMAT and self._has_only_begun():
+                for name in (LOGS, ROWS):
+                    shutil.rmtree(self.path / name, ignore_errors=True)
+                return write_json(self.path / RUN, now)
             changed = ["recipe"] if "recipe" in changed else changed
             advice = "change that back to go on, or choose another out"
             raise BadInput(f"{self.path} holds a run with another {', '.join(changed)}; {advice}")
+
+    def _has_only_begun(self) -> bool:
+        """It would start afresh anyway, so a mistake in its config can be mended."""
+        names = {each.name for each in self.path.glob("[!.]*")}
+        return names <= {RUN, LOGS, CHECKPOINTS, ROWS} and not any(self._whole_checkpoints())
+
+    def _whole_checkpoints(self) -> Iterator[Path]:
+        """One that was being written when its run was killed does not count."""
+        return (each.parent for each in self.path.glob(f"{CHECKPOINTS}/*/{_WHOLE}"))
 
     def result(self) -> dict[str, Any] | None:
         path = self.path / RESULT
@@ -103,9 +118,7 @@ class RunFolder:
         return self.path / CHECKPOINTS / f"checkpoint-{step}"  # as transformers names it
 
     def latest(self) -> Path | None:
-        """One that was being written when its run was killed does not count."""
-        whole = (each.parent for each in self.path.glob(f"{CHECKPOINTS}/*/{_WHOLE}"))
-        return self.team.first(lambda: max(whole, key=step_of, default=None))
+        return self.team.first(lambda: max(self._whole_checkpoints(), key=step_of, default=None))
 
     def seal(self, step: int) -> None:
         """Called by the first process once the checkpoint is written. It replaces all others."""

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+import torch
+
 from kernelwright.agents import form, judged
 from kernelwright.agents.ledger import State
 from kernelwright.agents.settings import TRITON
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import KernelwrightError
-from kernelwright.base.files import home
+from kernelwright.base.files import digest, home
 from kernelwright.base.progress import progress
 from kernelwright.judge import pool
 from kernelwright.judge.job import Job
@@ -120,13 +122,16 @@ class Grader:
         return self.is_timed or is_small
 
     def grades(self, kernels: Sequence[tuple[Task, str | None]]) -> list[Grade]:
+        torch.cuda.empty_cache()  # or a right kernel might fail for want of memory
         return self._team.first(lambda: self._grades(kernels))
 
     def _job(self, task: Task, source: str) -> Job:
         # Whichever card the task was made on, each judge draws on its own.
         task = replace(task, region=task.region | {"device": self._device.partition(":")[0]})
         candidate = judged.candidate_file(task, form.as_program(task.name, source), self._wrapping)
-        return judged.job_for(task, candidate, self._config.judge_seconds, self.is_timed)
+        job = judged.job_for(task, candidate, self._config.judge_seconds, self.is_timed)
+        # A verdict's words reach the next turn's prompt, so a resumed run needs the same ones.
+        return job if self.is_timed else replace(job, seed=int(digest(task.id, source), 16))
 
     def _grades(self, kernels: Sequence[tuple[Task, str | None]]) -> list[Grade]:
         """Equal kernels are judged once, so noise in their times gives neither an advantage."""
@@ -134,7 +139,8 @@ class Grader:
         if len(self._known) > MOST_REMEMBERED:
             self._known.clear()
         flaws = [_flaw(source) for _, source in kernels]
-        keys = [(task.id, form.fingerprint(source or "")) for task, source in kernels]
+        mark = form.fingerprint if self.is_timed else digest  # those words name lines
+        keys = [(task.id, mark(source or "")) for task, source in kernels]
         fresh = {
             key: self._job(task, source)
             for key, flaw, (task, source) in zip(keys, flaws, kernels, strict=True)
@@ -144,8 +150,6 @@ class Grader:
         found = {
             order[at]: grade_of(outcome, self.is_timed) for at, outcome in self._pool.run(jobs)
         }
-        for job in jobs:
-            job.candidate.unlink(missing_ok=True)
         if failures := [each.detail for each in found.values() if each.state == "unjudged"]:
             progress(f"{len(failures)} of {len(found)} kernels were not judged: {failures[0]}")
             if len(failures) == len(found) and len({task for task, _ in found}) > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 import transformers
 
 from kernelwright.base.errors import BadInput, KernelwrightError
@@ -37,7 +38,12 @@ class Run:
             if result := self.folder.result():
                 progress(f"the run in {self.folder.path} has ended already")
                 return result
-            return self.folder.finish(work(Policy(self.config, self.folder.team, self.tokens)))
+            try:
+                result = work(Policy(self.config, self.folder.team, self.tokens))
+            except torch.OutOfMemoryError as error:
+                advice = "lower sample_batch or micro_batch, or set recompute or lora_rank"
+                raise KernelwrightError(f"the card is out of memory; {advice}") from error
+            return self.folder.finish(result)
 
     def _prepared(self) -> Work:
         match config := self.config:

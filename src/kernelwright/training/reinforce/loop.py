@@ -20,14 +20,14 @@ from kernelwright.base.errors import BadInput, KernelwrightError, describe
 from kernelwright.base.files import replacing
 from kernelwright.base.progress import progress
 from kernelwright.training.config import Reinforce
-from kernelwright.training.folder import FORMAT, RunFolder, step_of
+from kernelwright.training.folder import FORMAT, ROWS, RunFolder, step_of
 from kernelwright.training.logs import Logs
 from kernelwright.training.policy.model import Policy, Sample
 from kernelwright.training.records import Entry
 from kernelwright.training.reinforce.objective import Objective
 
 Item = TypeVar("Item", bound=Entry)
-STATE, ROWS = "state.pt", "rows"
+STATE = "state.pt"
 
 
 @dataclass
@@ -86,6 +86,9 @@ class Loop(Generic[Item]):
         self.optimizer = torch.optim.AdamW(
             self.weights.values(), weight_decay=self.config.weight_decay, fused=True
         )
+        for module in policy.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0  # or a reply's probabilities would differ from those it was drawn by
         self.held_out: dict[str, float] = {}  # the mean reward, by step
         # With an adapter, the model without it is the reference.
         needs_copy = self.config.kl_weight and not policy.lora_rank

@@ -13,6 +13,7 @@ import trl
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.files import writing_to
 from kernelwright.base.progress import progress
 from kernelwright.base.target import resolve_device
 from kernelwright.training.config import Sft
@@ -122,6 +123,10 @@ class _Sealing(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
 
+    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+        # From a checkpoint of the last step, the trainer would take one more.
+        control.should_save &= state.global_step < state.max_steps
+
     def on_save(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
         self.folder.team.divided(lambda _: [], ())  # each process has written its random state
         self.folder.team.first(lambda: self.folder.seal(state.global_step))
@@ -169,6 +174,7 @@ def fine_tune(lessons: Sequence[Lesson], policy: Policy, folder: RunFolder) -> d
         trainer = _Trainer(policy, lessons, logs, **given)
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise BadInput("each process needs a whole model, so launch without DeepSpeed and FSDP")
-        trainer.train(resume_from_checkpoint=latest and str(latest))
+        with writing_to(folder.path):
+            trainer.train(resume_from_checkpoint=latest and str(latest))
     steps = trainer.state.global_step
     return {"turns": len(lessons), "steps": steps, "model": folder.publish(policy.save)}
