@@ -32,7 +32,7 @@ SETTINGS: Settings = {
     },
     "davinci": {"selections": 2, "rollouts": 2, "turns": 2, "summaries": 0},
     "musacoder": {"turns": 2},
-    "surrogate": {"held_out": 48},
+    "surrogate": {"held_out": 48, "steps": 20},
 }
 SKILLS = "skills.json"
 
