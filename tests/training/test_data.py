@@ -16,13 +16,15 @@ from kernelwright.agents.skills.skill import Skill
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.target import Target
+from kernelwright.compiler.graph.builder import operation
+from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.training import records
 from kernelwright.training.config import Data
 from kernelwright.training.data import solving
 from kernelwright.training.data.diversity import Diversity
 from kernelwright.training.data.drawing import OPERATORS, Drawn
-from kernelwright.training.data.exclusion import Exclusion
-from kernelwright.training.data.programs import program_in
+from kernelwright.training.data.exclusion import Exclusion, Trace
+from kernelwright.training.data.programs import program_in, program_of
 from kernelwright.training.recipes import run
 from kernelwright.training.records import Chat
 from tests.agents.support import ScriptedChat, kernel, scripted_loop, small_task
@@ -81,6 +83,17 @@ def test_every_drawn_program_runs_and_repeats(family):
         one, other = (Drawn(family, level, 300, random.Random(seed)) for _ in range(2))
         inputs = [torch.randn(shape) for shape in one.shapes]
         assert one(*inputs).equal(other(*inputs))
+
+
+@pytest.mark.parametrize("family", ["pointwise", "rows", "products"])
+def test_a_problem_has_the_program_of_its_task(family):
+    for seed in range(4):
+        drawn = Drawn(family, "graph", 300, random.Random(seed))
+        inputs = [torch.randn(shape) for shape in drawn.shapes]
+        with torch.inference_mode(), Trace() as trace:
+            drawn(*inputs)
+        nodes = to_aten(drawn, inputs).graph.nodes
+        assert program_of(trace.operations) == program_of(filter(None, map(operation, nodes)))
 
 
 def test_sizes_constants_and_order_make_no_new_program():

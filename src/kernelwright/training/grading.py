@@ -26,6 +26,7 @@ from kernelwright.training.team import Team
 
 MOST_REMEMBERED = 100_000
 MOST_HOST_JUDGES = 8
+REPORT_EVERY = 25
 _WATCHED = f"from {only_kernels.__name__} import watched\n\nrun = watched(run, {{}})\n"
 _ON_THE_HOST = "numpy", "tolist"  # PyTorch's dispatcher sees neither
 _CHANCE = re.compile(r"(?<=judged_)[0-9a-f]+|(?<= at 0x)[0-9a-f]+")
@@ -146,10 +147,11 @@ class Grader:
             for key, flaw, (task, source) in zip(keys, flaws, kernels, strict=True)
             if source and not flaw and key not in self._known
         }
-        order, jobs = [*fresh], [*fresh.values()]
-        found = {
-            order[at]: grade_of(outcome, self.is_timed) for at, outcome in self._pool.run(jobs)
-        }
+        order, found = [*fresh], {}
+        for at, outcome in self._pool.run([*fresh.values()]):
+            found[order[at]] = grade_of(outcome, self.is_timed)
+            if len(found) % REPORT_EVERY == 0:
+                progress(f"{len(found)} of {len(fresh)} kernels are judged")
         if failures := [each.detail for each in found.values() if each.state == "unjudged"]:
             progress(f"{len(failures)} of {len(found)} kernels were not judged: {failures[0]}")
             if len(failures) == len(found) and len({task for task, _ in found}) > 1:

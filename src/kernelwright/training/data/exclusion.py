@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.progress import progress
-from kernelwright.compiler.graph.builder import operation
-from kernelwright.compiler.graph.decompositions import decompositions
 from kernelwright.judge.problem import Problem, leaving_no_trace
 from kernelwright.training.data.drawing import Shape
 from kernelwright.training.data.programs import program_of
@@ -18,23 +17,36 @@ from kernelwright.training.data.programs import program_of
 REPORT_EVERY = 50
 
 
-def _graph(problem: Problem, device: str) -> Any:
-    with torch.device(device), torch.no_grad():
-        model, inputs = problem.model(), problem.module.get_inputs()
-        exported = torch.export.export(model, tuple(inputs), strict=False)
-    return exported.run_decompositions(decompositions()).graph
+class Trace(TorchDispatchMode):
+    """In inference mode, operators such as ``linear`` arrive whole, as a region has them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[str] = []
+        self.shapes: set[Shape] = set()
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.operations.append(func.overloadpacket.__name__)
+        values = tree_leaves([args, kwargs, result])
+        self.shapes.update(tuple(each.shape) for each in values if isinstance(each, torch.Tensor))
+        return result
 
 
-def _traced(path: Path) -> Any:
+def _traced(path: Path) -> Trace:
     """Without values if its code allows that, since a problem's tensors may take many GiB."""
     with leaving_no_trace(path):
         problem = Problem.load(path)
         for device in ("meta", "cpu"):
             try:
-                return _graph(problem, device)
+                with torch.device(device), torch.inference_mode():
+                    model, given = problem.model(), problem.module.get_inputs()
+                    with Trace() as trace:
+                        model(**given) if isinstance(given, dict) else model(*given)
+                return trace
             except Exception as error:
                 failure = describe(error)
-    raise BadInput(f"{path} cannot be traced, and so cannot be excluded: {failure}")
+    raise BadInput(f"{path} cannot be run, and so cannot be excluded: {failure}")
 
 
 def _files(place: Path) -> list[Path]:
@@ -51,11 +63,9 @@ class Exclusion:
         self._programs: set[str] = set()
         self._problems: list[tuple[set[str], set[Shape]]] = []
         for done, path in enumerate(paths, 1):
-            nodes = _traced(path).nodes
-            values = tree_leaves([node.meta.get("val") for node in nodes])
-            shapes = {tuple(each.shape) for each in values if isinstance(each, torch.Tensor)}
-            self._programs.add(program := program_of(filter(None, map(operation, nodes))))
-            self._problems.append(({*program.split()}, shapes))
+            trace = _traced(path)
+            self._programs.add(program := program_of(trace.operations))
+            self._problems.append(({*program.split()}, trace.shapes))
             if done % REPORT_EVERY == 0:
                 progress(f"{done} of {len(paths)} excluded problems are traced")
 
