@@ -1,8 +1,11 @@
 """With the real judge and the real worker."""
 
+import subprocess
+import sys
+
 import pytest
 
-from kernelwright.agents import form
+from kernelwright.agents import form, judged
 from kernelwright.agents.evaluator import Evaluator
 from tests.agents.support import CPP_KERNEL, TRITON_KERNEL, small_task
 
@@ -81,3 +84,13 @@ def test_cuda_in_a_graph_and_afresh(evaluator):
     assert found.state == "correct" and "- kernel: 1 x" in found.feedback["profile"], found.detail
     ms, gain = evaluator.afresh(task, found.source)
     assert ms > 0 and gain.low <= gain.median <= gain.high
+
+
+def test_a_job_imports_neither_dynamo_nor_the_compiler():
+    """Each candidate has a new process, where that would take longer than judging it."""
+    task = small_task()
+    candidate = judged.candidate_file(task, form.as_program(task.name, TRITON_KERNEL))
+    script = "import runpy, sys; [*map(runpy.run_path, sys.argv[1:])]; print(*sys.modules)"
+    command = [sys.executable, "-c", script, judged.problem_file(task), candidate]
+    modules = subprocess.check_output(command, text=True).split()
+    assert {"torch._dynamo", "kernelwright.compiler"}.isdisjoint(modules)

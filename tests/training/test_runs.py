@@ -73,6 +73,14 @@ def test_the_held_out_reward_rises(recipe, given, device, graders):
         assert {bool(row["speedup"]) for row in right} == {device.type == "cuda"}
 
 
+def test_an_evaluation_has_speeds_only_from_a_card(given, device, graders):
+    config = configs.Evaluate(**given | {"device": str(device)}, samples=32, reply_tokens=2)
+    result = finished(config, graders(device))
+    assert 0 < result["pass_at"]["1"] == result["fast_p"]["0"] < result["pass_at"]["32"] == 1
+    assert (result["fast_p"]["1"] is None) == (result["evidence"] == "interpreted")
+    assert (result["evidence"] == "measured") == (device.type == "cuda")
+
+
 def test_replies_of_a_drifted_policy_are_left_out(given):
     config = config_for("musacoder", given, steps=1, most_drift=1e-3, warmup=0.0)
     finished(config)

@@ -18,11 +18,12 @@ _STATES |= dict.fromkeys(("runtime", "timeout", "limit"), "runtime")
 _PROBLEM = """\
 import torch
 
-import kernelwright.runtime.recurrent
 from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs
 
 REGION = {region!r}
+if "ops.kernelwright." in REGION["reference"]:  # only then, since it imports Dynamo
+    import kernelwright.runtime.recurrent
 reference = Program("reference", REGION["reference"]).load()
 
 
@@ -41,16 +42,23 @@ def get_init_inputs():
 _CANDIDATE = """\
 import torch
 
-from kernelwright.runtime.operators import with_strides
 from kernelwright.runtime.program import Program
 
 STRIDES = {strides!r}
 run = Program({name!r}, {launcher!r}).load()
 {more}
 
+def as_stated(tensor, strides):
+    if tensor.stride() == strides:
+        return tensor
+    from kernelwright.runtime.operators import with_strides  # only now, since it imports Dynamo
+
+    return with_strides(tensor, strides)
+
+
 class ModelNew(torch.nn.Module):
     def forward(self, *inputs):
-        return list(run(*map(with_strides, inputs, STRIDES)))
+        return list(run(*map(as_stated, inputs, STRIDES)))
 """
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -59,3 +59,14 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+class Draw(NamedTuple):
+    """How to make up an input's values."""
+
+    # Normal with a deviation of `number`; classes below it; or true where a key is not past its
+    # query, and the opposite if it is 0.
+    kind: Literal["normal", "classes", "causal"]
+    number: float
+    ignored: int | None = None  # a class that stands for no class
+    zeros: float = 0.0  # the share of normal values that are pruned

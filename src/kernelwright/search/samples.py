@@ -1,25 +1,16 @@
-"""The values on which a region's candidates are timed and verified."""
+"""The values on which a region's candidates are timed and verified.
+
+The judge imports this for each written kernel, so it must not bring in the compiler.
+"""
 
 from typing import Any
 
 import torch
 
-from kernelwright.base.tensors import TensorSpec
-from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.patterns.pattern import Draw, Pattern
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.judge.probes import private_rng
 
 IGNORED_SHARE = 0.1  # of the targets of a loss
-
-
-def sampling(region: Region) -> dict[str, Any]:
-    """How a worker draws fitting values, for the inputs that are not just standard normal.
-
-    Weights are scaled so that products have a variance near one.
-    """
-    if isinstance(region, Pattern):
-        return region.draws()
-    return {"weight": Draw("normal", region.computation.anchor.depth**-0.5)}
 
 
 def _drawn(name: str, spec: TensorSpec, draw: Draw, device: torch.device) -> torch.Tensor:

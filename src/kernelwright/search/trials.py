@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from kernelwright.base.settings import Settings, cudnn_autotuning_off
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.graph.regions import Region
-from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED
+from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED, Pattern
 from kernelwright.judge.verify import AS_GIVEN, RESCALED, verify
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.hardware import ceilings
@@ -24,11 +24,21 @@ from kernelwright.runtime.hazards import early_write, may_race
 from kernelwright.runtime.interpreter import interpreted
 from kernelwright.runtime.operators import Frozen, FusedOperator
 from kernelwright.runtime.program import Program
-from kernelwright.search.samples import random_inputs, sampling
+from kernelwright.search.samples import random_inputs
 
 MOST_SPILLED_BYTES = 400  # per thread; a few spills in a long tail cost little
 MOST_REPLAYED_CALLS, MOST_REPLAYED_BYTES = 10, 2**28  # of one graph, and of its calls' inputs
 Json = dict[str, Any]
+
+
+def _sampling(region: Region) -> dict[str, Any]:
+    """How a worker draws fitting values, for the inputs that are not just standard normal.
+
+    Weights are scaled so that products have a variance near one.
+    """
+    if isinstance(region, Pattern):
+        return region.draws()
+    return {"weight": Draw("normal", region.computation.anchor.depth**-0.5)}
 
 
 def describe_region(region: Region, device: torch.device, settings: Settings) -> Json:
@@ -37,7 +47,7 @@ def describe_region(region: Region, device: torch.device, settings: Settings) ->
         "reference": region.specification("reference"),
         "inputs": {name: asdict(spec) for name, spec in region.inputs.items()},
         "outputs": [asdict(spec) for spec in region.outputs],
-        "sampling": sampling(region),
+        "sampling": _sampling(region),
         "device": str(device),
         "settings": asdict(settings),
         "threads": torch.get_num_threads(),

@@ -12,14 +12,14 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.graph.anchors import PRODUCTS
 from kernelwright.compiler.graph.builder import apply, arguments, operation, tensor_of
 from kernelwright.compiler.graph.ir import Map, Operand, Value, ancestry
 from kernelwright.compiler.graph.lowering import PERMUTES
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention_kernels import Heads, Hidden, write_attention
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
 from kernelwright.compiler.patterns.tail import Tail, is_passive
 from kernelwright.runtime.program import Program
 

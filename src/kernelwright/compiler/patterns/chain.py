@@ -11,12 +11,13 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
+from kernelwright.base.tensors import Draw
 from kernelwright.compiler.codegen.writer import times
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below, pieces
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
 from kernelwright.compiler.patterns.products import Linear, awaits, linear_factors, stored
 from kernelwright.compiler.patterns.tail import Tail, value_lines
 from kernelwright.runtime.program import Program

@@ -8,10 +8,11 @@ from torch.fx import Node
 from kernelwright.base.errors import BadInput
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
+from kernelwright.base.tensors import Draw
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.pattern import Draw, LibraryCall, cut
+from kernelwright.compiler.patterns.pattern import LibraryCall, cut
 from kernelwright.ops.attention import dense
 from kernelwright.ops.attention.problems import Dense, checked_dense, scale_for
 from kernelwright.ops.attention.routes import LARGEST_HEAD

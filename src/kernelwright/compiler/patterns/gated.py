@@ -8,13 +8,14 @@ from torch.fx import Node
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
+from kernelwright.base.tensors import Draw
 from kernelwright.compiler.codegen.writer import masked
 from kernelwright.compiler.graph.anchors import PRODUCTS
 from kernelwright.compiler.graph.builder import apply, arguments, operation, tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, below
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
 from kernelwright.compiler.patterns.products import (
     TILE_KNOBS,
     Linear,

@@ -9,7 +9,7 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.codegen.writer import all_of, masked, times
 from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
@@ -17,7 +17,7 @@ from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.ir import Operand, Value, ancestry
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, below, flat_offset
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
 from kernelwright.compiler.patterns.products import (
     TILE_KNOBS,
     Linear,

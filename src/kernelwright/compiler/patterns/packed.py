@@ -10,12 +10,12 @@ from torch.fx import Node
 from kernelwright.base.errors import Unsupported
 from kernelwright.base.files import digest
 from kernelwright.base.target import Target
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.builder import arguments, operation, tensor_of
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED, Draw, LibraryCall, cut
+from kernelwright.compiler.patterns.pattern import IMPORT_PLANNED, LibraryCall, cut
 from kernelwright.ops.linear import routes
 from kernelwright.ops.linear.flat import flat_bytes, outline_of
 from kernelwright.ops.linear.formats import FORMATS, INT4, INT8, LEAST_ZEROS, MOST_COLUMNS, SPARSE

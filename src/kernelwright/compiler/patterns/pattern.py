@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Graph, Node
 
 from kernelwright.base.errors import IllegalSchedule, Unsupported
 from kernelwright.base.target import Target
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.compiler.graph.regions import Region, Site
@@ -18,17 +18,6 @@ from kernelwright.runtime.program import Program
 
 OVERLAP_KNOB = "overlap"  # any choice may add it, to the effect of the schedule's step
 IMPORT_PLANNED = "from kernelwright.ops import planned"
-
-
-class Draw(NamedTuple):
-    """How to make up an input's values."""
-
-    # Normal with a deviation of `number`; classes below it; or true where a key is not past its
-    # query, and the opposite if it is 0.
-    kind: Literal["normal", "classes", "causal"]
-    number: float
-    ignored: int | None = None  # a class that stands for no class
-    zeros: float = 0.0  # the share of normal values that are pruned
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,10 +12,10 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.rounding import padded
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
-from kernelwright.base.tensors import TensorSpec
+from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.regions import Site
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern
+from kernelwright.compiler.patterns.pattern import Choice, Pattern
 from kernelwright.compiler.patterns.recurrent_kernels import Layers, Split, write_recurrence
 from kernelwright.runtime.program import Program
 

@@ -10,11 +10,12 @@ from kernelwright.base.errors import Unsupported
 from kernelwright.base.rounding import ceil_div
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
+from kernelwright.base.tensors import Draw
 from kernelwright.compiler.graph.builder import tensor_of
 from kernelwright.compiler.graph.ir import Value
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.draft import Draft, Lines, below
-from kernelwright.compiler.patterns.pattern import Choice, Draw, Pattern, cut
+from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
 from kernelwright.compiler.patterns.products import (
     TILE_KNOBS,
     Linear,

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from kernelwright.base.tensors import Draw
 from kernelwright.compiler.codegen.tail import NEUTRAL, reduce_call
 from kernelwright.compiler.graph import views
 from kernelwright.compiler.graph.builder import is_pointwise, operation, tensor_of
 from kernelwright.compiler.graph.ir import UNIFORM, Map, Operand, Reduce, Value, ancestry
 from kernelwright.compiler.graph.views import View
 from kernelwright.compiler.patterns.draft import Draft
-from kernelwright.compiler.patterns.pattern import Draw, Pattern
+from kernelwright.compiler.patterns.pattern import Pattern
 from kernelwright.compiler.patterns.tail import Tail, Tile, is_passive, value_lines
 
 MOST_PRODUCERS = 8  # pointwise nodes in front of a scan or a reduction
