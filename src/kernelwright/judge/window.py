@@ -1,5 +1,6 @@
 """Memory that the supervisor shares with one runner. Tensors cross it as raw bytes."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,6 +15,17 @@ from kernelwright.runtime.driver import SharedMemory
 
 ALIGNMENT = 512
 Place = list[Any]  # offset, shape, strides and dtype
+
+
+def _unshrinkable_file(size: int) -> int:
+    """Through libc, since conda's builds of Python lack memfd_create and its constants."""
+    close_on_exec, allow_sealing, add_seals, seal_shrink = 1, 2, 1033, 2
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (file := libc.memfd_create(b"window", close_on_exec | allow_sealing)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(file, size)
+    fcntl.fcntl(file, add_seals, seal_shrink)
+    return file
 
 
 def _padded(size: int) -> int:
@@ -45,9 +57,7 @@ class Window:
             self.address, self.bytes = self._shared.handle, self._shared.bytes
             return
         if address is None:  # unlike /dev/shm, this has no small limit in containers
-            self._file = os.memfd_create("window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
-            os.ftruncate(self._file, size)
-            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            self._file = _unshrinkable_file(size)
         else:
             self._file = os.open(address, os.O_RDWR)
         self.address = f"/proc/{os.getpid()}/fd/{self._file}"
