@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,12 @@ def home() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = os.environ.get("KERNELWRIGHT_HOME") or caches / "kernelwright"
     return Path(folder).expanduser().absolute()
+
+
+def toolkit_program(name: str) -> str | None:
+    """One of the CUDA toolkit's, which is often not on the PATH."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    return shutil.which(name) or shutil.which(name, path=toolkit / "bin")
 
 
 def digest(*parts: object) -> str:

@@ -13,6 +13,7 @@ from kernelwright.cli import llm as flags
 from kernelwright.cli.bundle import bundle_adjust
 from kernelwright.cli.check import check
 from kernelwright.cli.console import reporting
+from kernelwright.cli.doctor import doctor
 from kernelwright.cli.floor import decode_floor
 from kernelwright.cli.generate import calibrate_reset, generate
 from kernelwright.cli.lineage import lineage
@@ -190,6 +191,7 @@ app.command()(render)
 app.command()(bundle_adjust)
 app.command()(lineage)
 app.command()(train)
+app.command()(doctor)
 app.command()(agent.mcp)
 app.add_typer(agent.app, name="agent")
 app.add_typer(study.app, name="study")

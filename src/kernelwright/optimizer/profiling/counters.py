@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from kernelwright.base.files import toolkit_program
 from kernelwright.optimizer.profiling.attribution import Launch
 from kernelwright.optimizer.profiling.rows import Counters
 
@@ -37,8 +37,7 @@ class NoCounters(Exception):
 
 def read_counters(arguments: Sequence[str]) -> list[Reading]:
     """``arguments`` are those of ``one_step``. That takes the device's lock, so do not hold it."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    if not (ncu := shutil.which("ncu") or shutil.which("ncu", path=toolkit / "bin")):
+    if not (ncu := toolkit_program("ncu")):
         raise NoCounters("Nsight Compute (ncu) is not installed")
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "counters.csv"
