@@ -57,8 +57,13 @@ _FORECASTING = (
         "Forecast a new schedule's speedup. The bins end at 0.25, 0.5, 0.71, 1, 1.41, 2, 4 and "
         "infinity. Reply with a list of 8 weights.",
     ),
+    # Made up, to show the form. After a single example, the model learns only to repeat it.
     ("user", "Present: warps(4)\nNew: warps(8)"),
-    ("assistant", "[1,2,1,2,1,2,1,2]"),
+    ("assistant", "[1,0,2,1,7,0,3,0]"),
+    ("user", "Present: swap\nNew: -"),
+    ("assistant", "[0,8,1,3,0,2,0,1]"),
+    ("user", "Present: pipeline(3)\nNew: pipeline(2)"),
+    ("assistant", "[2,1,6,0,1,0,1,3]"),
 )
 
 
