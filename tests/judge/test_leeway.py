@@ -18,7 +18,7 @@ def is_accepted(convert, draw):
 
     ruler = Ruler(torch.device("cpu"))
     expected = Expected(product(False), {"output": a.double() @ b.double()})
-    leeway = Leeway(ruler, expected, list, lambda *_: {}, lambda: product(True))
+    leeway = Leeway(ruler, expected, list, lambda *_: {}, lambda: product(True), lambda: 0)
     try:
         ruler.rule({"output": convert(a).flip(1) @ convert(b).flip(0)}, expected, leeway.excuses)
     except Rejection:
