@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 from kernelwright.base.errors import BadInput
 from kernelwright.training import config as configs
@@ -42,6 +43,13 @@ def finished(config, grader=None):
 def logged(config, name):
     events = EventAccumulator(str(config.out / "logs")).Reload().Scalars(name)
     return [(each.step, each.value) for each in events]
+
+
+@pytest.fixture(autouse=True)
+def event_files_sort_in_order(monkeypatch):
+    """Those of one process and second are read by a counter's text, where 10 comes before 9."""
+    counter = type(event_file_writer._global_uid)(1000)
+    monkeypatch.setattr(event_file_writer, "_global_uid", counter)
 
 
 @pytest.fixture(autouse=True)
