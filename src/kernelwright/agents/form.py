@@ -197,6 +197,11 @@ def {name}(*inputs):
     return Program(name, launcher)
 
 
+def in_pytorch(function: str) -> str:
+    """A region's own ``run`` as a module, to start from where we have no kernel."""
+    return f"import torch\n\naten = torch.ops.aten\n\n\n{function}"
+
+
 def as_source(program: Program) -> str:
     """One of the generator's, as a place to start from."""
     in_triton = [kernel.source for kernel in program.kernels if not kernel.is_cuda]

@@ -68,7 +68,7 @@ def blank_task(tuner: Tuner, region: Region, uses: int) -> Task:
         best={},
         best_name="",
         best_ms=math.inf,
-        start=f"import torch\n\naten = torch.ops.aten\n\n\n{source}",
+        start=form.in_pytorch(source),
         most_bytes=tuner.most_bytes if math.isfinite(tuner.most_bytes) else None,
     )
 

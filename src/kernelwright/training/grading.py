@@ -143,12 +143,12 @@ class Grader:
         mark = form.fingerprint if self.is_timed else digest  # those words name lines
         keys = [(task.id, mark(source or "")) for task, source in kernels]
         fresh = {
-            key: self._job(task, source)
+            key: (task, source)
             for key, flaw, (task, source) in zip(keys, flaws, kernels, strict=True)
             if source and not flaw and key not in self._known
         }
         order, found = [*fresh], {}
-        for at, outcome in self._pool.run([*fresh.values()]):
+        for at, outcome in self._pool.run([self._job(*each) for each in fresh.values()]):
             found[order[at]] = grade_of(outcome, self.is_timed)
             if len(found) % REPORT_EVERY == 0:
                 progress(f"{len(found)} of {len(fresh)} kernels are judged")

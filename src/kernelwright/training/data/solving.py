@@ -48,7 +48,7 @@ def task_for(region: Region, target: Target, device: torch.device) -> Task:
         best={},
         best_name="",
         best_ms=0.0,
-        start=f"import torch\n\naten = torch.ops.aten\n\n\n{region.source('run')}",
+        start=form.in_pytorch(region.source("run")),
     )
 
 
