@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Modules are compiled when first imported, which takes minutes less than compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: demo test test-long
 
 demo: $(VENV)/.installed
 	$(BIN)/kernelwright optimize examples/conv_block.py --out out/demo --budget 30
@@ -17,6 +17,9 @@ test: $(VENV)/.installed
 	$(BIN)/mypy -n 2
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+test-long: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --long -m long
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

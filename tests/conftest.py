@@ -12,6 +12,10 @@ from kernelwright.judge import pool
 from kernelwright.judge.client import Judge
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
 def pytest_collection_finish():
     """Spares a quarter of the time that small graphs take. No result changes."""
     # Each export lists every composite operator dozens of times, and builds an annotation for each.
@@ -22,10 +26,12 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20)  # tracing makes many objects, and few of them are in cycles
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            item.add_marker(pytest.mark.skip(reason="needs --long"))
 
 
 @pytest.fixture(autouse=True)
