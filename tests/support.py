@@ -86,17 +86,21 @@ def vectors_checked():
             yield
 
 
-def run(program, inputs, **keywords):
-    """Fresh buffers hold NaN, so that an element that is never written shows."""
+def fresh_buffers_poisoned():
+    """They hold NaN, so that an element that is never written shows."""
     allocate = torch.empty_strided
 
     def poisoned(*args, **options):
         tensor = allocate(*args, **options)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
 
+    return mock.patch("torch.empty_strided", poisoned)
+
+
+def run(program, inputs, **keywords):
     on_cpu = inputs[0].device.type == "cpu"
     running = vectors_checked() if on_cpu else contextlib.nullcontext()
-    with mock.patch("torch.empty_strided", poisoned), running:
+    with fresh_buffers_poisoned(), running:
         given = list(inputs)
         if program.packed:
             given[program.packed_input] = program.load("_pack")(given[program.packed_input])
