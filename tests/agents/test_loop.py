@@ -40,6 +40,12 @@ def test_after_three_failed_repairs_it_returns_to_the_best():
     assert parents_of(attempts) == ["start", "1.0", "2.0", "3.0", "3.0", "1.0", "6.0"]
 
 
+def test_an_ancestors_repair_does_not_count_against_a_later_one():
+    outcomes = "compile", 0.5, 0.9, 0.8, "runtime", "mismatch", 0.3
+    attempts = scripted_loop(ScriptedChat(writer=[*map(kernel, outcomes)])).rounds(7)
+    assert parents_of(attempts) == ["start", "1.0", "2.0", "2.0", "2.0", "5.0", "6.0"]
+
+
 def test_replies_without_a_new_kernel_cost_no_evaluation():
     replies = ["", Reply(kernel(0.5)[:-9], is_cut_off=True), "No.", kernel(0.5), kernel(0.5)]
     loop = scripted_loop(ScriptedChat(writer=replies))

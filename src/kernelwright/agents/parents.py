@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.settings import Switches
@@ -48,8 +49,8 @@ def next_parent(attempts: Sequence[Attempt], switches: Switches) -> Attempt:
     coded = [each for each in attempts if each.state in ("correct", *BROKEN)]
     latest = [each for each in coded if each.round == coded[-1].round]
     if all(each.state in BROKEN for each in latest):
-        first = min(e.round for e in _ancestry(latest[0], attempts) if e.state in BROKEN)
-        if attempts[-1].round - first < switches.repairs:
+        *_, first = takewhile(lambda each: each.state in BROKEN, _ancestry(latest[0], attempts))
+        if attempts[-1].round - first.round < switches.repairs:
             return latest[0]
     if switches.parents == "start":
         return attempts[0]
