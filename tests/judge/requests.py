@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from kernelwright.judge.workers import report_wait
+from kernelwright.judge import workers
 
 
 def process_id():
@@ -25,7 +25,12 @@ def crash():
 
 
 def wait_for_device(seconds):
-    report_wait(True)
+    workers.report_wait(True)
     time.sleep(seconds)
-    report_wait(False)
+    workers.report_wait(False)
     return "done"
+
+
+def die_while_replying():
+    print('{"result": "the first hal', end="", file=workers._replies, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -29,7 +29,11 @@ def test_a_worker_outlives_an_exception(worker):
 
 @pytest.mark.parametrize(
     ("function", "error", "message"),
-    [("hang", WorkerTimeout, "no answer within"), ("crash", WorkerCrashed, "Segmentation fault")],
+    [
+        ("hang", WorkerTimeout, "no answer within"),
+        ("crash", WorkerCrashed, "Segmentation fault"),
+        ("die_while_replying", WorkerCrashed, "Killed"),
+    ],
 )
 def test_a_hang_or_a_crash_costs_one_request(worker, function, error, message):
     first = worker.call("process_id", 30)

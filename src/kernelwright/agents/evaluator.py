@@ -11,7 +11,7 @@ from kernelwright.agents.settings import CUDA, DEBUG, PROFILE, STATIC, TRITON
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import tells_of_no_memory
 from kernelwright.judge.client import Judge, JudgeFailure
-from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.judge.workers import Worker, WorkerError
 from kernelwright.measure.timer import NOT_CAPTURED, Estimate, speedup
 from kernelwright.ops.settings import Choice
 from kernelwright.optimizer.criteria import LEAST_GAIN
@@ -111,8 +111,6 @@ class Evaluator:
             try:
                 program = form.as_program(task.name, form.with_values(source, choice))
                 times.append((self.time(task, program), choice))
-            except WorkerStopped:
-                raise
             except WorkerError as error:
                 failure = failure or str(error)
         times.sort(key=lambda pair: pair[0])
@@ -137,8 +135,6 @@ class Evaluator:
             ):
                 return Evaluation("mismatch", failure, source)
             return replace(self.profiled(task, program, ms), source=source, parameters=choice)
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             return Evaluation("runtime", str(error), source)
 

@@ -14,7 +14,7 @@ from kernelwright.base.progress import progress
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.compiler.patterns.pattern import LibraryCall
-from kernelwright.judge.workers import WorkerError, WorkerStopped
+from kernelwright.judge.workers import WorkerError
 from kernelwright.measure.floor import BANDWIDTH
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Candidate, candidate_named, library_candidates
@@ -79,8 +79,6 @@ def task_of(tuner: Tuner, region: Region, uses: int, evaluator: Evaluator) -> Ta
     for rival in _rivals(tuner, region):
         try:
             timed.append((evaluator.time(task, rival.program), rival))
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             progress(f"{task.name}: {rival.name} cannot be timed: {error}")
     if not timed:

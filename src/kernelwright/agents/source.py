@@ -17,7 +17,7 @@ from kernelwright.base.files import digest
 from kernelwright.base.progress import progress
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.client import JudgeFailure
-from kernelwright.judge.workers import WorkerError, WorkerStopped
+from kernelwright.judge.workers import WorkerError
 from kernelwright.optimizer.offers import MODEL_WRITTEN, Offers
 from kernelwright.search.candidates import Candidate
 from kernelwright.search.tuner import Tuner
@@ -36,8 +36,6 @@ def offer(
     for best in Ledger().ranked(task.id)[:1]:
         try:
             ms, gain = evaluator.afresh(task, best.source)
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             outcome = f"the best written kernel no longer runs ({error})"
             break

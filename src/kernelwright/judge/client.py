@@ -11,7 +11,7 @@ from kernelwright.judge.job import Job
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import BadSyntax, SourceTooLarge, read_source
 from kernelwright.judge.verdict import Fault, Verdict
-from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.judge.workers import Worker, WorkerError
 
 PROBLEM_SECONDS = 900.0  # for the reference's runs, beyond what the candidate may take
 
@@ -66,8 +66,6 @@ class Judge:
         timeout = job.limits.seconds + PROBLEM_SECONDS * max(len(job.shapes), 1)
         try:
             reply = self.worker.call("check", timeout, job=job.to_json(), device=self.device)
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             self.close()
             raise JudgeFailure(f"the judge failed on {job.problem}: {error}") from error

@@ -21,7 +21,7 @@ from kernelwright.base.errors import KernelwrightError
 from kernelwright.judge import warden
 from kernelwright.judge.job import Limits
 from kernelwright.judge.verdict import Fault
-from kernelwright.judge.workers import START_SECONDS, child_environment
+from kernelwright.judge.workers import START_SECONDS, child_environment, how_it_ended
 
 LONGEST_REPLY = 2**24  # bytes
 
@@ -144,8 +144,9 @@ class Child:
         status = self._ending["status"]
         if status is None:
             return ChildFailed("runtime", "its process ended without a result")
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return ChildFailed("runtime", f"its process ended without a result ({how})")
+        return ChildFailed(
+            "runtime", f"its process ended without a result ({how_it_ended(status)})"
+        )
 
 
 class Nursery:

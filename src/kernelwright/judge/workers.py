@@ -41,14 +41,18 @@ class WorkerCrashed(WorkerError):
     """The process ended before it replied."""
 
 
-class WorkerStopped(WorkerError):
-    """The caller gave up on the request."""
+class WorkerStopped(KernelwrightError):
+    """The caller gave up on the request. That is no WorkerError, which would be held against it."""
 
 
 def child_environment(extra: dict[str, str]) -> dict[str, str]:
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
     inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
     return {**inherited, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
+
+
+def how_it_ended(status: int) -> str | None:
+    return signal.strsignal(-status) if status < 0 else f"exit status {status}"
 
 
 def _await_end(processes: list[psutil.Process]) -> None:
@@ -77,9 +81,10 @@ class _Process:
 
     def _listen(self) -> None:
         assert self.child.stdout
-        with self.child.stdout, self.log, contextlib.suppress(ValueError):  # a line cut short
-            for line in self.child.stdout:
-                self.messages.put(json.loads(line))
+        with self.child.stdout, self.log:
+            with contextlib.suppress(ValueError):  # a line cut short
+                for line in self.child.stdout:
+                    self.messages.put(json.loads(line))
             self.log.seek(max(self.log.seek(0, os.SEEK_END) - 200, 0))
             last_words = " ".join(self.log.read().decode(errors="replace").split())
             self.messages.put({"ended": last_words})
@@ -159,8 +164,7 @@ class Worker:
                 case {"error": error, "fatal": fatal}:
                     raise (WorkerCrashed if fatal else WorkerError)(error)
                 case {"ended": last_words}:
-                    status = process.kill()
-                    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+                    how = how_it_ended(process.kill())
                     raise WorkerCrashed(f"the process ended ({how}) {last_words}".strip())
                 case _:
                     raise WorkerStopped("stopped")

@@ -145,8 +145,6 @@ class Bench:
                 tf32=self.tf32,
                 cores=cores,
             )
-        except WorkerStopped:
-            raise
         except (WorkerError, BadInput) as error:
             reason = str(error).removeprefix("BadInput: ")
             return {"problem": path.stem, "status": "failed", "summary": reason}

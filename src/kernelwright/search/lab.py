@@ -23,7 +23,6 @@ from kernelwright.judge.workers import (
     Worker,
     WorkerCrashed,
     WorkerError,
-    WorkerStopped,
     WorkerTimeout,
 )
 from kernelwright.measure.floor import Floor, floor
@@ -71,8 +70,6 @@ def compile_trial(candidate: Candidate, target: Target, worker: Worker) -> Trial
     try:
         program = asdict(candidate.program)
         flaw = worker.call("compile_program", COMPILE_TIMEOUT, program=program, **limits)
-    except WorkerStopped:
-        raise
     except WorkerError as error:
         return failed_trial(candidate.name, error)
     return Trial(candidate.name, "pruned", detail=flaw) if flaw else None
@@ -194,8 +191,6 @@ class Lab:
         try:
             ms, peak_bytes = worker.call("time_program", timeout, **given)
             trial = Trial(candidate.name, "timed", ms + added_ms, peak_bytes)
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             trial = failed_trial(candidate.name, error)
             if NOT_CAPTURED in trial.detail:
@@ -208,8 +203,6 @@ class Lab:
         try:
             failure = worker.call("verify_program", VERIFY_TIMEOUT, **given)
             trial = replace(trial, outcome="wrong" if failure else "verified", detail=failure or "")
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             trial = failed_trial(candidate.name, error)
         if trial.outcome != "verified":

@@ -21,7 +21,7 @@ from kernelwright.decode.schedule.step import Shape, step_of
 from kernelwright.decode.schedule.tasks import Schedule
 from kernelwright.decode.schedule.validator import flaws
 from kernelwright.decode.tuning import records, trials
-from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.judge.workers import Worker, WorkerError
 from kernelwright.ops.settings import Choice
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Candidate, Proposer
@@ -113,8 +113,6 @@ class StepTuner(Tuner):
             return worker.call(
                 step, timeout, name=trial.candidate, shape=asdict(region.shape), **given
             )
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             return failed_trial(trial.candidate, error)
 

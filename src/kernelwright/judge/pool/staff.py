@@ -11,7 +11,7 @@ from kernelwright.judge.job import Job
 from kernelwright.judge.pool.crew import POLL_SECONDS, Crew, Station, Turns
 from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain
 from kernelwright.judge.verdict import Verdict
-from kernelwright.judge.workers import START_SECONDS, WorkerError
+from kernelwright.judge.workers import START_SECONDS, WorkerError, WorkerStopped
 
 MOST_COMPILERS = 16  # per machine; one that includes torch's headers takes over 2 GB
 SECOND_CHANCE_SHARE = 0.25  # of the time limit, for an import that has already used all of it
@@ -55,7 +55,8 @@ class LocalJudge:
                 self._starting.start()
 
     def _import_torch(self) -> None:
-        with suppress(WorkerError):  # the first job will meet the same failure, and report it
+        # The first job will meet the same failure, and report it.
+        with suppress(WorkerError, WorkerStopped):
             self._judge.worker.call("start", START_SECONDS, device=self._judge.device)
 
     def check(self, job: Job, build: Build) -> Verdict:

@@ -13,7 +13,7 @@ from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.base.target import Target
-from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
+from kernelwright.judge.workers import Worker, WorkerError
 from kernelwright.search.workshop import usable_cores
 from kernelwright.training.config import Data
 from kernelwright.training.data import solving
@@ -58,8 +58,6 @@ def synthesized(
         )
         try:
             return worker.call("solved", SECONDS, seed=seed, family=family, level=level, **common)
-        except WorkerStopped:
-            raise
         except WorkerError as error:
             progress(f"the task {seed} failed: {error}")
             return {"dropped": "failed"}
