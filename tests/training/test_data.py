@@ -72,8 +72,13 @@ def test_a_wrong_solution_or_a_constant_task_is_dropped(monkeypatch):
         solving.Plain, "module", lambda s: module(s).replace("at < c", "at + 1 < c")
     )
     assert solved(0, "pointwise", "single", cpu) == {"dropped": "not verified"}
-    monkeypatch.setattr(Drawn, "forward", lambda _, x, *others: (-x.abs()).relu())
-    assert solved(0, "pointwise", "single", cpu) == {"dropped": "unstable or constant"}
+    for useless in (
+        lambda _, x, *others: (-x.abs()).relu(),
+        lambda _, x, *others: (x * 1000).exp(),
+        lambda _, x, *others: (x - x.mean(-1, keepdim=True)).sum(-1),  # rounding noise alone
+    ):
+        monkeypatch.setattr(Drawn, "forward", useless)
+        assert solved(0, "rows", "single", cpu) == {"dropped": "unstable or constant"}
 
 
 @pytest.mark.parametrize("family", ["pointwise", "rows", "products"])

@@ -14,6 +14,10 @@ from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import Region, find_regions
+from kernelwright.judge.calls import OUTPUT
+from kernelwright.judge.oracle import CPU
+from kernelwright.judge.reference import widened
+from kernelwright.judge.ruling import Expected, Ruler
 from kernelwright.measure.floor import BANDWIDTH
 from kernelwright.runtime.program import Program
 from kernelwright.search import trials
@@ -25,7 +29,6 @@ from kernelwright.training.data.plain import Plain, plain_region
 
 NAME = "fused"  # a region's own holds a hash, which no writer could learn
 MOST_PROPOSALS = 6
-LEAST_VARIED_SHARE = 0.05  # of the outputs
 SETTINGS = Settings()
 
 
@@ -53,12 +56,15 @@ def task_for(region: Region, target: Target, device: torch.device) -> Task:
 
 
 def _is_telling(task: Task) -> bool:
-    """A result that overflows, or hardly depends on the inputs, would let wrong kernels pass."""
-    inputs, reference = random_inputs(task.region, torch.device("cpu")), task.reference
-    function = Program("reference", reference).load()
-    one, other = (function(*(each.flip(0) * sign for each in inputs))[0] for sign in (1, -0.7))
-    varied = ~torch.isclose(one, other, rtol=1e-2, atol=1e-4)
-    return bool(one.isfinite().all() and varied.float().mean() >= LEAST_VARIED_SHARE)
+    """By the judge's rule, since it could grade no kernel for any other task."""
+    inputs, function = random_inputs(task.region, CPU), Program("reference", task.reference).load()
+
+    def expected(factor: float) -> Expected:
+        given = [each.flip(0) * factor for each in inputs]
+        return Expected({OUTPUT: function(*given)[0]}, {OUTPUT: function(*map(widened, given))[0]})
+
+    first = expected(1)
+    return first.is_finite() and Ruler(CPU).can_tell(first, expected(-0.7))
 
 
 def _sources(region: Region, target: Target) -> Iterator[str]:
