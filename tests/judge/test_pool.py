@@ -12,7 +12,7 @@ import pytest
 
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.judge import pool as pools
-from kernelwright.judge.client import JudgeFailure, build_environment, build_folder
+from kernelwright.judge.client import ATTEMPTS, JudgeFailure, build_environment, build_folder
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.pool import Pool, builds
 from kernelwright.judge.pool.crew import Crew
@@ -237,7 +237,7 @@ def test_retries_are_bounded(monkeypatch, tmp_path, failures, kind):
     events = []
     with recorded_pool(monkeypatch, events, [Recorder(events, failures)]) as pool:
         [(_, outcome)] = pool.run([job_of(tmp_path, doubling())])
-    assert isinstance(outcome, kind) and events.count(("check", 1)) == pools.ATTEMPTS
+    assert isinstance(outcome, kind) and events.count(("check", 1)) == ATTEMPTS
 
 
 def test_judges_that_are_gone_cost_no_attempts(monkeypatch, tmp_path):

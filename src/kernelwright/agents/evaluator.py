@@ -10,7 +10,7 @@ from kernelwright.agents.ledger import Evaluation
 from kernelwright.agents.settings import CUDA, DEBUG, PROFILE, STATIC, TRITON
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import tells_of_no_memory
-from kernelwright.judge.client import Judge, JudgeFailure
+from kernelwright.judge.client import Judge, retried
 from kernelwright.judge.workers import Worker, WorkerError
 from kernelwright.measure.timer import NOT_CAPTURED, Estimate, speedup
 from kernelwright.ops.settings import Choice
@@ -19,7 +19,7 @@ from kernelwright.runtime.program import Program
 from kernelwright.search.choices import ChoiceOrder
 from kernelwright.search.lab import COMPILE_TIMEOUT, LIBRARY_TIMEOUT, VERIFY_TIMEOUT
 
-JUDGE_TRIES, JUDGE_SECONDS = 3, 120.0
+JUDGE_SECONDS = 120.0
 JUDGED_CHOICES = 2  # that were faster than the writer's own, before that one is kept
 FRESH_ROUNDS = 7
 
@@ -84,13 +84,8 @@ class Evaluator:
     def _rejection(self, task: Task, source: str) -> Evaluation | None:
         device, program = task.region["device"], form.as_program(task.name, source)
         job = judged.job_for(task, judged.candidate_file(task, program), JUDGE_SECONDS)
-        for left in reversed(range(JUDGE_TRIES)):
-            try:
-                verdict = self._judges.setdefault(device, Judge(device)).check(job)
-                break
-            except JudgeFailure:
-                if not left:
-                    raise
+        judge = self._judges.setdefault(device, Judge(device))
+        verdict = retried(lambda: judge.check(job))
         return None if verdict.accepted else Evaluation(*judged.fault_in(verdict), source)
 
     def time(self, task: Task, program: Program) -> float:
@@ -115,9 +110,9 @@ class Evaluator:
                 failure = failure or str(error)
         times.sort(key=lambda pair: pair[0])
         found = Evaluation("runtime", failure, source)
-        for ms, choice in times[:JUDGED_CHOICES] + [
-            p for p in times[JUDGED_CHOICES:] if p[1] is own
-        ]:
+        for rank, (ms, choice) in enumerate(times):
+            if rank >= JUDGED_CHOICES and choice is not own:
+                continue
             tuned = form.with_values(source, choice)
             # Other numbers make another kernel, which the judge has not seen.
             rejection = None if choice is own else self._rejection(task, tuned)

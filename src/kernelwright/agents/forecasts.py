@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from kernelwright.agents import prompts
-from kernelwright.agents.chat import PromptTooLong, Reply, after_reasoning
+from kernelwright.agents.chat import Reply, after_reasoning
 from kernelwright.agents.ledger import Attempt
 from kernelwright.agents.loop import Loop
 from kernelwright.agents.task import Task
@@ -88,14 +88,6 @@ def question(task: Task, parent: Attempt, draft: Attempt) -> str:
     )
 
 
-def _asked(loop: Loop, parent: Attempt, draft: Attempt) -> Reply:
-    prompt, label = question(loop.task, parent, draft), draft.id.removeprefix(f"{loop.run}/")
-    try:
-        return loop.ask("forecaster", FORECASTER, prompt, f"{label}/forecast")
-    except PromptTooLong:
-        return Reply("")
-
-
 def _by_priority(forecasts: list[Forecast]) -> list[Forecast]:
     """Doubts go to the device first, but do not crowd out the best forecast of a gain."""
     sure = sorted((f for f in forecasts if f.answer == "sure"), key=lambda f: -f.expected_bin)
@@ -118,7 +110,8 @@ def shortlist(loop: Loop, parent: Attempt, drafts: list[Attempt], keep: int) -> 
         return drafts[:keep]
     forecasts = []
     for draft in drafts:
-        reply = _asked(loop, parent, draft)
+        label = f"{draft.id.removeprefix(f'{loop.run}/')}/forecast"
+        reply = loop.aside("forecaster", FORECASTER, question(loop.task, parent, draft), label)
         whose = draft.id, drafts[0].id, loop.model
         forecasts.append(Forecast(*whose, parent.ms, reply.tokens, *forecast_in(reply)))
     measured = set()

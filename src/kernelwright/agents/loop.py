@@ -61,8 +61,8 @@ class Loop:
     def ask(self, role: str, system: str, prompt: str, label: str) -> Reply:
         return self.chat.ask(role, system, prompt, f"{self.run}/{label}", self.temperature)
 
-    def _aside(self, role: str, system: str, prompt: str, label: str) -> Reply:
-        """The writer can do without it."""
+    def aside(self, role: str, system: str, prompt: str, label: str) -> Reply:
+        """The conclusion alone. A round can do without, so too long a prompt gets none."""
         try:
             reply = self.ask(role, system, prompt, label)
         except PromptTooLong:
@@ -90,7 +90,7 @@ class Loop:
         }
         for name in shown.keys() & {*self.switches.summarized}:
             given = "summarizer", prompts.SUMMARIZER, shown[name][: prompts.MOST_QUOTED]
-            shown[name] = self._aside(*given, f"{parent.id}/{name}").text or shown[name]
+            shown[name] = self.aside(*given, f"{parent.id}/{name}").text or shown[name]
         return shown
 
     def _before(self, number: int) -> list[Attempt]:
@@ -113,7 +113,7 @@ class Loop:
         texts = [text for _, text in advice.skills]
         if self.switches.analyst and advice.plan is None:
             question = prompts.joined(known, prompts.advice_text(meaning, texts))
-            plan = self._aside("analyst", prompts.ANALYST, question, f"{label}/analyst")
+            plan = self.aside("analyst", prompts.ANALYST, question, f"{label}/analyst")
         hints = prompts.advice_text(meaning, texts, plan.text)
         return prompts.joined(known, hints, advice.goal or prompts.IMPROVE), plan
 
@@ -193,10 +193,7 @@ class Loop:
         if is_measured:
             found = self.evaluator.evaluate(self.task, draft.source, self.switches.trials)
             draft = replace(draft, **asdict(found))
-        result = (
-            f"{draft.ms:.4g} ms"
-            if draft.ms
-            else f"{draft.state} ({' '.join(draft.detail.split())[:100]})"
-        )
+        detail = " ".join(draft.detail.split())[:100]
+        result = f"{draft.ms:.4g} ms" if draft.ms else f"{draft.state} ({detail})"
         progress(f"{self.task.name}, round {draft.round}: {result}")
         return self.ledger.add(draft)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kernelwright.agents.ledger import GENERATOR, Attempt
+from kernelwright.agents.ledger import GENERATOR, Attempt, Evaluation
 from kernelwright.agents.task import Task
 
 ANALYST = (
@@ -57,8 +57,9 @@ def task_text(task: Task) -> str:
     )
 
 
-def kernel_text(parent: Attempt, feedback: Mapping[str, str]) -> str:
-    whose = "Our generator's best" if parent.origin == GENERATOR else "The kernel so far"
+def kernel_text(parent: Evaluation, feedback: Mapping[str, str]) -> str:
+    is_ours = isinstance(parent, Attempt) and parent.origin == GENERATOR
+    whose = "Our generator's best" if is_ours else "The kernel so far"
     reports = (
         f"Its {name} report:\n{fenced(text[:MOST_QUOTED])}" for name, text in feedback.items()
     )
@@ -72,9 +73,8 @@ def siblings_text(siblings: Sequence[Attempt]) -> str:
         + (f"right, in {each.ms:.4g} ms" if each.ms else " ".join(each.detail.split())[:120])
         for each in siblings[-MOST_SIBLINGS:]
     ]
-    return "\n".join(["Earlier answers to this kernel, so try something else:", *lines]) * bool(
-        lines
-    )
+    head = "Earlier answers to this kernel, so try something else:"
+    return "\n".join([head, *lines]) if lines else ""
 
 
 def advice_text(direction: str, skills: Sequence[str], plan: str = "") -> str:

@@ -56,20 +56,12 @@ class Task:
     def outputs(self) -> list[TensorSpec]:
         return [TensorSpec.from_json(spec) for spec in self.region["outputs"]]
 
-    @property
-    def spare_ms(self) -> float:
-        """What reaching the floor would save the model."""
-        return self.uses * max(self.best_ms - self.floor_ms, 0)
-
     def check_card(self) -> None:
         """Its times say nothing of another."""
-        if (
-            self.capability
-            and (here := Target.of(resolve_device(str(self.device))).name) != self.card
-        ):
-            raise BadInput(
-                f"the task was timed on the {self.card}, not this {here}; profile it again"
-            )
+        here = Target.of(resolve_device(str(self.device))).name if self.capability else self.card
+        if here != self.card:
+            advice = "profile it again"
+            raise BadInput(f"the task was timed on the {self.card}, not this {here}; {advice}")
 
     def language(self, asked: str | None = None) -> str:
         """One whose kernels can be timed on this device."""

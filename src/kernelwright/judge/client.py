@@ -1,12 +1,13 @@
 """A judge for one device, kept warm between jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import digest, flocked, home
+from kernelwright.base.progress import progress
 from kernelwright.judge.job import Job
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import BadSyntax, SourceTooLarge, read_source
@@ -14,10 +15,25 @@ from kernelwright.judge.verdict import Fault, Verdict
 from kernelwright.judge.workers import Worker, WorkerError
 
 PROBLEM_SECONDS = 900.0  # for the reference's runs, beyond what the candidate may take
+ATTEMPTS = 3
+Result = TypeVar("Result")
 
 
 class JudgeFailure(KernelwrightError):
     """The judge itself broke. That says nothing of the candidate, and is worth another try."""
+
+
+def retried(
+    attempt: Callable[[], Result], before_retry: Callable[[], None] | None = None
+) -> Result:
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return attempt()
+        except JudgeFailure as error:
+            if before_retry:
+                before_retry()
+            progress(f"{error}; trying again")
+    return attempt()
 
 
 def build_folder(candidate: bytes) -> Path:

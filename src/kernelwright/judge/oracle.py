@@ -54,9 +54,9 @@ class Oracle:
         self.views: set[str] = set()  # the outputs that have shared an input's memory
         self._multiplies_in_tf32 = False
         self._limits = TypeLimits()
-        self._trainable = {name for name, w in state_of(model).items() if w.requires_grad}
-        buffers = model.named_buffers(remove_duplicate=False)
-        self._constants = {name: b for name, b in buffers if name not in state_of(model)}
+        state, buffers = state_of(model), model.named_buffers(remove_duplicate=False)
+        self._trainable = {name for name, weight in state.items() if weight.requires_grad}
+        self._constants = {name: buffer for name, buffer in buffers if name not in state}
 
     def plain(self, batch: Batch, indices: Sequence[int]) -> list[Seen]:
         return self._observe(batch, indices, contextlib.nullcontext(), _same, self.device)

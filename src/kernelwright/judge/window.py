@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kernelwright.base.rounding import rounded_up
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.values import storage
 from kernelwright.runtime.driver import SharedMemory
@@ -28,12 +29,9 @@ def _unshrinkable_file(size: int) -> int:
     return file
 
 
-def _padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def room_for(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(_padded(max(TensorSpec.of(t).reach, t.numel()) * t.itemsize) for t in tensors)
+    sizes = (max(TensorSpec.of(t).reach, t.numel()) * t.itemsize for t in tensors)
+    return sum(rounded_up(size, ALIGNMENT) for size in sizes)
 
 
 def spec_at(place: Place) -> TensorSpec:
@@ -69,7 +67,7 @@ class Window:
         size = spec.reach * tensor.itemsize
         if self.used + size > self.size:
             return [None, spec.shape, spec.strides, spec.dtype]
-        offset, self.used = self.used, self.used + _padded(size)
+        offset, self.used = self.used, self.used + rounded_up(size, ALIGNMENT)
         self.bytes[offset : offset + size].view(tensor.dtype).copy_(storage(tensor.detach()))
         return [offset, spec.shape, spec.strides, spec.dtype]
 

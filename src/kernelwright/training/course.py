@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelwright.agents import form, prompts
-from kernelwright.agents.ledger import Attempt
+from kernelwright.agents.ledger import Evaluation
 from kernelwright.agents.settings import DEBUG, TRITON
 from kernelwright.agents.skills import selection, summaries
 from kernelwright.agents.skills.skill import Skill
@@ -13,7 +13,10 @@ from kernelwright.training.records import Messages
 
 
 def writing(
-    task: Task, skills: Sequence[Skill] = (), parent: Attempt | None = None, language: str = TRITON
+    task: Task,
+    skills: Sequence[Skill] = (),
+    parent: Evaluation | None = None,
+    language: str = TRITON,
 ) -> Messages:
     kernel = prompts.kernel_text(parent, parent.feedback) if parent else ""
     goal = prompts.REPAIR if parent and parent.state != "correct" else prompts.IMPROVE
@@ -32,11 +35,10 @@ class Course:
         if not (earlier and earlier.source):
             return writing(task, skills)
         speed = f" It has {earlier.gain:.2f}x the speed of PyTorch." * bool(earlier.speedup)
-        parent = Attempt(
+        parent = Evaluation(
             "correct" if earlier.is_correct else "mismatch",
             source=earlier.source,
             feedback={DEBUG: earlier.detail + speed},
-            **dict.fromkeys(("id", "task", "run", "language"), ""),  # type: ignore[arg-type]
         )
         return writing(task, skills, parent)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import NamedTuple
 
 from kernelwright.agents import prompts
@@ -11,7 +10,7 @@ from kernelwright.agents.lineages.mechanisms import mechanism_in
 from kernelwright.agents.lineages.record import Rung, effect_between, is_gain
 from kernelwright.agents.lineages.removals import without
 from kernelwright.agents.settings import CUDA, TRITON
-from kernelwright.agents.skills.skill import Preconditions, Scope, Skill
+from kernelwright.agents.skills.skill import CATEGORIES, Preconditions, Scope, Skill
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import OVERLAPS_FROM
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
@@ -68,7 +67,7 @@ def card_of(
         body=f"{said.steps}\n\nFrom {', '.join(region.operations[:6])}, at its sizes:\n{example}",
         tags=("lineage", *name.split("-")),
         scope=_scope(name),
-        preconditions=Preconditions(*(getattr(said, each.name) for each in fields(Preconditions))),
+        preconditions=Preconditions(*(getattr(said, each) for each in CATEGORIES)),
         # Its gain is measured, but no writer has yet been shown to get there from its words.
         status="starter" if is_gain(effect) else "proposed",
         provenance=f"Model-written, with the generator's code, from the lineage {lineage}",

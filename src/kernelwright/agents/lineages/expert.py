@@ -64,10 +64,8 @@ class ExpertWalk:
         self, task: Task, source: str, origin: str, chat: Chat, evaluator: Evaluates, model: str
     ) -> None:
         """``origin`` names where the source is from: the cards' fragments keep its licence."""
-        self._source, self._provenance = (
-            source,
-            f"Model-written by {model}, with code from {origin}",
-        )
+        self._source = source
+        self._provenance = f"Model-written by {model}, with code from {origin}"
         run = f"lineage-{digest(task.id, source, model)[:8]}"
         language = task.language(form.language_of(source))
         self._loop = Loop(task, chat, evaluator, Ledger(), Switches(), language, run, is_study=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kernelwright.agents import prompts
-from kernelwright.agents.chat import PromptTooLong, Reply, after_reasoning
+from kernelwright.agents.chat import Reply, after_reasoning
 from kernelwright.agents.ledger import Attempt, Evaluation
 from kernelwright.agents.loop import Loop
 from kernelwright.agents.skills.library import Library
@@ -27,11 +27,15 @@ def query_for(task: Task, parent: Evaluation) -> str:
     """Not the parent's code, which would find the skills that it has used already."""
     functions = re.findall(r"^def (\w+)", parent.source, re.MULTILINE)
     words = [*task.operations, parent.bottleneck or task.bound, *functions]
-    flag = (
-        "conv_tf32" if any(name.startswith("conv") for name in task.operations) else "matmul_tf32"
-    )
-    words += ["strict"] * (task.bound == "compute" and not task.region["settings"][flag])
+    convolves = any(name.startswith("conv") for name in task.operations)
+    has_tf32 = task.region["settings"]["conv_tf32" if convolves else "matmul_tf32"]
+    words += ["strict"] * (task.bound == "compute" and not has_tf32)
     return " ".join(dict.fromkeys(words))
+
+
+def by_relevance(skills: Sequence[Skill], task: Task, parent: Evaluation) -> list[Skill]:
+    """All of them. Those that match no word come last."""
+    return [*dict.fromkeys([*matching(query_for(task, parent), skills), *skills])]
 
 
 def _fruitless_rounds(attempts: Sequence[Attempt]) -> Counter[str]:
@@ -68,26 +72,19 @@ def named_in(reply: Reply, skills: Sequence[Skill]) -> list[Skill]:
     return sorted(places, key=lambda skill: places[skill]) if is_choice else []
 
 
-def _picked(loop: Loop, parent: Attempt, skills: Sequence[Skill], label: str) -> list[Skill]:
-    prompt = question(loop.task, parent.bottleneck, skills)
-    try:
-        return named_in(loop.ask("selector", SELECTOR, prompt, f"{label}/selector"), skills)
-    except PromptTooLong:
-        return []
-
-
 def selected(loop: Loop, parent: Attempt, direction: str | None, label: str) -> list[Skill]:
-    usable = Library(loop.ledger).usable()
-    by_words = dict.fromkeys([*matching(query_for(loop.task, parent), usable), *usable])
+    ranked = by_relevance(Library(loop.ledger).usable(), loop.task, parent)
     misses = _fruitless_rounds(loop.ledger.attempts(loop.task.id, loop.run))
 
     def rank(skill: Skill) -> tuple[bool, bool, int]:
         return misses[skill.name] >= PATIENCE, skill.direction != direction, misses[skill.name]
 
-    in_scope = (each for each in by_words if each.applies_to(loop.task, loop.language))
+    in_scope = (each for each in ranked if each.applies_to(loop.task, loop.language))
     shortlist = sorted(in_scope, key=rank)[:SHORTLIST]
     if loop.switches.skills == "reranked" and len(shortlist) > OFFERED:
-        if picked := _picked(loop, parent, shortlist, label):
+        prompt = question(loop.task, parent.bottleneck, shortlist)
+        reply = loop.aside("selector", SELECTOR, prompt, f"{label}/selector")
+        if picked := named_in(reply, shortlist):
             return picked
         progress(f"{loop.task.name}: the model made no choice of skills, so BM25's order is used")
     return shortlist[:OFFERED]

@@ -3,17 +3,15 @@
 import functools
 import json
 import re
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from kernelwright.agents.skills.skill import NO_REQUIREMENT, Preconditions, Scope, Skill
+from kernelwright.agents.skills.skill import CATEGORIES, NO_REQUIREMENT, Preconditions, Scope, Skill
 from kernelwright.base.errors import BadInput
 
 STARTERS = Path(__file__).with_name("starters")
 CARDS = Path(__file__).parents[1] / "lineages" / "shipped"
-_CATEGORIES = [each.name for each in fields(Preconditions)]
-_REQUIRED = {"languages", "tags", "source", *_CATEGORIES}
+_REQUIRED = {"languages", "tags", "source", *CATEGORIES}
 _OPTIONAL = {"operations", "dtypes", "capability", "prerequisites"}
 _SECTION = re.compile(r"([a-z0-9-]+)\n\n(.+)\n\n((?:- [a-z ]+: .+\n)+)\n((?s:.+))")
 
@@ -35,7 +33,7 @@ def _starter(section: str, direction: str) -> Skill:
         return tuple(said[key].split(", ")) if key in said else ()
 
     least, most = int(capability[1]), int(capability[2]) if capability[2] else None
-    needs = {key: NO_REQUIREMENT if said[key] == "none" else said[key] for key in _CATEGORIES}
+    needs = {key: NO_REQUIREMENT if said[key] == "none" else said[key] for key in CATEGORIES}
     return Skill(
         name=name,
         description=description,

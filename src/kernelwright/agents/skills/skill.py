@@ -1,7 +1,7 @@
 """One piece of advice, where it applies, and the evidence for it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
@@ -52,6 +52,9 @@ class Preconditions:
     storage: str = NO_REQUIREMENT
     pipeline: str = NO_REQUIREMENT  # the order of loads, arithmetic and stores
     hardware: str = NO_REQUIREMENT
+
+
+CATEGORIES = [each.name for each in fields(Preconditions)]
 
 
 @dataclass(frozen=True)

@@ -3,25 +3,24 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from kernelwright.agents import prompts
 from kernelwright.agents.chat import after_reasoning
 from kernelwright.agents.directions import DIRECTIONS
 from kernelwright.agents.ledger import Attempt
-from kernelwright.agents.skills.skill import Preconditions, Scope, Skill
+from kernelwright.agents.skills.skill import CATEGORIES, Preconditions, Scope, Skill
 from kernelwright.agents.task import Task
 
 MOST_SKILLS, MOST_TAGS = 2, 8  # of one summary, and of one skill
 MOST_REPLY, MOST_BODY, MOST_LINE = 20_000, 2400, 240  # characters; 512 tokens are about 2,000
-_CATEGORIES = [each.name for each in fields(Preconditions)]
 _FORM = {
     "name": "lowercase-with-hyphens",
     "description": "one sentence",
     "direction": f"one of {', '.join(DIRECTIONS)}",
     "tags": ["a few words"],
-    "preconditions": dict.fromkeys(_CATEGORIES, "what breaks without it, or: No requirement."),
+    "preconditions": dict.fromkeys(CATEGORIES, "what breaks without it, or: No requirement."),
     "body": "motivation, mechanism, a short fragment of code, and pitfalls; under 512 tokens",
 }
 TEACHER = (
@@ -96,7 +95,7 @@ def _skill(said: Any, language: str) -> Skill:
         body=_text(said["body"], MOST_BODY),
         tags=tuple(map(_line, said["tags"][:MOST_TAGS])),
         scope=Scope(languages=(language,)),
-        preconditions=Preconditions(**{c: _line(said["preconditions"][c]) for c in _CATEGORIES}),
+        preconditions=Preconditions(**{c: _line(said["preconditions"][c]) for c in CATEGORIES}),
     )
 
 

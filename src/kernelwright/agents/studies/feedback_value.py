@@ -27,7 +27,7 @@ Runs = Sequence[Sequence[Attempt]]  # by repeat, and then by round
 
 def _from_scratch(task: Task) -> Task:
     """Our kernel would favour its own language, and stay the parent for as long as it led."""
-    start = f"import torch\n\naten = torch.ops.aten\n\n\n{task.reference}\n\nrun = reference\n"
+    start = form.in_pytorch(f"{task.reference}\n\nrun = reference\n")
     return replace(task, start=start, start_ms=None, feedback={}, bottleneck=None)
 
 

@@ -2,24 +2,20 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from typing import Self
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.base.progress import progress
-from kernelwright.judge.client import JudgeFailure, refusal
+from kernelwright.judge.client import JudgeFailure, refusal, retried
 from kernelwright.judge.job import Job
 from kernelwright.judge.pool.crew import POLL_SECONDS, Batch
 from kernelwright.judge.pool.precompile import Build
 from kernelwright.judge.pool.staff import local_staff
 from kernelwright.judge.verdict import Verdict
 
-ATTEMPTS = 3
-
 # An error is never a score: it is BadInput for a broken problem, or JudgeFailure.
 Outcome = Verdict | KernelwrightError
-Result = TypeVar("Result")
 
 
 class Pool:
@@ -83,8 +79,8 @@ class Pool:
             if refused := refusal(job):
                 return refused
             with contextlib.suppress(JudgeFailure):  # the judge can compile too
-                build = _retried(lambda: self._build(job, batch), batch)
-            return _retried(lambda: self._check(job, build, batch), batch)
+                build = retried(lambda: self._build(job, batch), batch.raise_if_abandoned)
+            return retried(lambda: self._check(job, build, batch), batch.raise_if_abandoned)
         except (BadInput, JudgeFailure) as error:
             return error
 
@@ -121,13 +117,3 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _retried(attempt: Callable[[], Result], batch: Batch) -> Result:
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return attempt()
-        except JudgeFailure as error:
-            batch.raise_if_abandoned()
-            progress(f"{error}; trying again")
-    return attempt()

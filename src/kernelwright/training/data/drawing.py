@@ -93,11 +93,7 @@ class Drawn(torch.nn.Module):
         function: Callable[..., Tensor] = F.linear if kind else torch.matmul
         shapes: list[Shape] = [(rows, depth), (columns, depth) if kind else (depth, columns)]
         if (rank := kind - 1) > 0:
-            inputs, columns, size = (
-                rng.choice([3, 8, 16, 32]),
-                rng.choice([16, 32]),
-                rng.choice([1, 3]),
-            )
+            inputs, columns, size = map(rng.choice, ([3, 8, 16, 32], [16, 32], [1, 3]))
             image = [side + size for side in self._sizes(elements / columns / 2, rank)]
             shapes = [(2, inputs, *image), (columns, inputs, *[size] * rank)]
             function = getattr(F, f"conv{rank}d")

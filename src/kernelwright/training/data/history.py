@@ -8,7 +8,6 @@ from kernelwright.agents.ledger import Attempt, Ledger
 from kernelwright.agents.parents import BROKEN
 from kernelwright.agents.skills import selection, summaries
 from kernelwright.agents.skills.library import Library
-from kernelwright.agents.skills.retrieval import matching
 from kernelwright.agents.skills.skill import Skill
 from kernelwright.agents.task import Task
 from kernelwright.optimizer.criteria import LEAST_GAIN
@@ -50,18 +49,14 @@ class History:
             return
         skills = [self._skills[name] for name in attempt.skills if name in self._skills]
         asked = writing(task, skills, parent, attempt.language)
-        kind, reply = (
-            "repair" if is_repair else "optimize",
-            prompts.fenced(attempt.source, "python"),
-        )
-        yield _chat(kind, asked, reply, skills, attempt.language)
+        reply = prompts.fenced(attempt.source, "python")
+        yield _chat("repair" if is_repair else "optimize", asked, reply, skills, attempt.language)
         if skills and not is_repair:
             yield self._selection(task, parent, skills, attempt.language)
 
     def _selection(self, task: Task, parent: Attempt, chosen: list[Skill], language: str) -> Chat:
         """The chosen ones stand where BM25 puts them, and not at the top."""
-        usable = [*self._skills.values()]
-        ranked = dict.fromkeys([*matching(selection.query_for(task, parent), usable), *usable])
+        ranked = selection.by_relevance([*self._skills.values()], task, parent)
         others = [each for each in ranked if each.applies_to(task, language) and each not in chosen]
         shown = {*chosen, *others[: selection.SHORTLIST - len(chosen)]}
         question = selection.question(task, parent.bottleneck, [e for e in ranked if e in shown])

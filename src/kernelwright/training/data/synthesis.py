@@ -52,10 +52,8 @@ def synthesized(
 
     def solve(draw: tuple[str, int]) -> dict[str, Any]:
         (level, number), worker = draw, idle.get()
-        family, seed = (
-            config.families[number % len(config.families)],
-            f"{config.seed}/{level}/{number}",
-        )
+        family = config.families[number % len(config.families)]
+        seed = f"{config.seed}/{level}/{number}"
         try:
             return worker.call("solved", SECONDS, seed=seed, family=family, level=level, **common)
         except WorkerError as error:

@@ -79,6 +79,5 @@ class Tree:
         """Those after each distinct place, and which of them belongs to each of the places."""
         distinct, which = torch.tensor(places).to(self._tokens).unique(return_inverse=True)
         given = {"input_ids": self._tokens, "position_ids": self._positions, "use_cache": False}
-        return model(**given, logits_to_keep=distinct, attend=attend or self.attend).logits[
-            0
-        ], which
+        result = model(**given, logits_to_keep=distinct, attend=attend or self.attend)
+        return result.logits[0], which
