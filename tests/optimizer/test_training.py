@@ -92,6 +92,19 @@ def test_under_autocast_and_with_sizes_that_vary(device):
     assert kw.report(pair.fast)["calls"] == {"planned": 2, "fallbacks": {}}
 
 
+def test_a_backward_pass_that_computes_a_value_again_finds_its_extreme():
+    class Peak(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x) * self.bias
+            return h - h.amax(0)
+
+    x = rows().half()
+    pair = Pair.of(Peak(48, 8).half(), x, backward=True)
+    assert ["addmm"] in generated(pair.fast)
+    found = [torch.autograd.grad(loss_of(m(x)), m.weight) for m in (pair.fast, pair.eager)]
+    torch.testing.assert_close(*found, rtol=0.01, atol=0.01)
+
+
 def test_a_backward_hook_that_is_added_later_fires():
     pair = Pair.of(Mlp(), rows(), backward=True)
     pair.both(lambda m: m.norm.register_full_backward_hook(lambda _, given, __: (-given[0],)))

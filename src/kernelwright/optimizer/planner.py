@@ -18,7 +18,9 @@ from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.graph.builder import arguments, operation
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.folding import freeze
+from kernelwright.compiler.graph.growth import admit_all
 from kernelwright.compiler.graph.regions import Region, Site, find_regions
+from kernelwright.compiler.graph.stages import anchors_alone, counts_ties
 from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
 from kernelwright.compiler.patterns import find_patterns, find_streams
 from kernelwright.compiler.patterns.packed import PackedLayer, find_packed_layers
@@ -200,8 +202,10 @@ class Planner:
         if aten in self.sites:
             return self.sites[aten]
         constant = self.constant[aten] = freeze(aten) if self.frozen and key == WHOLE else set()
+        compares = key != WHOLE and any(counts_ties(each) for each in form.stages.values() if each)
+        admit = anchors_alone if compares else admit_all
         if any(map(symbols_of, aten.graph.nodes)):
-            sites, skipped = find_varying_sites(aten, settings)
+            sites, skipped = find_varying_sites(aten, settings, admit)
         else:
             sites, reasons = find_packed_layers(aten, constant, self.job.format, self._packs_from)
             self.omissions += reasons
@@ -211,7 +215,13 @@ class Planner:
             # A stage's nodes are in autograd's order, which says little of what belongs together.
             whole = key == WHOLE
             ordinary, skipped = find_regions(
-                aten, settings, claimed, reorder=not whole, concatenate=whole, split_norms=whole
+                aten,
+                settings,
+                claimed,
+                admit,
+                reorder=not whole,
+                concatenate=whole,
+                split_norms=whole,
             )
             sites += ordinary
             sites += find_streams(aten, sites, constant) if whole else []

@@ -27,6 +27,10 @@ VIEWS = (*RESHAPES, *PERMUTES, *ALIASES)
 Admission = Callable[[Node, Node], None]
 
 
+def admit_all(anchor: Node, node: Node) -> None:
+    pass
+
+
 def absorb(builder: Builder, node: Node) -> list[Node]:
     """Lower the node, with the ``getitem`` nodes that unpack it. On failure nothing changes."""
     lowered = lower(builder, node)

@@ -18,7 +18,7 @@ from kernelwright.compiler.graph.builder import Builder, arguments, operation, t
 from kernelwright.compiler.graph.capture import AtenGraph
 from kernelwright.compiler.graph.destinations import Destination, destination_of
 from kernelwright.compiler.graph.einsum import expand_einsums
-from kernelwright.compiler.graph.growth import Admission, Growth, absorb
+from kernelwright.compiler.graph.growth import Admission, Growth, absorb, admit_all
 from kernelwright.compiler.graph.inlining import MOVES
 from kernelwright.compiler.graph.ir import Computation, Result
 from kernelwright.compiler.graph.printer import Names, Printer, as_tuple
@@ -114,7 +114,7 @@ def find_regions(
     aten: AtenGraph,
     settings: Settings,
     claimed: Collection[Node] = (),
-    admit: Admission = lambda anchor, node: None,
+    admit: Admission = admit_all,
     *,
     reorder: bool = False,
     concatenate: bool = False,

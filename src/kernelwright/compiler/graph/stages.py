@@ -37,6 +37,27 @@ def stage_to_aten(stage: GraphModule) -> AtenGraph:
     return AtenGraph(graph, device)
 
 
+def counts_ties(stage: AtenGraph) -> bool:
+    """As the gradient of ``amax`` does, which finds the extreme again by comparing values."""
+
+    def is_summed(mask: Node) -> bool:
+        masks = (user for user in mask.users if _is_mask(user) or operation(user) == "_to_copy")
+        return "sum" in map(operation, mask.users) or any(map(is_summed, masks))
+
+    return any(map(is_summed, stage.graph.find_nodes(op="call_function", target=aten.eq.Tensor)))
+
+
+def _is_mask(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.bool
+
+
+def anchors_alone(anchor: Node, node: Node) -> None:
+    """For stages that count ties. One may compute again what the other did, and a value that our
+    kernel has rounded otherwise than Inductor would then equal nothing."""
+    if node is not anchor:
+        raise Unsupported("the backward pass compares values that must not differ in any bit")
+
+
 def _split_off_input_gradient(node: Node) -> None:
     """It is a convolution itself, of the other kind, and so can take a tail."""
     given = arguments(node)

@@ -21,6 +21,7 @@ from kernelwright.base.settings import Settings
 from kernelwright.compiler.graph.anchors import is_anchor
 from kernelwright.compiler.graph.builder import operation
 from kernelwright.compiler.graph.capture import AtenGraph
+from kernelwright.compiler.graph.growth import Admission, admit_all
 from kernelwright.compiler.graph.lowering import RESHAPES
 from kernelwright.compiler.graph.regions import Site, find_regions
 
@@ -131,7 +132,9 @@ def _substitutions(aten: AtenGraph) -> Iterator[tuple[frozenset[Symbol], dict[Sy
         yield symbols, sizes
 
 
-def find_varying_sites(aten: AtenGraph, settings: Settings) -> tuple[list[Site], list[str]]:
+def find_varying_sites(
+    aten: AtenGraph, settings: Settings, admit: Admission = admit_all
+) -> tuple[list[Site], list[str]]:
     """As ``find_regions``, for a graph that was traced at its largest sizes."""
     known, sites, skipped = named_symbols(aten.graph), list[Site](), []
     for symbols, sizes in _substitutions(aten):
@@ -144,10 +147,11 @@ def find_varying_sites(aten: AtenGraph, settings: Settings) -> tuple[list[Site],
             if node in taken or (is_anchor(node) and symbols_of(node) != symbols)
         ]
 
-        def admit(anchor: Node, node: Node, back: Mapping[Node, Node] = back) -> None:
+        def admit_varying(anchor: Node, node: Node, back: Mapping[Node, Node] = back) -> None:
+            admit(anchor, node)
             _admit(back[anchor], back[node], known)
 
-        found, reasons = find_regions(concrete, settings, claimed, admit)
+        found, reasons = find_regions(concrete, settings, claimed, admit_varying)
         skipped += reasons
         for site in found:
             boundary = [back[node] for node in (*site.inputs, *site.outputs)]
