@@ -21,11 +21,12 @@ SIGNALS = Path(__file__).parents[1] / "decode" / "signals_emulator.h"
 # Fortified builds refuse to jump between stacks.
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-U_FORTIFY_SOURCE", "-fwrapv", "-w", "-fno-gnu-unique"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover", "-fno-strict-aliasing"]
+FLAGS += ["-fvisibility=hidden"]
 
 
 @functools.cache
 def _folder(header):
-    """With the emulator as a precompiled header, which halves the time per kernel."""
+    """With the emulator as a precompiled header, which saves time on each kernel."""
     folder = tempfile.TemporaryDirectory()
     target = Path(folder.name, f"{header.name}.gch")
     subprocess.run(["g++", *FLAGS, "-x", "c++-header", header, "-o", target], check=True)
@@ -33,15 +34,22 @@ def _folder(header):
 
 
 @functools.cache
+def _scheduler():
+    compiled = tempfile.NamedTemporaryFile(suffix=".o")  # noqa: SIM115
+    source = Path(__file__).with_name("emulator.cc")
+    subprocess.run(["g++", *FLAGS, "-c", source, "-o", compiled.name], check=True)
+    return compiled
+
+
+@functools.cache
 def _built(name, source, count):
     arguments = ", ".join(f"Any{{given[{at}]}}" for at in range(count))
-    setup = "tensors.assign((decltype(&tensors[0]))bounds, (decltype(&tensors[0]))bounds + count);"
     if source.startswith(instructions := build.instructions()):
         header, source = SIGNALS, source.removeprefix(instructions)
     elif source.startswith(instructions := headers("instructions.cuh")):
         header, source = WARPS, source.removeprefix(instructions)
     else:
-        header, source, name, setup = HOPPER, HOPPER_HELPERS + source, f"kernelwright::{name}", ""
+        header, source, name = HOPPER, HOPPER_HELPERS + source, f"kernelwright::{name}"
     text = f"""#include "{header.name}"
         {source}
         struct Any {{
@@ -49,15 +57,16 @@ def _built(name, source, count):
             template <class T> operator T*() {{ return (T*)bits; }}
             operator long long() {{ return bits; }}
         }};
-        extern "C" const char* launch(int first, int end, int programs, int threads, int bytes,
-                                      long long* given, void* bounds, int count) {{
-            {setup}
-            first_block = first, end_block = end;
-            return emulate(programs, threads, bytes, [=] {{ {name}({arguments}); }});
+        static long long* given;
+        extern "C" __attribute__((visibility("default"))) const char* launch(
+                int first, int end, int programs, int threads, int bytes,
+                long long* arguments, TensorBounds* bounds, int count) {{
+            given = arguments, tensors = {{bounds, count}}, gridDim.x = programs;
+            return emulate(first, end, threads, bytes, [] {{ {name}({arguments}); }});
         }}"""
     library = Path(_folder(header).name, f"{hash(text)}.so")
-    command = ["g++", *FLAGS, "-shared", f"-I{library.parent}", "-x", "c++", "-", "-o", library]
-    subprocess.run(command, input=text, text=True, check=True)
+    command = ["g++", *FLAGS, "-shared", f"-I{library.parent}", "-o", library, _scheduler().name]
+    subprocess.run([*command, "-x", "c++", "-"], input=text, text=True, check=True)
     return library
 
 

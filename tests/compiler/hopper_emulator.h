@@ -1,68 +1,34 @@
 // The instructions of runtime/hopper.py on the CPU. Each thread is a fibre, and they take turns in
 // a seeded random order. Copies land as early, and products read as late, as a card may do them.
-#include <setjmp.h>
-#include <ucontext.h>
-
+// What is only declared here is in emulator.cc.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <deque>
-#include <functional>
-#include <map>
-#include <memory>
-#include <random>
-#include <utility>
-#include <vector>
 
 #define DEVICE inline
 #define __global__
 #define __launch_bounds__(...)
 
 struct float2 { float x, y; };
-struct Index { unsigned x; } threadIdx, blockIdx, gridDim;
-struct Barrier { int arrivals, missing, bytes, parity; };
-struct Meeting { int waiting = 0, round = 0; };
-struct Product { float* sums; int columns; long long left, right; };
-struct Store { float* to; unsigned from; int bytes; };
-struct Fibre {
-    ucontext_t start;
-    jmp_buf place;
-    std::unique_ptr<char[]> stack{new char[1 << 16]};
-    std::deque<std::vector<Product>> groups{1};
-    std::vector<Store> stores;
-    const int* watched = nullptr;  // it sleeps while this has the value `seen`
-    int seen = 0;
-    bool started = false, ended = false;
-    float offered;
-};
+struct Index { unsigned x; };
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+struct TensorBounds { const char *first, *second; };
+extern struct AllTensorBounds {
+    const TensorBounds* all;
+    int count;
+    const TensorBounds* begin() const { return all; }
+    const TensorBounds* end() const { return all + count; }
+} tensors;
+extern bool is_spinning;  // the running warp, which must then let the others run
 
-static std::vector<float> memory;
-static std::map<unsigned, Barrier> barriers;
-static Meeting meetings[64];
-static std::vector<Fibre> fibres;
-static std::function<void()> body;
-static jmp_buf scheduler;
-static const char* fault;
-static bool is_spinning;  // the running warp, which must then let the others run
-static unsigned first_block = 0, end_block = ~0u;  // other copies of this library may run the rest
-
-static void give_way() { if (!_setjmp(fibres[threadIdx.x].place)) _longjmp(scheduler, 1); }
-static void require(bool condition, const char* otherwise) { if (!condition) fault = otherwise, give_way(); }
-static void sleep_while(const int& watched, int seen) {
-    fibres[threadIdx.x].watched = &watched, fibres[threadIdx.x].seen = seen;
-    give_way();
-}
-static void meet(int number, int count) {
-    Meeting& meeting = meetings[number];
-    if (++meeting.waiting < count) return sleep_while(meeting.round, meeting.round);
-    meeting.waiting = 0, ++meeting.round;
-}
-static void meet_warp() { meet(8 + threadIdx.x / 32, 32); }
-static float& cell(unsigned at) {
-    require(at % 4 == 0 && at / 4 < memory.size(), "shared memory out of bounds");
-    return memory[at / 4];
-}
-static void settle(Barrier& b) { if (!b.missing && !b.bytes) b.missing = b.arrivals, b.parity ^= 1; }
+// Runs the blocks from `first` to `end`, and returns what went wrong, if anything did.
+const char* emulate(int first, int end, int threads, int shared_bytes, void (*kernel)());
+void give_way();
+void require(bool condition, const char* otherwise);
+void meet(int number, int count);
+void meet_warp();
+char* bytes_at(unsigned at, int size);
+DEVICE float& cell(unsigned at) { return *(float*)bytes_at(at, 4); }
 
 DEVICE float2 make_float2(float x, float y) { return {x, y}; }
 DEVICE float __int_as_float(int x) { float y; memcpy(&y, &x, 4); return y; }
@@ -89,87 +55,27 @@ DEVICE void store_shared(unsigned at, float a, float b) {
 }
 DEVICE float load_shared(unsigned at) { return cell(at); }
 DEVICE void publish_shared() {}
-DEVICE void barrier_init(unsigned at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0}; }
-DEVICE void barrier_arrive(unsigned at) { --barriers.at(at).missing, settle(barriers.at(at)); }
-DEVICE void barrier_expect(unsigned at, int bytes) { barriers.at(at).bytes += bytes, barrier_arrive(at); }
-DEVICE void barrier_wait(unsigned at, int parity) { sleep_while(barriers.at(at).parity, parity); }
-DEVICE void bulk_copy(unsigned to, const float* from, int bytes, unsigned barrier) {
-    require((to | (size_t)from | bytes) % 16 == 0, "misaligned copy");
-    for (int at = 0; at < bytes; at += 4) cell(to + at) = from[at / 4];
-    barriers.at(barrier).bytes -= bytes, settle(barriers.at(barrier));
-}
-DEVICE void bulk_store(float* to, unsigned from, int bytes) {
-    require(((size_t)to | from | bytes) % 16 == 0, "misaligned store");
-    fibres[threadIdx.x].stores.push_back({to, from, bytes});
-}
-DEVICE void await_bulk_stores() {
-    for (Store& s : std::exchange(fibres[threadIdx.x].stores, {}))
-        for (int at = 0; at < s.bytes; at += 4) s.to[at / 4] = cell(s.from + at);
-}
+void barrier_init(unsigned at, int arrivals);
+void barrier_arrive(unsigned at);
+void barrier_expect(unsigned at, int bytes);
+void barrier_wait(unsigned at, int parity);
+void bulk_copy(unsigned to, const float* from, int bytes, unsigned barrier);
+void bulk_store(float* to, unsigned from, int bytes);
+void await_bulk_stores();
 
 DEVICE int warp_group() { return threadIdx.x / 128; }
-DEVICE void __syncthreads() { meet(0, fibres.size()); }
+DEVICE void __syncthreads() { meet(0, blockDim.x); }
 DEVICE void sync_group(int group) { meet(1 + group, 128); }
-DEVICE float shuffle_xor(float x, int lanes) {
-    fibres[threadIdx.x].offered = x, meet_warp();
-    x = fibres[threadIdx.x ^ lanes].offered, meet_warp();
-    return x;
-}
+float shuffle_xor(float x, int lanes);
 template <int> DEVICE void lower_registers() {}
 template <int> DEVICE void raise_registers() {}
 
-static float entry(long long matrix, int row, int k) {
-    int start = matrix & 0x3fff, gap = matrix >> 16 & 0x3fff, step = matrix >> 32 & 0x3fff;
-    float x = cell((start + row / 8 * step + row % 8 + k / 4 * gap) * 16 + k % 4 * 4);
-    return __int_as_float(__float_as_int(x) & ~0x1fff);
-}
 DEVICE void pin(float&) {}
 DEVICE void begin_products() {}
-DEVICE void commit_products() { fibres[threadIdx.x].groups.emplace_back(); }
+void commit_products();
+void queue_product(float* sums, int columns, long long left, long long right);
+void finish_products(int unfinished);
 template <int COLUMNS> DEVICE void add_product(float* sums, long long left, long long right) {
-    fibres[threadIdx.x].groups.back().push_back({sums, COLUMNS, left, right});
+    queue_product(sums, COLUMNS, left, right);
 }
-template <int UNFINISHED> DEVICE void await_products() {
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-    for (auto& groups = fibres[threadIdx.x].groups; groups.size() > UNFINISHED + 1; groups.pop_front())
-        for (Product& p : groups.front())
-            for (int at = 0; at < p.columns / 2; ++at) {
-                int row = 16 * warp + at / 2 % 2 * 8 + lane / 4, column = at / 4 * 8 + lane % 4 * 2 + at % 2;
-                for (int k = 0; k < 8; ++k) p.sums[at] += entry(p.left, row, k) * entry(p.right, column, k);
-            }
-    meet_warp();
-}
-
-static void run_fibre() { body(), fibres[threadIdx.x].ended = true, give_way(); }
-
-__attribute__((noinline)) static void resume(Fibre& fibre) {
-    if (_setjmp(scheduler)) return;
-    if (fibre.started) _longjmp(fibre.place, 1);
-    getcontext(&fibre.start);
-    fibre.start.uc_stack = {fibre.stack.get(), 0, 1 << 16}, fibre.started = true;
-    makecontext(&fibre.start, run_fibre, 0), setcontext(&fibre.start);
-}
-
-// Returns what went wrong, if anything did.
-static const char* emulate(int programs, int threads, int shared_bytes, std::function<void()> kernel) {
-    std::mt19937 random(programs + first_block);
-    body = kernel, gridDim.x = programs, fault = nullptr;
-    for (blockIdx.x = first_block; blockIdx.x < std::min(gridDim.x, end_block); ++blockIdx.x) {
-        memory.assign(shared_bytes / 4, NAN), barriers.clear();
-        std::fill_n(meetings, 64, Meeting{});
-        fibres = std::vector<Fibre>(threads);
-        auto is_ready = [](Fibre& f) { return !f.ended && !(f.watched && *f.watched == f.seen); };
-        while (std::any_of(fibres.begin(), fibres.end(), is_ready)) {
-            // One warp runs as far ahead as it can.
-            Fibre* warp = &fibres[random() % (threads / 32) * 32];
-            while (!std::exchange(is_spinning, false) && std::any_of(warp, warp + 32, is_ready))
-                for (Fibre* fibre = warp; fibre < warp + 32; ++fibre)
-                    if (is_ready(*fibre)) {
-                        threadIdx.x = fibre - fibres.data(), fibre->watched = nullptr;
-                        if (resume(*fibre), fault) return fault;
-                    }
-        }
-        for (Fibre& fibre : fibres) if (!fibre.ended) return "deadlock";
-    }
-    return nullptr;
-}
+template <int UNFINISHED> DEVICE void await_products() { finish_products(UNFINISHED); }

@@ -4,20 +4,9 @@
 
 enum Type { BFLOAT16, FLOAT16, FLOAT32, INT8 };
 struct alignas(16) float4 { float x, y, z, w; };
-struct Copy { unsigned to; const char* from; };
-static std::deque<std::vector<Copy>> copies[1024];
 static unsigned offered[1024][9];
-static std::vector<std::pair<const char*, const char*>> tensors;
 
-static char* bytes_at(unsigned at, int size) {
-    require(at % size == 0 && at + size <= 4 * memory.size(), "shared memory misaligned or out of bounds");
-    return (char*)memory.data() + at;
-}
-static void* in_a_tensor(const char* at) {
-    auto holds = [=](auto& each) { return each.first <= at && at + 16 <= each.second; };
-    require((size_t)at % 16 == 0 && std::any_of(tensors.begin(), tensors.end(), holds), "outside of every tensor");
-    return (void*)at;
-}
+void* in_a_tensor(const char* at);
 DEVICE unsigned load_half(unsigned at) { return *(unsigned short*)bytes_at(at, 2); }
 DEVICE unsigned load_word(unsigned at) { return *(unsigned*)bytes_at(at, 4); }
 DEVICE void load_words(unsigned* x, unsigned at) { memcpy(x, bytes_at(at, 16), 16); }
@@ -27,16 +16,10 @@ DEVICE void store_words(unsigned at, const unsigned* x) { memcpy(bytes_at(at, 16
 DEVICE void clear_words(unsigned at) { memset(bytes_at(at, 16), 0, 16); }
 DEVICE void load_global_words(unsigned* x, const char* from) { memcpy(x, in_a_tensor(from), 16); }
 DEVICE void store_global_words(char* to, const unsigned* x) { memcpy(in_a_tensor(to), x, 16); }
-static std::vector<Copy>& open_group() {
-    if (copies[threadIdx.x].empty()) copies[threadIdx.x].emplace_back();
-    return copies[threadIdx.x].back();
-}
-DEVICE void start_copy(unsigned to, const char* from) { memset(bytes_at(to, 16), 0xFF, 16), open_group().push_back({to, from}); }
-DEVICE void commit_copies() { open_group(), copies[threadIdx.x].emplace_back(); }
-template <int UNFINISHED> DEVICE void await_copies() {
-    for (auto& groups = copies[threadIdx.x]; groups.size() > UNFINISHED + 1; groups.pop_front())
-        for (Copy& copy : groups.front()) memcpy(bytes_at(copy.to, 16), in_a_tensor(copy.from), 16);
-}
+void start_copy(unsigned to, const char* from);
+void commit_copies();
+void finish_copies(int unfinished);
+template <int UNFINISHED> DEVICE void await_copies() { finish_copies(UNFINISHED); }
 DEVICE void await_previous_kernel() {}
 DEVICE void release_next_kernel() {}
 
@@ -56,7 +39,7 @@ DEVICE unsigned lanes_where(bool holds) {
 }
 DEVICE bool any_in_block(bool holds) {
     offered[threadIdx.x][0] = holds, __syncthreads();
-    holds = std::any_of(offered, offered + fibres.size(), [](unsigned* each) { return each[0]; });
+    holds = std::any_of(offered, offered + blockDim.x, [](unsigned* each) { return each[0]; });
     return __syncthreads(), holds;
 }
 DEVICE int ones_in(unsigned x) { return __builtin_popcount(x); }
