@@ -11,6 +11,28 @@ from kernelwright.base.settings import Settings
 from kernelwright.judge import pool
 from kernelwright.judge.client import Judge
 
+# Of the extras. A machine that only runs the GPU tests need not have them all.
+OPTIONAL = {
+    *("accelerate", "bm25s", "compressed_tensors", "datasets", "httpx2", "kernels", "mcp"),
+    *("openai", "peft", "ray", "safetensors", "tensorboard", "timm", "tokenizers"),
+    *("huggingface_hub", "torch_geometric", "transformers", "trl", "tvm_ffi"),
+}
+
+
+class SkippedWithoutItsExtra(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error.__cause__
+            if isinstance(cause, ModuleNotFoundError) and cause.name in OPTIONAL:
+                pytest.skip(f"needs {cause.name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return SkippedWithoutItsExtra.from_parent(parent, path=module_path)
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from kernelwright.agents.endpoint.client import PROBE
+import pytest
 
 MODEL = "scripted"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 20}
@@ -77,6 +77,8 @@ class Server(ThreadingHTTPServer):
         self._replies, self._probe = replies if callable(replies) else iter(replies), probe
 
     def reply_to(self, request):
+        from kernelwright.agents.endpoint.client import PROBE  # which needs the extra
+
         if request.prompt == PROBE:
             self.probes.append(request)
             reply = self._probe
@@ -94,6 +96,7 @@ def serving(replies=(), probe="OK"):
     Each is a text, a Response, HANG, DROP, or a function of the Request that gives one of those.
     ``Endpoint.check`` gets ``probe``, and is kept in ``probes`` and not in ``requests``.
     """
+    pytest.importorskip("openai")
     with Server(replies, probe) as server:
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
