@@ -1,6 +1,7 @@
 """The server, through the SDK's own client."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from kernelwright.agents.evaluator import Evaluator
+from kernelwright.agents.outside import server
 from kernelwright.agents.outside.server import server_of
 from kernelwright.judge.workers import WorkerStopped
 from tests.agents.support import ScriptedEvaluator, kernel, small_task
@@ -78,17 +80,42 @@ async def refusal(client, tool, **arguments):
     return result.content[0].text
 
 
-def test_from_a_model_to_its_export_over_stdio(tmp_path):
-    (problem := tmp_path / "my model.py").write_text(PROBLEM, encoding="utf-8")
-    out, strays = tmp_path / "out", []
-    command = {"command": sys.executable, "args": ["-m", "kernelwright", "mcp"]}
+@contextlib.asynccontextmanager
+async def over_stdio():
+    """Nothing but the protocol may arrive."""
+    command, strays = {"command": sys.executable, "args": ["-m", "kernelwright", "mcp"]}, []
 
     async def note(message):
         strays.extend([message] * isinstance(message, Exception))
 
+    started = StdioServerParameters(**command, env=dict(os.environ))
+    async with Client(started, message_handler=note) as client:
+        yield client
+    assert not strays
+
+
+def test_over_stdio_a_model_may_print_and_crash(tmp_path):
+    problem, task = tmp_path / "my model.py", small_task()
+    problem.write_text(PROBLEM.replace("return [torch.randn(2, 1, 50_000)]", "os._exit(3)"))
+
     async def converse():
-        server = StdioServerParameters(**command, env=dict(os.environ))
-        async with Client(server, message_handler=note) as client:
+        async with over_stdio() as client:
+            said = await refusal(client, "profile", problem=str(problem), device="cpu")
+            assert "exit status 3" in said and "more chatter" in said
+            assert (await called(client, "next_task", task=task.id))["kernel"] == task.start
+
+    asyncio.run(converse())
+
+
+@pytest.mark.parametrize("is_apart", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_from_a_model_to_its_export(is_apart, without_new_processes, tmp_path):
+    (problem := tmp_path / "my model.py").write_text(PROBLEM, encoding="utf-8")
+    out = tmp_path / "out"
+    if not is_apart:
+        without_new_processes(server)
+
+    async def converse():
+        async with over_stdio() if is_apart else Client(server_of(Evaluator())) as client:
             await called(client, "profile", problem=str(problem), budget=0, device="cpu")
             offer = await called(client, "next_task")
             assert "aten.conv1d" in offer["prompt"]
@@ -99,7 +126,7 @@ def test_from_a_model_to_its_export_over_stdio(tmp_path):
             return kernels, await called(client, "export", out=str(out))
 
     (wrong, right), exported = asyncio.run(converse())
-    assert (wrong["state"], right["state"], strays) == ("mismatch", "correct", [])
+    assert (wrong["state"], right["state"]) == ("mismatch", "correct")
     (written,) = exported["written"]
     assert exported["verified"] and written["attempt"] == right["attempt"]
     assert written["is_used"] == ("__restrict y" in (out / "model_new.py").read_text())

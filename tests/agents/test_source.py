@@ -22,7 +22,7 @@ from kernelwright.search.candidates import Novelties
 from tests.agents.server import MODEL, fault, serving
 from tests.agents.support import ScriptedChat, kernel, scripted_loop
 
-# It does a five-hundredth of the work, so no timing can make it lose.
+# It does under a two-hundredth of the work, so no timing can make it lose.
 SUMMED_FIRST = """```python
 def run(x, weight):
     return ((x * weight.sum(0)).sum(1),)
@@ -38,13 +38,17 @@ class Summed(torch.nn.Linear):
 
 
 @torch.no_grad()
-def test_a_written_kernel_reaches_the_plan_after_a_repair(device, monkeypatch, tmp_path):
+def test_a_written_kernel_reaches_the_plan_after_a_repair(
+    device, without_new_processes, monkeypatch, tmp_path
+):
+    if device.type == "cpu":
+        without_new_processes()
     monkeypatch.setattr(evaluator, "FRESH_ROUNDS", 2)
-    rows = 1024 if device.type == "cpu" else 16384
+    rows = 256 if device.type == "cpu" else 16384
     model, x = Summed().to(device).eval(), torch.randn(rows, 1024, device=device)
     with serving([SUMMED_FIRST.replace("sum(0)", "sum(1)"), SUMMED_FIRST]) as server:
         llm = kw.LLM(MODEL, server.url, preset="htam", rounds=2)
-        fast = kw.optimize(model, x, budget=1, algebra=False, llm=llm)
+        fast = kw.optimize(model, x, budget=int(x.is_cuda), algebra=False, llm=llm)
     report = kw.report(fast)
     [row], [region] = report["agents"]["regions"], report["regions"]
     reasons = [attempt.detail for attempt in Ledger().attempts(row["task"])]

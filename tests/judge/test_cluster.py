@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -99,6 +100,7 @@ if sys.argv[1].endswith("supervisor"):
         job_of(tmp_path, f"# {number}{NEEDS_ITS_BUILD}{doubling(factor)}", problem)
         for number, factor in enumerate(factors)
     ]
+    jobs[0] = replace(jobs[0], timed=True)
     jobs.append(job_of(tmp_path, doubling(), problem="raise KeyError('broken')"))
     with pytest.raises(BadInput, match="has no GPU"):
         Pool("cuda", ray=cluster.address)
@@ -118,13 +120,30 @@ if sys.argv[1].endswith("supervisor"):
     assert sorted(position for position, _ in ended) == list(range(len(jobs)))
     *verdicts, broken = (outcome for _, outcome in sorted(ended))
     assert [verdict.fault for verdict in verdicts] == [{3: "values"}.get(f) for f in factors]
+    assert verdicts[0].evidence == "measured"
     assert isinstance(broken, BadInput) and str(jobs[-1].problem) in str(broken)
     assert not (tmp_path / "client").exists()
     assert ours
     eventually(lambda: all(map(is_gone, ours)), seconds=30)
 
-    files = map(str, (jobs[0].problem, jobs[0].candidate))
-    done = CliRunner().invoke(app, ["check", *files, "--ray", cluster.address, "--json"])
+
+def checked_through(address, job, *options):
+    files = map(str, (job.problem, job.candidate))
+    return CliRunner().invoke(app, ["check", *files, "--ray", address, "--json", *options])
+
+
+def test_check_takes_its_verdict_or_its_error_from_a_pool(warm_pool, tmp_path):
+    for problem, status, said in (("", 1, "rejected"), ("raise KeyError('broken')", 2, "broken")):
+        done = checked_through("unused", job_of(tmp_path, doubling(3), problem), "--device", "cpu")
+        assert done.exit_code == status and said in done.stdout
+
+
+@needs_ray
+@pytest.mark.long
+def test_check_joins_a_cluster_that_has_lost_a_node(cluster, tmp_path):
+    [victim] = cluster.worker_nodes
+    cluster.remove_node(victim, allow_graceful=True)
+    done = checked_through(cluster.address, job_of(tmp_path, NEEDS_ITS_BUILD + doubling()))
     assert (done.exit_code, json.loads(done.stdout)["evidence"]) == (0, "measured")
     assert not (tmp_path / "client").exists()
 
