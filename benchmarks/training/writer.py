@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
 from benchmarks.training.runs import MODEL, Runner, Settings, side_by_side, work_folder
-from kernelwright.judge.formats.records import read_record
+from kernelwright.base.records import read_record
 from kernelwright.training.config import Cuset, Data, Evaluate, Sft
 from kernelwright.training.evaluation import SAMPLES
 from kernelwright.training.recipes import run

@@ -230,7 +230,7 @@ def test_the_command_walks_the_heaviest_region_and_lists_it(card, tmp_path):
     assert listed["stored"] == [found] and len(listed["shipped"]) >= 5
     assert "not measured, not offered" in invoke("--show", found["name"]).stdout
     (stored_folder() / "broken.json").write_text("[]")
-    assert "cannot read the lineage" in invoke("--list").stderr
+    assert "broken.json must hold a JSON object" in invoke("--list").stderr
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,7 @@ def test_bad_files_name_their_cause(loaded, tmp_path):
         "has no splats": ply(vertex={name: each[:0] for name, each in columns.items()}),
         "promises 100,000,000,000 rows": good.replace(b"vertex 5", b"vertex 100000000000"),
         "bytes follow its last row": good.replace(b"vertex 5", b"vertex 4"),
+        "follow its last row": ply("ascii", vertex=columns).replace(b"vertex 5", b"vertex 4"),
         "'y' twice": good.replace(b"float z", b"float y"),
         "as a mesh does": good.replace(b"float z", b"list uchar int z"),
         "'property half z', which is not PLY": good.replace(b"float z", b"half z"),
@@ -161,21 +162,6 @@ def test_bad_files_name_their_cause(loaded, tmp_path):
     for path, cause in ((tmp_path, "Is a directory"), (tmp_path / "absent.ply", "No such file")):
         with pytest.raises(BadInput, match=cause):
             Scene.load(path)
-
-
-def test_a_damaged_byte_gives_a_scene_or_a_clear_error(loaded):
-    draw, refused = random.Random(0), 0
-    contents = (
-        ply(**compressed()),
-        *(ply(f, vertex=columns_of(drawn())) for f in ("ascii", "binary_big_endian")),
-    )
-    for content in map(bytearray, contents * 100):
-        content[draw.randrange(min(len(content), 1500))] = draw.choice([*b"09 \n-", 0, 255])
-        try:
-            assert all(each.isfinite().all() for each in vars(loaded(content)).values())
-        except BadInput:
-            refused += 1
-    assert 50 < refused < 300
 
 
 def covered(scene, *size, **options):

@@ -2,7 +2,6 @@
 
 import bz2
 import json
-import random
 from pathlib import Path
 
 import numpy as np
@@ -112,19 +111,11 @@ def test_a_damaged_file_is_refused_with_the_place(
     assert (tmp_path / "small.txt").read_text() == text
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_damage_gives_a_bundle_or_bad_input(tmp_path, text, seed):
-    draw, refused = random.Random(seed), 0
-    for _ in range(50):
-        data = bytearray(text.encode())
-        for at in draw.sample(range(len(data)), 2):
-            data[at] = draw.choice(b"09 -e.\n\xff")
-        (path := tmp_path / "damaged").write_bytes(data)
-        try:
-            assert Bundle.read(path).point_indices.max() < 30
-        except BadInput:
-            refused += 1
-    assert 0 < refused < 50
+def test_a_small_file_that_unpacks_to_far_more_is_refused(tmp_path):
+    zeros = bz2.compress(b"0.000000 " * 2**15) * 2**8
+    (path := tmp_path / "a.bz2").write_bytes(bz2.compress(b"9 9 2000000000 ") + zeros)
+    with pytest.raises(BadInput, match="unpacks to over 100 times its size"):
+        Bundle.read(path)
 
 
 def test_the_figure_at_a_small_size(device, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_program_that_cannot_be_used_is_explained(program, tmp_path):
     rewrite(path, "/model.json", lambda text: text.replace(b'"cpu"', b'"cuda"'))
     assert "was exported on cuda" in refusal(path)
     path.write_bytes(whole[: len(whole) // 2])
-    assert "is corrupt" in refusal(path)
+    assert "is damaged" in refusal(path)
     weight = program.state_dict["linear.weight"].detach().numpy().tobytes()
     path.write_bytes(whole.replace(weight, weight[::-1]))
     assert "does not match its checksum" in refusal(path)

@@ -85,12 +85,12 @@ def test_an_unreadable_file_is_named_with_its_fault(read, case):
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):
     for path in (tmp_path / "absent.json", tmp_path):
-        with pytest.raises(BadInput, match="cannot read the schedule"):
+        with pytest.raises(BadInput, match="cannot read"):
             read_schedule(path)
 
 
 def test_a_file_that_would_fill_memory_is_not_parsed(read):
-    with pytest.raises(BadInput, match="over 32 MiB"):
+    with pytest.raises(BadInput, match="larger than 32 MiB"):
         read(TEXT.ljust(MOST_FILE_BYTES + 1))
     with pytest.raises(BadInput, match="lists and objects"):
         read("[" + "[]," * MOST_BRACKETS + "0]")

@@ -61,6 +61,10 @@ def test_it_is_verified_again_where_something_has_changed(folder, verifications,
             kernel["source"] = kernel["source"].replace("max_nan(", "min_nan(")
 
     edit(folder, spoil)
+    with pytest.raises(kw.BadInput, match="has changed since it was verified"):
+        kw.load(folder, Mlp().to(device).eval())
+    edit(folder, lambda fields: fields.pop("checksum"))
+    edit(folder, lambda fields: fields.update(environment=saved.environment(device)))
     with pytest.raises(kw.KernelwrightError, match=r"optimize again.*worst error"):
         kw.load(folder, Mlp().to(device).eval())
 
@@ -110,11 +114,11 @@ def test_what_cannot_be_loaded_is_named(tmp_path, monkeypatch):
     refused("other weight shapes", model=ConvBn())
     refused("No such file", tmp_path)
     refused("folder and then the model", Mlp())
-    refused("not a saved plan", folder / "report.json")
+    refused("as a saved plan", folder / "report.json")
     edit(folder, lambda fields: fields.update(format=2))
     refused("format 2")
     for text in ("", "[]", "[" * 100_000):
         (folder / "plan.json").write_text(text)
-        refused("not a saved plan")
+        refused("as a saved plan")
     monkeypatch.setattr(saved, "MOST_BYTES", 10)
     refused("larger than")

@@ -1,6 +1,20 @@
 """What the samples were made from. Their values follow from a formula, and need no seed."""
 
+import shutil
+from pathlib import Path
+
 import torch
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def copy_of(name, folder):
+    """Python is kept as ``.py.txt``, out of the linter's sight."""
+    if (SAMPLES / name).is_file():
+        return Path(shutil.copy(SAMPLES / name, folder))
+    for path in [*shutil.copytree(SAMPLES / name, folder / name).rglob("*.py.txt")]:
+        path.rename(path.with_suffix(""))
+    return folder / name
 
 
 def values(*shape):

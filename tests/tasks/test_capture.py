@@ -122,9 +122,13 @@ def test_a_failed_capture_leaves_nothing_and_replaces_nothing(tmp_path):
     ("change", "message"),
     [
         (lambda fields: fields | {"format": 2}, "format 2"),
-        (lambda fields: [], "cannot use"),
+        (lambda fields: [], "must hold a JSON object"),
         (lambda fields: fields | {"tasks": [fields["tasks"][0] | {"op": "../x"}]}, "no task's"),
-        (lambda fields: fields | {"workloads": {"latency": "gone.py"}}, "gone.pt is missing"),
+        (lambda fields: fields | {"workloads": {"latency": "gone.py"}}, "must name a scenario"),
+        (
+            lambda fields: json.loads(json.dumps(fields).replace("/0.py", "/99.py")),
+            "99.pt is missing",
+        ),
     ],
 )
 def test_a_damaged_manifest_is_named(tasks, change, message):

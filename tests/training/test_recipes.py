@@ -102,7 +102,10 @@ def test_what_is_worth_a_summary(first, later, is_gain):
     ("skills", "message"),
     [
         ([{"name": "a"}], "skills.0.description is missing"),
-        ([{"name": "a", "description": "b", "body": "c", "direction": "up"}], "skills.0 is none"),
+        (
+            [{"name": "a", "description": "b", "body": "c", "direction": "up"}],
+            "the direction of .a.",
+        ),
         ([{"name": "a", "description": "b", "body": "c", "direction": "reuse"}] * 2, "1.name is"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.reading import read_text
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device
 
@@ -36,15 +37,6 @@ TopK = Annotated[int | None, _sampling("Keep this many tokens. 0 keeps all.")]
 TopP = Annotated[float | None, _sampling("Keep the likeliest tokens, up to this probability.")]
 MinP = Annotated[float | None, _sampling("Drop tokens under this share of the top probability.")]
 Penalty = Annotated[float | None, _sampling("Above 1, earlier tokens become less likely.")]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8: {error}") from error
 
 
 def generate(
@@ -86,7 +78,7 @@ def generate(
             raise BadInput("give either --prompt or --prompt-file")
         if reset is None and reset_low is not None:
             raise BadInput("--reset-low needs --reset")
-        text = _read(prompt_file) if prompt_file else prompt or ""
+        text = read_text(prompt_file) if prompt_file else prompt or ""
 
         from kernelwright.decode import Generator, ReSET
 
@@ -128,11 +120,11 @@ def generate(
 def _prompts_in(path: Path) -> dict[str, Any]:
     """By where each stands."""
     prompts = {}
-    for number, line in enumerate(_read(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             place = f"{path}, line {number}"
             try:
-                prompts[place] = json.loads(line) if path.suffix == ".jsonl" else line.rstrip("\r")
+                prompts[place] = json.loads(line) if path.suffix.lower() == ".jsonl" else line
             except (ValueError, RecursionError) as error:
                 raise BadInput(f"{place}: not JSON: {error}") from error
     if not prompts:

@@ -33,7 +33,11 @@ def read_source(path: Path) -> str:
             ast.parse(content)
         return decode_source(content)
     except SyntaxError as error:
+        if b"\0" in content:  # as UTF-16 has
+            raise BadSyntax(f"{path} is not Python in UTF-8: it holds null bytes") from error
         line = f", line {error.lineno}" if error.lineno else ""
         raise BadSyntax(f"{path}{line}: syntax error: {error.msg}") from error
-    except (ValueError, RecursionError, MemoryError) as error:
+    except (RecursionError, MemoryError) as error:  # the second is for the parser's own stack
+        raise BadSyntax(f"{path} is not Python that can be parsed: it nests too deeply") from error
+    except ValueError as error:
         raise BadSyntax(f"{path} is not Python in UTF-8: {describe(error)}") from error

@@ -1,14 +1,13 @@
 """The problem file for a program that ``torch.export.save`` wrote."""
 
 import json
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.errors import BadInput
+from kernelwright.base.reading import checked_archive
 from kernelwright.judge.problem import blamed_on_user
 
 _PROBLEM = '''\
@@ -62,17 +61,9 @@ def _devices(path: Path) -> set[str]:
             found.add(fields["device"]["type"])
         return fields
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            graphs = [name for name in archive.namelist() if name.endswith("/models/model.json")]
-            damaged = archive.testzip()  # torch does not check the weights against their sums
-            if not graphs:
-                raise BadInput(f"{path} holds no program that torch.export.save wrote")
-            if damaged:
-                raise BadInput(f"{path} is corrupt: {damaged} does not match its checksum")
-            json.loads(archive.read(graphs[0]), object_hook=visit)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError) as error:
-        raise BadInput(f"{path} is corrupt, or not a .pt2 file: {describe(error)}") from error
+    with checked_archive(path) as archive:
+        graphs = [name for name in archive.namelist() if name.endswith("/models/model.json")]
+        if not graphs:
+            raise BadInput(f"{path} holds no program that torch.export.save wrote")
+        json.loads(archive.read(graphs[0]), object_hook=visit)
     return found

@@ -4,13 +4,14 @@
 """
 
 import inspect
-import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.records import read_record
 from kernelwright.judge.problem import blamed_on_user
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -88,14 +89,10 @@ class Example:
 
 
 def library_of_checkpoint(folder: Path) -> str:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except FileNotFoundError as error:
+    if not os.path.lexists(path := folder / "config.json"):
         advice = "for a folder of problems, use the command bench"
-        raise BadInput(f"{folder} is a folder without a config.json; {advice}") from error
-    except (OSError, ValueError) as error:
-        raise BadInput(f"cannot read {folder / 'config.json'}: {error}") from error
-    return "timm" if isinstance(config, dict) and "architecture" in config else "transformers"
+        raise BadInput(f"{folder} is a folder without a config.json; {advice}")
+    return "timm" if "architecture" in read_record(path).fields else "transformers"
 
 
 def timm_problem(name: str, example: Example) -> str:

@@ -11,6 +11,7 @@ import torch
 from kernelwright.base.errors import BadInput, KernelwrightError, describe
 from kernelwright.base.files import digest
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import check_format, read_bytes
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.probes import private_rng
@@ -40,6 +41,11 @@ def weights_signature(model: torch.nn.Module) -> str:
     return digest(sorted((name, str(TensorSpec.of(tensor))) for name, tensor in tensors))
 
 
+def _checksum(fields: Mapping[str, Any]) -> str:
+    """A plan holds code, which runs unchecked where its environment is the same."""
+    return digest(json.loads(json.dumps({**fields, "environment": None})))
+
+
 @dataclass(frozen=True)
 class Saved:
     plans: list[Plan]
@@ -58,31 +64,31 @@ class Saved:
 
     def text(self) -> str:
         fields = {"format": FORMAT, **vars(self), "plans": [*map(asdict, self.plans)]}
-        return json.dumps(fields, indent=1) + "\n"
+        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n"
 
     @classmethod
     def parse(cls, text: str | bytes, source: object) -> "Saved":
         try:
             fields = json.loads(text)
-            if (version := fields.pop("format")) != FORMAT:
-                raise BadInput(f"it has format {version!r}, and this version reads format {FORMAT}")
+            check_format(fields["format"], FORMAT)
+            if "checksum" not in fields:
+                fields["environment"] = {}  # so that it is verified again
+            elif fields.pop("checksum") != _checksum(fields):
+                advice = "if that was on purpose, delete its checksum, and it is verified again"
+                raise BadInput(f"it has changed since it was verified; {advice}")
+            del fields["format"]
             plans = [*map(Plan.from_json, fields.pop("plans"))]
             if not plans:
                 raise BadInput("it holds no plan")
             return cls(plans, Report(fields.pop("report")), **fields)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             reason = error if isinstance(error, BadInput) else describe(error)
-            raise BadInput(f"{source} is not a saved plan: {reason}") from error
+            raise BadInput(f"{source} cannot be used as a saved plan: {reason}") from error
 
     @classmethod
     def read(cls, path: Path) -> "Saved":
         path = path / PLAN_FILE if path.is_dir() else path
-        try:
-            if path.stat().st_size > MOST_BYTES:
-                raise BadInput(f"{path} is larger than {MOST_BYTES >> 20} MiB")
-            return cls.parse(path.read_bytes(), path)
-        except OSError as error:
-            raise BadInput(f"cannot read {path}: {error.strerror}") from error
+        return cls.parse(read_bytes(path, MOST_BYTES), path)
 
     def drawn_example(self, device: torch.device) -> Arguments:
         if self.example is None:

@@ -16,12 +16,12 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, import_source, write_atomically
 from kernelwright.base.memory import host_memory_capped
 from kernelwright.base.progress import progress
+from kernelwright.base.records import read_record
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.version import VERSION
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.judge.formats.definition import Definition, Dialect, Workload
-from kernelwright.judge.formats.records import read_record
 from kernelwright.judge.formats.solution import Solution
 from kernelwright.judge.formats.task import Task
 from kernelwright.judge.problem import blamed_on_user

@@ -1,13 +1,14 @@
 """The task folder: where its files lie, and what ``tasks.json`` says of them."""
 
 import dataclasses
-import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.errors import BadInput
+from kernelwright.base.records import Record, read_record
 
 FORMAT = 1
 MANIFEST, SOURCE, WEIGHTS, STARTERS = "tasks.json", "source.py", "weights.pt", "starter"
@@ -61,34 +62,32 @@ class Manifest:
         return {"format": FORMAT, **dataclasses.asdict(self)}
 
 
-def _task(fields: dict[str, Any]) -> Task:
-    task = Task(**fields)
-    task.scenarios = [Scenario(**each) for each in fields["scenarios"]]
+def _check_task(task: Task, record: Record) -> None:
     if task.level not in LEVELS or not re.fullmatch(r"\w+", task.op):
-        raise ValueError(f"{task.name!r} is no task's name")
-    return task
+        raise record.refuse("op", f"and level give {task.name!r}, which is no task's name")
+    if not task.scenarios:
+        raise record.refuse("scenarios", "is empty")
+    for at, scenario in enumerate(task.scenarios):
+        if not re.fullmatch(rf"problems/{task.name}/\d+\.py", scenario.problem):
+            raise record.refuse(f"scenarios.{at}.problem", f"must lie in problems/{task.name}")
+        if not scenario.modules or min(scenario.calls.values(), default=0) < 1:
+            raise record.refuse(f"scenarios.{at}", "must have a module, and calls")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_MANIFEST + 1)
-    except OSError as error:
-        raise BadInput(f"{folder} is not a task folder: {MANIFEST}: {error.strerror}") from error
-    if len(content) > LARGEST_MANIFEST:
-        raise BadInput(f"{path} is larger than {LARGEST_MANIFEST >> 20} MiB")
-    try:
-        fields = json.loads(content)
-        if (version := fields.pop("format")) != FORMAT:
-            raise ValueError(f"it has format {version!r}, and this version reads {FORMAT}")
-        manifest = Manifest(**fields | {"tasks": [_task(each) for each in fields["tasks"]]})
-        problems = [scenario.problem for task in manifest.tasks for scenario in task.scenarios]
-        needed = [values_of(folder / name) for name in (*problems, *manifest.workloads.values())]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise BadInput(f"cannot use {path}: {describe(error)}") from error
-    for each in (folder / SOURCE, folder / WEIGHTS, *needed):
-        if not each.is_file():
+    if not os.path.isfile(path := folder / MANIFEST):
+        raise BadInput(f"{folder} is not a task folder: it has no {MANIFEST}")
+    record = read_record(path, LARGEST_MANIFEST)
+    record.check_format(FORMAT)
+    manifest = record.built(Manifest)
+    for task, said in zip(manifest.tasks, record.records("tasks").values(), strict=True):
+        _check_task(task, said)
+    problems = [scenario.problem for task in manifest.tasks for scenario in task.scenarios]
+    names, wholes = {*manifest.workloads}, {*manifest.workloads.values()}
+    if not (names and names <= {*WORKLOADS} and wholes <= {*problems}):
+        raise record.refuse("workloads", f"must name a scenario for {' or '.join(WORKLOADS)}")
+    for each in (folder / SOURCE, folder / WEIGHTS, *(values_of(folder / p) for p in problems)):
+        if not os.path.isfile(each):
             raise BadInput(f"{each} is missing; capture the tasks again")
     return manifest
 

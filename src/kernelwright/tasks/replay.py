@@ -1,6 +1,7 @@
 """A stored scenario as a model and its inputs. Generated problem files import this."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import key_get, keystr
 
 from kernelwright.base.files import import_file
+from kernelwright.base.reading import checked_archive
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import copied
 from kernelwright.tasks.constructors import Arguments, build_like
@@ -55,13 +57,19 @@ def import_source_of(folder: Path, manifest: Manifest) -> ModuleType:
     path = folder / SOURCE
     if manifest.source_module in sys.modules:
         return sys.modules[manifest.source_module]
-    if manifest.origin:
+    if manifest.origin and os.path.isdir(os.path.dirname(manifest.origin)):
         origin = Path(manifest.origin)
         sys.path.append(str(origin.parent))
-        if origin.is_file() and origin.read_bytes() == path.read_bytes():
+        if os.path.isfile(origin) and origin.read_bytes() == path.read_bytes():
             path = origin  # it may look for data beside itself
     with private_rng(CPU), CPU:
         return import_file(path, manifest.source_module)
+
+
+def check_weights(folder: Path) -> None:
+    """It reads them all, which would take too long for every scenario."""
+    with checked_archive(folder / WEIGHTS):
+        torch.load(folder / WEIGHTS, mmap=True, weights_only=True)
 
 
 class Replay:
@@ -69,7 +77,8 @@ class Replay:
         self.folder = folder_of(values)
         self.name = values.relative_to(self.folder).as_posix()
         self.manifest = manifest or read_manifest(self.folder)
-        self.stored: Stored = torch.load(values, mmap=True, weights_only=False)
+        with checked_archive(values):
+            self.stored: Stored = torch.load(values, mmap=True, weights_only=False)
         self.updated = self._load(self.stored["updated"], [])
         self._inputs: dict[torch.device, list[torch.Tensor]] = {}
 

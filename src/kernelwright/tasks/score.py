@@ -17,6 +17,7 @@ from kernelwright.judge.verdict import REFERENCE, Verdict
 from kernelwright.tasks import sources
 from kernelwright.tasks.folder import LEVELS, Manifest, Task, folder_of, read_manifest, values_of
 from kernelwright.tasks.macro import macro_score
+from kernelwright.tasks.replay import check_weights
 
 FORMAT = 1
 MODES = ("eager", "compile", "cuda_graphs")
@@ -172,6 +173,8 @@ def score(
     if not known.intersection(names):
         example = min(known, default="L1/linear")
         raise BadInput(f"{candidates} has no candidate for these tasks, such as {example}.py")
+    for folder in manifests:
+        check_weights(folder)
     with tempfile.TemporaryDirectory() as scratch:
         scorer = _Scorer(candidates.resolve(), pool, limits or Limits(), Path(scratch), has_gpu)
         models = [scorer.model(folder, manifest, modes) for folder, manifest in manifests.items()]

@@ -3,27 +3,36 @@
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.progress import progress
-from kernelwright.judge.formats.records import read_record
 from kernelwright.judge.formats.scores import fast_p, geometric_mean, pass_at_k
 from kernelwright.training.course import Course
-from kernelwright.training.folder import FORMAT, RunFolder, write_json
+from kernelwright.training.folder import FORMAT, RunFolder, read_json, write_json
 from kernelwright.training.grading import Grade
 from kernelwright.training.policy.model import Policy
-from kernelwright.training.records import LARGEST, Exercise
+from kernelwright.training.records import Exercise
 
 SAMPLES = "samples"
 CHUNK = 256  # replies between two saves
 
 
-class Answer(NamedTuple):
+@dataclass(frozen=True)
+class Answer:
     reply: str
     grade: Grade
+
+
+def read_answers(path: Path, tasks: Sequence[str]) -> list[Answer]:
+    """One for each of these tasks' ids."""
+    rows = (kept := read_json(path)).records(SAMPLES).values()
+    if [row.get("task", str) for row in rows] != [*tasks]:
+        raise kept.refuse(SAMPLES, "are not those of this run's tasks; delete the file")
+    return [row.built(Answer) for row in rows]
 
 
 def answers_to(
@@ -34,8 +43,8 @@ def answers_to(
     step = max(CHUNK // count, 1)
     for start in range(0, len(exercises), step):
         path = folder.path / SAMPLES / f"{start:06}.json"
+        tasks = [each.task for each in exercises[start : start + step] for _ in range(count)]
         if not folder.team.first(path.exists):
-            tasks = [each.task for each in exercises[start : start + step] for _ in range(count)]
             samples = policy.sample([*map(course.writing, tasks)], f"{folder.config.seed}/{start}")
             replies = [(task, each.text) for task, each in zip(tasks, samples, strict=True)]
             rows = [
@@ -43,8 +52,7 @@ def answers_to(
                 for (task, text), grade in zip(replies, course.grades(replies), strict=True)
             ]
             folder.team.first(partial(write_json, path, {"format": FORMAT, SAMPLES: rows}))
-        kept = folder.team.first(partial(read_record, path, LARGEST)).get(SAMPLES, list)
-        answers = [Answer(row["reply"], Grade(**row["grade"])) for row in kept]
+        answers = folder.team.first(partial(read_answers, path, [task.id for task in tasks]))
         found += [answers[at : at + count] for at in range(0, len(answers), count)]
         right = sum(each.grade.is_correct for group in found for each in group)
         progress(f"{len(found)} of {len(exercises)} tasks: {right} of {len(found) * count} right")

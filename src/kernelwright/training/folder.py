@@ -13,8 +13,9 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import replacing, writing_to
-from kernelwright.judge.formats.records import read_record
+from kernelwright.base.records import Record, read_record
 from kernelwright.training.config import Config
+from kernelwright.training.records import LARGEST
 from kernelwright.training.team import Team
 
 FORMAT = 1
@@ -29,6 +30,12 @@ _WHOLE = "whole"
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def read_json(path: Path) -> Record:
+    """One that ``write_json`` wrote with its format."""
+    (record := read_record(path, LARGEST)).check_format(FORMAT)
+    return record
 
 
 def step_of(checkpoint: Path) -> int:
@@ -81,6 +88,7 @@ class RunFolder:
             if any(self.path.glob("[!.]*")):
                 raise BadInput(f"{self.path} holds other files; choose another out")
             return write_json(self.path / RUN, now)
+        Record(before, str(self.path / RUN)).check_format(FORMAT)
         # A key that a later release has added is not held against an earlier run.
         if changed := [key for key in before if before[key] != now.get(key)]:
             if before.get("format") == FORMAT and self._has_only_begun():
@@ -102,7 +110,7 @@ class RunFolder:
 
     def result(self) -> dict[str, Any] | None:
         path = self.path / RESULT
-        return self.team.first(lambda: read_record(path).fields if path.exists() else None)
+        return self.team.first(lambda: read_json(path).fields if path.exists() else None)
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
         result = {"format": FORMAT, "recipe": self.config.recipe, **result}

@@ -10,7 +10,8 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from kernelwright.base.errors import BadInput
-from kernelwright.judge.formats.records import Record, read_text
+from kernelwright.base.reading import check_format, read_text
+from kernelwright.base.records import Record
 from kernelwright.training.config import RECIPES, Config
 
 FORMAT, LARGEST = 1, 2**16  # bytes
@@ -74,8 +75,10 @@ def read_config(path: Path) -> Config:
     """Its paths start from its own folder."""
     document = _document(path)
     said, folder = dict(document.fields), path.absolute().parent
-    if said.pop("format", FORMAT) != FORMAT:
-        raise document.refuse("format", f"must be {FORMAT}; it may be from a newer Kernelwright")
+    try:
+        check_format(said.pop("format", FORMAT), FORMAT)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
     if not (recipe := RECIPES.get(str(said.pop("recipe", "")))):
         raise document.refuse("recipe", f"must be one of {', '.join(RECIPES)}")
     known = {field.name: field for field in fields(recipe)}

@@ -12,7 +12,7 @@ from kernelwright.agents.settings import LANGUAGES, TRITON
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.files import digest
-from kernelwright.judge.formats.records import Record, read_lines
+from kernelwright.base.records import Record, read_lines
 from kernelwright.optimizer.dataset import TEST, TRAIN, split_of
 
 FORMAT, LARGEST = 1, 2**30  # bytes of a file

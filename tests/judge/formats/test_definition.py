@@ -51,7 +51,7 @@ def test_a_bad_expression_names_its_cause(expression, cause):
 def test_files_as_editors_save_them(tmp_path, encoding):
     lines = [json.dumps(wrapped(workload(rows))) for rows in (3, 5, 3)]
     (tmp_path / "a b.json").write_text(json.dumps(DEFINITION, indent=1), encoding, newline="\r\n")
-    (tmp_path / "a b.jsonl").write_text("\n\n".join(lines), encoding, newline="\r\n")
+    (tmp_path / "a b.jsonl").write_text("\n\n".join(lines), "utf-8-sig", newline="\r\n")
     read = read_workloads(tmp_path / "a b.jsonl", Definition.read(tmp_path / "a b.json"))
     assert [each.sizes for each in read] == [{"rows": n, "half": 4, "width": 8} for n in (3, 5)]
     assert read[0].dialect is Dialect.FLASHINFER

@@ -1,14 +1,14 @@
 """What either walk leaves: a chain of kernels from the fastest down, and the cards between them."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from kernelwright.agents.skills.shipped import CARDS as SHIPPED
 from kernelwright.agents.skills.skill import Effect, Skill
-from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home, write_atomically, writing_to
+from kernelwright.base.records import read_record
 from kernelwright.optimizer.criteria import LEAST_GAIN
 
 FORMAT = 1
@@ -60,18 +60,12 @@ class Lineage:
 
     @classmethod
     def read(cls, path: Path) -> "Lineage":
-        try:
-            fields = json.loads(path.read_bytes())
-            if (found := fields.pop("format")) != FORMAT:
-                raise BadInput(f"the lineage {path} has format {found}, not {FORMAT}")
-            del fields["evidence"]
-            return replace(
-                cls(**fields),
-                chain=tuple(Rung(**each) for each in fields["chain"]),
-                skills=tuple(map(Skill.from_json, fields["skills"])),
-            )
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise BadInput(f"cannot read the lineage {path}: {error!r}") from None
+        record = read_record(path)
+        record.check_format(FORMAT)
+        lineage = record.built(cls)
+        if not lineage.chain:
+            raise record.refuse("chain", "is empty")
+        return lineage
 
     @property
     def headline(self) -> str:

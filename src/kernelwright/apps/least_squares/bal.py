@@ -13,6 +13,7 @@ from kernelwright.apps.least_squares.solver import Solution, solve
 from kernelwright.apps.least_squares.symbolic.geometry import Pose
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import replacing
+from kernelwright.base.reading import MOST_EXPANSION, most_unpacked
 
 MOST_BYTES = 2**32  # of text
 BYTES_AT_ONCE = 2**22
@@ -47,6 +48,8 @@ def _numbers(path: Path) -> np.ndarray:
                 text += last  # the rest of a number
             if (size := size + len(text := text + last)) > MOST_BYTES:
                 raise too_large
+            if opener is not open and size > most_unpacked(path):
+                raise BadInput(f"{path} unpacks to over {MOST_EXPANSION} times its size")
             try:
                 found.append(np.array(text.split(), np.float64))
             except ValueError:

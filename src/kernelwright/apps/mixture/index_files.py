@@ -1,12 +1,16 @@
 """An index's file: NumPy's ``.npz`` without pickles. Each of its arrays has a checksum."""
 
+import math
+import os
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 
-from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.errors import BadInput
 from kernelwright.base.files import replacing
+from kernelwright.base.reading import check_format, checked_archive
 
 FORMAT, FORMAT_KEY = 1, "kernelwright_ivf_format"
 
@@ -41,20 +45,28 @@ def _check(stored: Stored) -> None:
         raise BadInput("it has NaN or infinity")
 
 
+def _array(archive: ZipFile, name: str) -> np.ndarray:
+    with archive.open(member := archive.getinfo(f"{name}.npy")) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        # NumPy would allocate whatever the header asks for.
+        if math.prod(shape) * dtype.itemsize > member.file_size - file.tell():
+            raise BadInput(f"it is damaged: it has too few bytes for its {name}")
+        file.seek(0)
+        array: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+    return array
+
+
 def read(path: Path) -> Stored:
     try:
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise BadInput("there is no such file")
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            if FORMAT_KEY not in archive:
+        with checked_archive(path) as archive:
+            if f"{FORMAT_KEY}.npy" not in archive.namelist():
                 raise BadInput("it is not an index's file")
-            if (format := int(archive[FORMAT_KEY])) > FORMAT:
-                raise BadInput(f"it is from a newer Kernelwright (format {format})")
-            stored = Stored(*(archive[name] for name in Stored._fields))
+            check_format(_array(archive, FORMAT_KEY).item(), FORMAT)
+            stored = Stored(*(_array(archive, name) for name in Stored._fields))
         _check(stored)
     except BadInput as error:
         raise BadInput(f"cannot load {path}: {error}") from error
-    except Exception as error:  # a damaged archive raises whatever its parsers meet first
-        cause = f"it is unreadable, damaged, or not an index's file ({describe(error)})"
-        raise BadInput(f"cannot load {path}: {cause}") from error
     return stored

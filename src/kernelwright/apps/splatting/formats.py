@@ -109,7 +109,7 @@ def decoded(path: Path) -> Decoded:
         if not is_ply and path.suffix.lower() == ".splat":  # which has no mark of its own
             return _splat(file)
         if not is_ply:
-            raise BadInput("it does not begin as a PLY file does, and its name is not *.splat")
+            raise BadInput("it does not begin as a PLY file in UTF-8 does, and is no *.splat")
         elements = ply.read(file)
     if "vertex" not in elements:
         raise BadInput("it is no scene of splats: it has no vertices")

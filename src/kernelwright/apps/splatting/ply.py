@@ -51,7 +51,7 @@ def _header(file: BinaryIO) -> tuple[str, list[Element]]:
                 )
     if file.tell() >= MOST_HEADER_BYTES:
         raise BadInput(f"its header is longer than {MOST_HEADER_BYTES:,} bytes")
-    raise BadInput("it is truncated: it ends within its header")
+    raise BadInput("it is truncated: it ends within its header, whose lines need line feeds")
 
 
 def _text_rows(file: BinaryIO, element: Element, row: np.dtype[np.void]) -> Records:
@@ -79,8 +79,8 @@ def read(file: BinaryIO) -> dict[str, Records]:
                 f"{element.name!r}, and there are {len(rows):,}"
             )
         found[element.name] = rows
-    # Converting a binary file's line endings shifts its rows, which would read as other numbers.
-    if form != "ascii" and size - file.tell() and (rest := file.read(2**10)).strip():
+    # A count that is too low, or converted line endings in a binary file, would go unnoticed.
+    if size - file.tell() and (rest := file.read(2**10)).strip():
         raise BadInput(
             f"it is damaged: {size - file.tell() + len(rest):,} bytes follow its last row"
         )

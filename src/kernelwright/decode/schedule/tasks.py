@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.reading import check_format, read_bytes
 from kernelwright.decode.schedule.launch import Launch
 from kernelwright.decode.schedule.step import Shape, Step, step_of
 
@@ -61,16 +62,13 @@ class Schedule:
 
 def read_schedule(path: Path) -> Schedule:
     """Only its form is checked here. Whether it may run is for the validator to say."""
+    content = read_bytes(path, MOST_FILE_BYTES)
     try:
-        with path.open("rb") as file:
-            content = file.read(MOST_FILE_BYTES + 1)
-        if len(content) > MOST_FILE_BYTES:
-            raise BadInput(f"it is over {MOST_FILE_BYTES // 2**20} MiB")
         # Parsed, each takes up to 90 bytes, so a file of little else would take over a gigabyte.
         if content.count(b"[") + content.count(b"{") > MOST_BRACKETS:
             raise BadInput(f"it has over {MOST_BRACKETS} lists and objects")
         return _schedule(json.loads(content))
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"cannot read the schedule {path}: {error}") from error
 
 
@@ -96,8 +94,8 @@ def _record(kind: Any, found: Any, name: str) -> Any:
 
 
 def _schedule(found: Any) -> Schedule:
-    if isinstance(found, dict) and found.get("format", FORMAT) != FORMAT:
-        raise BadInput(f"its format is not {FORMAT}; it may be from a newer Kernelwright")
+    if isinstance(found, dict):
+        check_format(found.get("format", FORMAT), FORMAT)
     kinds = {"format": int, "shape": dict, "launch": dict, "queues": int, "splits": int}
     _typed(found, kinds | {"offsets": dict, "tasks": list}, "a schedule")
     shape, launch = _record(Shape, found, "shape"), _record(Launch, found, "launch")

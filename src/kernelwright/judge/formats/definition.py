@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.records import Record, read_lines, read_record
 from kernelwright.judge.formats.axes import evaluate
-from kernelwright.judge.formats.records import Record, read_lines, read_record
 
 FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "bool")

@@ -9,8 +9,9 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home
+from kernelwright.base.reading import read_text
+from kernelwright.base.records import Record, read_record
 from kernelwright.judge.formats.definition import Dialect
-from kernelwright.judge.formats.records import Record, read_record, read_text
 
 # For each language that is imported, the module that it needs.
 _PYTHON_LANGUAGES = {
@@ -24,6 +25,7 @@ _PYTHON_LANGUAGES = {
 }
 _COMPILED_LANGUAGES = ("cpp", "cuda", "cuda_cpp", "cublas", "cudnn", "cutlass")
 _NEED_NO_GPU = ("python", "pytorch", "triton", "cpp", "cuda_cpp")  # unless a source is .cu
+LONGEST_PATH = 255
 
 
 @dataclass(frozen=True)
@@ -140,12 +142,16 @@ def _is_installed(module: str) -> bool:
 
 def _sources(solution: Record, folder: Path) -> dict[str, str]:
     sources: dict[str, str] = {}
+    folders: set[PurePosixPath] = set()
     for source in solution.records("sources").values():
         path = PurePosixPath(source.get("path", str))
         if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
             raise source.refuse("path", "must be a file within the solution's folder")
-        if any(path.is_relative_to(o) or PurePosixPath(o).is_relative_to(path) for o in sources):
+        if len(str(path)) > LONGEST_PATH:
+            raise source.refuse("path", f"is longer than {LONGEST_PATH} characters")
+        if path in folders or any(str(each) in sources for each in (path, *path.parents)):
             raise source.refuse("path", f"is {path}, which an earlier source has taken")
+        folders.update(path.parents)
         # SOL-ExecBench lets the text lie in a file beside the solution.
         is_beside = not source.fields.get("content") and os.path.isfile(folder / path)
         is_blank = source.fields.get("content") == ""

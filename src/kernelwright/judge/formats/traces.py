@@ -14,9 +14,9 @@ from typing import Any
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import write_atomically, writing_to
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import LARGEST_TEXT
 from kernelwright.judge.formats.candidate import candidate_text
 from kernelwright.judge.formats.definition import Definition, Dialect, Workload
-from kernelwright.judge.formats.records import LARGEST_JSON
 from kernelwright.judge.formats.solution import Solution
 from kernelwright.judge.formats.task import Task
 from kernelwright.judge.job import Job, Limits
@@ -124,7 +124,7 @@ def _holds_traces(path: Path) -> bool:
     """Or nothing. Such files grow large, so the first line has to tell."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = iter(lambda: file.readline(LARGEST_JSON), "")
+            lines = iter(lambda: file.readline(LARGEST_TEXT), "")
             first = next((line for line in lines if line.strip()), None)
         return first is None or bool(json.loads(first)["evaluation"])
     except (OSError, ValueError, LookupError, TypeError, RecursionError):

@@ -6,12 +6,13 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.records import read_record
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.ops.linear.layer import PackedLinear
 from kernelwright.ops.linear.weights import FLOATS, Weight
 from kernelwright.ops.models.contents import Contents, some
 from kernelwright.ops.models.schemes import MODELOPT, Scheme, scheme_in
-from kernelwright.ops.models.stored import read_json, read_tensors
+from kernelwright.ops.models.stored import read_tensors
 
 _CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point|bias)$")
 
@@ -28,10 +29,9 @@ def _shards(path: Path) -> list[Path]:
         raise BadInput("it holds no safetensors file")
     if path.suffix != ".json":
         return [path]
-    files = read_json(path).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
-        raise BadInput(f"{path.name} has no weight_map from tensors to files")
-    return [path.parent / name for name in sorted(set(files.values()))]
+    files = read_record(path).record("weight_map")
+    names = {files.get(tensor, str) for tensor in files.fields}
+    return [path.parent / name for name in sorted(names)]
 
 
 def read_shards(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -112,7 +112,9 @@ def checkpoint_contents(
     try:
         scheme = scheme_in(folder)
         weights = _weights(model, tensors, scheme)
-    except (KeyError, TypeError, AttributeError, re.error) as error:
+    except BadInput:
+        raise
+    except Exception as error:  # they are free JSON, with regular expressions in it
         raise BadInput(f"its quantization settings are malformed: {describe(error)}") from error
     if ignore_kv_cache:
         own = {key for key, _ in (*model.named_parameters(), *model.named_buffers())}

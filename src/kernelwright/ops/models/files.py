@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.reading import check_format
 from kernelwright.base.target import resolve_device
+from kernelwright.base.tensors import TensorSpec
 from kernelwright.ops.linear.layer import PackedLinear
 from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
 from kernelwright.ops.models.checkpoints import checkpoint_contents, read_shards
@@ -19,7 +21,7 @@ from kernelwright.ops.models.layers import check_model, joined, names_by_module
 from kernelwright.ops.models.stored import write_tensors
 
 FORMAT = 1
-MARK = "kernelwright"  # the key in the file's metadata
+MARK, SEAL = "kernelwright", "kernelwright_crc32"  # keys in the file's metadata
 
 
 def _path(given: str | os.PathLike[str]) -> Path:
@@ -30,6 +32,12 @@ def _path(given: str | os.PathLike[str]) -> Path:
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor).numpy().data)
+
+
+def _seal(about: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    """Of all that says what the tensors' bytes mean."""
+    forms = {key: str(TensorSpec.of(tensor)) for key, tensor in tensors.items()}
+    return str(zlib.crc32(json.dumps([about, forms], sort_keys=True).encode()))
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -66,7 +74,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 tensors[joined(names[0], field)] = tensor.to("cpu", copy=True).contiguous()
     checksums = {key: _checksum(tensor) for key, tensor in tensors.items()}
     about = {"format": FORMAT, "layers": layers, "tied": tied, "crc32": checksums}
-    write_tensors(target, tensors, {"format": "pt", MARK: json.dumps(about)})
+    metadata = {"format": "pt", MARK: json.dumps(about), SEAL: _seal(about, tensors)}
+    write_tensors(target, tensors, metadata)
 
 
 def _verify(tensors: dict[str, Tensor], checksums: dict[str, Any]) -> None:
@@ -76,12 +85,13 @@ def _verify(tensors: dict[str, Tensor], checksums: dict[str, Any]) -> None:
         raise BadInput(f"the file is damaged: the checksum is wrong for {some(changed)}")
 
 
-def _own_contents(tensors: dict[str, Tensor], description: str) -> Contents:
+def _own_contents(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Contents:
     try:
-        about = json.loads(description)
-        if about["format"] > FORMAT:
-            raise BadInput(f"it is from a newer Kernelwright (format {about['format']})")
+        about = json.loads(metadata[MARK])
+        check_format(about["format"], FORMAT)
         _verify(tensors, about["crc32"])
+        if SEAL in metadata and metadata[SEAL] != _seal(about, tensors):
+            raise BadInput("the file is damaged: the checksum is wrong for its description")
         weights: dict[str, Weight] = {}
         for layer in about["layers"]:
             keys = {field: joined(layer["names"][0], field) for field in TENSORS}
@@ -91,7 +101,7 @@ def _own_contents(tensors: dict[str, Tensor], description: str) -> Contents:
         tied = {key: tensors[first] for key, first in about["tied"].items()}
     except BadInput:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"the file's description is damaged: {describe(error)}") from error
     return Contents(weights, tensors | tied)
 
@@ -123,7 +133,7 @@ def load(
         with torch.device("cpu"):
             tensors, metadata = read_shards(source)
             if MARK in metadata:
-                contents = _own_contents(tensors, metadata[MARK])
+                contents = _own_contents(tensors, metadata)
             else:
                 folder = source if source.is_dir() else source.parent
                 contents = checkpoint_contents(model, tensors, folder, ignore_kv_cache)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.records import read_record
 from kernelwright.ops.linear.formats import BLOCK
-from kernelwright.ops.models.stored import read_json
 
 MODELOPT, COMPRESSED_TENSORS = "modelopt", "compressed-tensors"
 _ALGORITHMS = {"NVFP4": "nvfp4-a4", "W4A16_NVFP4": "nvfp4"}
@@ -119,9 +119,9 @@ def _modelopt(config: Mapping[str, Any]) -> Scheme:
 
 def scheme_in(folder: Path) -> Scheme:
     if (own_file := folder / "hf_quant_config.json").exists():
-        config = read_json(own_file)
+        config = read_record(own_file).fields
         return _modelopt(config.get("quantization", config))
-    config = read_json(path) if (path := folder / "config.json").exists() else {}
+    config = read_record(path).fields if (path := folder / "config.json").exists() else {}
     places = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config")
     found = next(filter(None, (place.get(key) for place in places for key in keys)), None)

@@ -1,16 +1,14 @@
-"""Reading and writing safetensors and JSON files, with errors that name the cause."""
+"""Reading and writing safetensors files, with errors that name the cause."""
 
-import json
 import os
 import uuid
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.errors import BadInput
 from kernelwright.base.files import refuse_folders, writing_to
 
 
@@ -22,20 +20,12 @@ def _safetensors() -> ModuleType:
     return safetensors
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise BadInput(f"cannot read {path.name}: {describe(error)}") from error
-    if not isinstance(content, dict):
-        raise BadInput(f"{path.name} must hold a JSON object")
-    return content
-
-
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, which are mapped from the file, and its metadata."""
     library = _safetensors()
     try:
+        if "\0" in str(path):
+            raise BadInput(f"{path.name!r} is no file's name")
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":
                 raise BadInput(f"{path.name} is only a Git LFS pointer; run git lfs pull")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.files import replacing
+from kernelwright.base.reading import check_format
 from kernelwright.base.rounding import rounded_up
 from kernelwright.base.tensors import dtype_name
 from kernelwright.ops.table.layout import (
@@ -108,9 +109,8 @@ def _contents(file: BinaryIO, device: torch.device) -> tuple[Layout, Contents]:
     if len(preamble) < PREAMBLE.size or not preamble.startswith(MARK):
         raise BadInput("it is not a table's file")
     _, format, length = PREAMBLE.unpack(preamble)
-    if format > FORMAT:
-        raise BadInput(f"it is from a newer Kernelwright (format {format})")
-    _require(format and length <= MOST_DESCRIPTION_BYTES, "its preamble is impossible")
+    check_format(format, FORMAT)
+    _require(length <= MOST_DESCRIPTION_BYTES, "its preamble is impossible")
     description = file.read(length)
     layout, groups, record_bytes = _described(description)
     entries, columns = (layout.shape[0], layout.pieces), (groups, 3, layout.piece_words)

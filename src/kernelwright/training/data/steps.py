@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelwright.agents import prompts
-from kernelwright.judge.formats.records import read_lines
+from kernelwright.base.records import read_lines
 from kernelwright.optimizer import dataset
 from kernelwright.optimizer.criteria import LEAST_GAIN
 from kernelwright.training.data.drawing import Shape
@@ -22,8 +22,7 @@ def step_chats(folder: Path) -> Iterator[tuple[str, list[Shape], Chat]]:
     Only a measured gain is recommended. Any other step is explained.
     """
     for record in read_lines(folder / f"{dataset.TRAIN}.jsonl", LARGEST):
-        if record.get("format", int) != dataset.FORMAT:
-            raise record.refuse("format", f"must be {dataset.FORMAT}")
+        record.check_format(dataset.FORMAT)
         keys = "program", "region", "device", "state", "action", "reasoning", "next_state"
         name, region, device, state, action, reasoning, after = (record.get(k, str) for k in keys)
         if type(speedup := record.fields.get("speedup") or 0) not in (int, float):

@@ -13,11 +13,9 @@ from kernelwright.agents.skills.retrieval import are_alike, matching
 from kernelwright.agents.skills.shipped import shipped
 from kernelwright.agents.skills.skill import Skill
 from kernelwright.agents.task import Task
-from kernelwright.base.errors import describe
 from kernelwright.base.files import digest
-from kernelwright.judge.formats.records import read_record
 from kernelwright.training.config import DaVinci
-from kernelwright.training.folder import FORMAT, write_json
+from kernelwright.training.folder import FORMAT, read_json, write_json
 
 SKILLS = "skills.json"
 OFFERED_BLINDLY = 30  # if no word matches
@@ -33,18 +31,11 @@ class Skills:
         path = config.skills or Path(config.model, SKILLS)
         if not (config.skills or path.exists()):
             return cls([*shipped().values()])
-        if (document := read_record(path)).get("format", int) != FORMAT:
-            raise document.refuse("format", f"must be {FORMAT}")
         found: dict[str, Skill] = {}
-        for number, record in document.records("skills").items():
+        for record in read_json(path).records("skills").values():
             for key in ("name", "description", "direction", "body"):
                 record.get(key, str)
-            record.texts("tags", [])
-            try:
-                skill = Skill.from_json(record.fields)
-                hash((skill, skill.text, str(skill.scope)))
-            except (AttributeError, TypeError, ValueError) as error:
-                raise document.refuse(f"skills.{number}", f"is none: {describe(error)}") from error
+            skill = record.built(Skill)
             if found.setdefault(skill.name, skill) is not skill:
                 raise record.refuse("name", "is taken")
         return cls([*found.values()])
