@@ -1,20 +1,20 @@
 """Keeps finished rows, and carries them to another machine."""
 
-import json
 import sqlite3
-import tempfile
 import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
 from benchmarks.request import Request, require_every_row
+from kernelwright.base.database import Database
 from kernelwright.base.errors import BadInput, KernelwrightError, describe
-from kernelwright.base.files import digest, home, package_digest, write_atomically
+from kernelwright.base.files import digest, drafting, flush, home, package_digest
+from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Store
 from kernelwright.base.target import Target
@@ -41,15 +41,13 @@ def rows_in_turn(
     rows = []
     for problem, work in works.items():
         path = home() / "bench" / name / problem / ROW_FILE
-        row: Row = {"problem": problem, "status": "pending"}
-        with suppress(OSError, ValueError):
-            row = kept if (kept := json.loads(path.read_bytes())).get("key") == key else row
+        row: Row = finished(path, key) or {"problem": problem, "status": "pending"}
         left = None if deadline is None else deadline - time.monotonic()
         if row["status"] == "pending" and request.includes(problem) and (left is None or left > 0):
             progress(f"{name}: {problem}")
             try:
                 row |= work(left) | {"status": "done", "key": key}
-                write_atomically({path: json.dumps(row, indent=2) + "\n"})
+                keep_finished(path, row)
             except TimeoutError:
                 progress(f"{problem} did not end in time")
             except KernelwrightError as error:
@@ -76,18 +74,23 @@ def carried_in(state: Path | None) -> Iterator[None]:
 
 def _unpack(state: Path) -> None:
     try:
-        with zipfile.ZipFile(state) as archive, tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(state) as archive, drafting(home() / "bench") as scratch:
             if archive.comment != MARK:
                 raise BadInput(f"{state} is not a state that these benchmarks wrote")
             _merge_store(archive.extract(STORE, scratch))
             names = [name for name in archive.namelist() if name.startswith("bench/")]
             new = [name for name in names if not (home() / name).with_name(ROW_FILE).exists()]
-            archive.extractall(home(), new)
+            for name in sorted(new, key=lambda name: name.endswith(ROW_FILE)):  # rows come last
+                extracted = Path(archive.extract(name, scratch))
+                path = home() / extracted.relative_to(scratch)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                extracted.replace(path)
     except (OSError, KeyError, zipfile.BadZipFile, zlib.error, sqlite3.Error) as error:
         raise BadInput(f"cannot read {state}: {describe(error)}") from error
 
 
 def _merge_store(other: str) -> None:
+    Database(Path(other))  # which brings an older one up to date
     with closing(sqlite3.connect(Store("").path, timeout=60)) as store, store:
         store.execute("ATTACH ? AS other", (other,))
         tables = store.execute("SELECT name FROM main.sqlite_master WHERE type = 'table'")
@@ -97,7 +100,7 @@ def _merge_store(other: str) -> None:
 
 def _pack(state: Path) -> None:
     try:
-        with tempfile.TemporaryDirectory(dir=state.parent) as scratch:
+        with drafting(state) as scratch:
             draft, snapshot = Path(scratch, "state"), Path(scratch, STORE)
             with closing(sqlite3.connect(Store("").path, timeout=60)) as store:
                 store.execute("VACUUM INTO ?", (str(snapshot),))
@@ -107,6 +110,7 @@ def _pack(state: Path) -> None:
                 for path in sorted(home().glob("bench/*/*/*")):
                     if path.is_file():
                         archive.write(path, path.relative_to(home()))
+            flush(draft)
             draft.replace(state)
-    except OSError as error:
-        raise BadInput(f"cannot write {state}: {error.strerror}") from error
+    except sqlite3.Error as error:
+        raise BadInput(f"cannot write {state}: {error}") from error

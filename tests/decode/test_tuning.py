@@ -95,11 +95,14 @@ def test_a_kept_file_is_validated_again_before_it_runs():
         trials.runtime_named(name, random_model(SHAPE, torch.device("cpu")), 8)
 
 
-def test_a_schedule_whose_file_is_gone_is_passed_over(tmp_path):
+def test_a_schedule_whose_file_is_damaged_or_gone_is_passed_over(tmp_path):
     name = records.kept(default_schedule())
     records.store_for(CARD).add_trial(records.key_of(SHAPE), Trial(name, "verified", 1.0))
     assert records.ranked(SHAPE, CARD, PERSISTENT) and not records.ranked(SHAPE, CARD, GRAPH)
-    next((tmp_path / "home" / "schedules").iterdir()).unlink()
+    [path] = (tmp_path / "home" / "schedules").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert not records.ranked(SHAPE, CARD)
+    path.unlink()
     assert not records.ranked(SHAPE, CARD)
 
 

@@ -14,8 +14,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelwright.base.database import Database
 from kernelwright.base.files import digest
-from kernelwright.base.store import Store, Trial
+from kernelwright.base.store import Trial
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.schedule.schedule import Schedule
@@ -462,10 +463,10 @@ def test_a_spent_budget_is_not_spent_again_on_many_regions(card, region, proposa
 
 def test_the_cost_of_scheduling_is_linear_in_the_regions(card, region, proposals, monkeypatch):
     proposals(2)
-    costs, run = Counter(), Store._run
+    costs, read = Counter(), Database.rows
 
-    def counted_run(*given):
-        rows = run(*given)
+    def counted_rows(*given, **equal):
+        rows = read(*given, **equal)
         costs["rows"] += 1 + len(rows)
         return rows
 
@@ -486,7 +487,7 @@ def test_the_cost_of_scheduling_is_linear_in_the_regions(card, region, proposals
         assert all(tuner.store.search(region.key)[1] for region in regions)
         return each
 
-    monkeypatch.setattr(Store, "_run", counted_run)
+    monkeypatch.setattr(Database, "rows", counted_rows)
     regions = lookalikes(region, 140)
     few, many = cost_per_region(regions[:20]), cost_per_region(regions[20:])
     assert many["rows"] < 1.2 * few["rows"]

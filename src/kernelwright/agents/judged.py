@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelwright.agents.ledger import State
 from kernelwright.agents.task import Task
-from kernelwright.base.files import digest, home, write_atomically
+from kernelwright.base.files import digest, home, write_cached
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.verdict import Verdict
 from kernelwright.runtime.program import Program
@@ -63,9 +63,7 @@ class ModelNew(torch.nn.Module):
 
 
 def _written(text: str) -> Path:
-    path = home() / "generated" / f"judged_{digest(text)}.py"
-    write_atomically({path: text})
-    return path
+    return write_cached(home() / "generated" / f"judged_{digest(text)}.py", text)
 
 
 def problem_file(task: Task) -> Path:

@@ -83,4 +83,5 @@ class Ledger:
         """The written kernels that could win, from all runs, the fastest first."""
         able = (each for each in self.attempts(task) if each.state == "correct" and each.ms)
         written = (each for each in able if each.origin != GENERATOR and not each.is_study)
-        return sorted(written, key=lambda attempt: attempt.ms or 0.0)
+        kept = (each for each in written if each.source)  # a damaged one may have been deleted
+        return sorted(kept, key=lambda attempt: attempt.ms or 0.0)

@@ -11,12 +11,12 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import BinaryIO
 
-from kernelwright.base.errors import BadInput
+from kernelwright.base.errors import BadInput, NoRoom, tells_of_no_room
 
 
 def home() -> Path:
@@ -44,27 +44,90 @@ def package_digest(*patterns: str) -> str:
     return digest([path.read_text(encoding="utf-8") for path in files])
 
 
-def write_atomically(files: Mapping[Path, str]) -> None:
-    """A reader sees an old file or the new one. None is replaced until all are written."""
-    drafts = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}") for path in files}
-    try:
-        for path, draft in drafts.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(files[path], encoding="utf-8")
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-
-
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """For a folder that the user chose, so that a failure is bad input."""
+    """The user chose it, or where the store is, so a failure is bad input."""
     try:
         yield
     except OSError as error:
+        if tells_of_no_room(str(error)):
+            raise NoRoom.at(folder, error.strerror) from error
         raise BadInput(f"cannot write to {folder}: {error.strerror}") from error
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """An empty folder beside ``path``, in which to make what is then renamed to it.
+
+    Writers of one path take turns, and each clears away what a killed one has left.
+    """
+    folder = path.parent / f".{digest(path.name)}.drafts"
+    with writing_to(path.parent), _passing_lock(folder.with_suffix(".lock")):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _passing_lock(path: Path) -> Iterator[None]:
+    """Its holder removes the file, so a process that has waited may find that it holds nothing."""
+    while True:
+        with flocked(path) as file:
+            try:
+                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+def flush(path: Path) -> None:
+    """Before a rename, so that a loss of power cannot leave an empty file in place of a whole."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_atomically(files: Mapping[Path, str | None]) -> None:
+    """Files that belong together, where None is one to remove. None changes until all are written.
+
+    Old and new ones are never found side by side: a kill leaves the first few of either set.
+    Writers whose sets end with the same file take turns.
+    """
+    if not files:
+        return
+    with drafting([*files][-1]) as folder:
+        drafts = {path: folder / str(number) for number, path in enumerate(files)}
+        for path, text in files.items():
+            if text is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                drafts[path].write_text(text, encoding="utf-8")
+                flush(drafts[path])
+        for path in reversed([*files][1:]):
+            path.unlink(missing_ok=True)
+        for path, text in files.items():
+            if text is None:
+                path.unlink(missing_ok=True)
+            else:
+                drafts[path].replace(path)
+
+
+def write_cached(path: Path, text: str) -> Path:
+    """For a file that its content names. One that is already right keeps its date, for builds."""
+    content = text.encode()
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return path
+    with drafting(path) as folder:
+        (folder / "draft").write_bytes(content)
+        (folder / "draft").replace(path)
+    return path
 
 
 def refuse_folders(*files: Path) -> None:
@@ -77,28 +140,22 @@ def refuse_folders(*files: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a file that the user named. A reader sees the old one, or the whole new one."""
     refuse_folders(path)
-    draft = path.parent / f".{uuid.uuid4().hex}"
-    with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with drafting(path) as folder:
+        with (draft := folder / "draft").open("wb") as file:
+            yield file
+        flush(draft)
+        draft.replace(path)
 
 
 @contextmanager
-def flocked(path: Path, shared: bool = False) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold the file open
+def flocked(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
+    with ExitStack() as held:
+        with writing_to(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(path.open("ab"))
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may hold the file open
+        yield file
 
 
 def import_file(
@@ -126,7 +183,5 @@ def import_source(source: str, anew: bool = False) -> ModuleType:
     name = f"kernelwright_generated_{digest(source)}"
     if name in sys.modules and not anew:
         return sys.modules[name]
-    path = home() / "generated" / f"{name}.py"
-    if not path.exists():
-        write_atomically({path: source})
+    path = write_cached(home() / "generated" / f"{name}.py", source)
     return import_file(path, f"{name}_{uuid.uuid4().hex}" if anew else name)

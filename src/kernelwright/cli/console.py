@@ -9,8 +9,9 @@ from typing import Any
 
 import typer
 
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import BadInput, KernelwrightError, NoRoom, describe, tells_of_no_room
 from kernelwright.base.progress import progress_shown
+from kernelwright.base.room import require_room
 
 
 @contextmanager
@@ -29,6 +30,20 @@ def _stdout_kept_clear() -> Iterator[None]:
 
 
 @contextmanager
+def _full_disks_named() -> Iterator[None]:
+    """The libraries below us write too, and each fails in its own way."""
+    try:
+        yield
+    except (KernelwrightError, typer.Exit):
+        raise
+    except Exception as error:
+        require_room(describe(error))
+        if isinstance(error, OSError) and tells_of_no_room(str(error)):
+            raise NoRoom.at(error.filename or "a file", error.strerror) from error
+        raise
+
+
+@contextmanager
 def reporting(
     as_json: bool, is_quiet: bool = False
 ) -> Iterator[Callable[[Mapping[str, Any], str], None]]:
@@ -38,7 +53,8 @@ def reporting(
     """
     results: list[str] = []
     try:
-        with _stdout_kept_clear(), nullcontext() if is_quiet else progress_shown(sys.stderr):
+        shown = nullcontext() if is_quiet else progress_shown(sys.stderr)
+        with _stdout_kept_clear(), shown, _full_disks_named():
             yield lambda fields, text: results.append(json.dumps(fields) if as_json else text)
     except KernelwrightError as error:
         print(f"error: {error}", file=sys.stderr)

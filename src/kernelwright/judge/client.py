@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import digest, flocked, home
 from kernelwright.base.progress import progress
+from kernelwright.judge.checksums import checked
 from kernelwright.judge.job import Job
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import BadSyntax, SourceTooLarge, read_source
@@ -51,7 +52,7 @@ def build_environment(folder: Path) -> dict[str, str]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """One process builds in a folder at a time, so torch's lock files there are a killed one's."""
-    with flocked(folder / "claim"):
+    with flocked(folder / "claim"), checked(folder):
         for stale in folder.glob("extensions/*/lock"):
             stale.unlink()
         yield

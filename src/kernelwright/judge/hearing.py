@@ -10,6 +10,7 @@ import torch
 import triton
 
 from kernelwright.base.errors import BadInput, tells_of_no_memory
+from kernelwright.base.room import require_room
 from kernelwright.base.target import Target
 from kernelwright.base.version import VERSION
 from kernelwright.judge.client import build_environment, build_folder, claimed
@@ -70,6 +71,8 @@ class Hearing:
                 verdict = self._rejected(rejection)
             finally:
                 log = self.candidate.close()
+        if verdict.fault in ("compile", "runtime"):
+            require_room(verdict.reason + log)
         verdict.log, verdict.shapes = log, self.results
         verdict.warnings = list(dict.fromkeys(self.warnings))
         verdict.environment = {

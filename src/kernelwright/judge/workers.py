@@ -5,6 +5,7 @@ run the user's script again in each of them.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import queue
@@ -22,10 +23,12 @@ import psutil
 
 from kernelwright.base.errors import KernelwrightError, describe
 from kernelwright.base.memory import import_for_good
+from kernelwright.base.room import require_room
 
 START_SECONDS = 300  # importing torch from a cold disk is slow, and is no candidate's fault
 END_SECONDS = 5
 KEY_VARIABLES = "KERNELWRIGHT_LLM_KEY", "OPENAI_API_KEY"  # which no worker inherits
+_ENDED = "the process ended ({})"
 _replies: IO[str] | None = None  # set within a worker
 
 
@@ -55,6 +58,12 @@ def how_it_ended(status: int) -> str | None:
     return signal.strsignal(-status) if status < 0 else f"exit status {status}"
 
 
+def tells_of_a_kill(failure: str) -> bool:
+    """From outside: by the user, a cluster's scheduler, or a system that is short of memory."""
+    numbers = signal.SIGKILL, signal.SIGTERM
+    return failure.startswith(tuple(_ENDED.format(how_it_ended(-each)) for each in numbers))
+
+
 def _await_end(processes: list[psutil.Process]) -> None:
     """A dead orphan may stay a zombie for ever, so that counts as ended."""
     deadline = time.monotonic() + END_SECONDS
@@ -64,9 +73,20 @@ def _await_end(processes: list[psutil.Process]) -> None:
                 time.sleep(0.005)
 
 
+def _kill_when_closed(pipe: int, group: int) -> None:
+    """The system does it, which no thread can while a compiler hangs with Python's lock."""
+    with contextlib.suppress(OSError):  # in a sandbox that refuses, the worker's thread is left
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+    os.close(pipe)
+
+
 class _Process:
     def __init__(self, module: str, environment: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        lifeline, held_end = os.pipe()
+        self._lifeline = os.fdopen(held_end, "wb")
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", module],
             stdin=subprocess.PIPE,
@@ -75,7 +95,9 @@ class _Process:
             text=True,
             env=child_environment(environment),
             start_new_session=True,  # Ctrl-C is the parent's to handle
+            pass_fds=[lifeline],
         )
+        _kill_when_closed(lifeline, self.child.pid)
         self.messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -105,6 +127,7 @@ class _Process:
             _await_end(descendants)  # those in other groups end when they find it gone
         with contextlib.suppress(BrokenPipeError):
             self.child.stdin.close()
+        self._lifeline.close()
         return self.child.wait()
 
 
@@ -142,6 +165,8 @@ class Worker:
         except BaseException as error:
             if type(error) is not WorkerError:
                 self.stop()
+            if isinstance(error, WorkerError):
+                require_room(str(error))
             raise
         finally:
             self.is_waiting = False
@@ -165,7 +190,7 @@ class Worker:
                     raise (WorkerCrashed if fatal else WorkerError)(error)
                 case {"ended": last_words}:
                     how = how_it_ended(process.kill())
-                    raise WorkerCrashed(f"the process ended ({how}) {last_words}".strip())
+                    raise WorkerCrashed(f"{_ENDED.format(how)} {last_words}".strip())
                 case _:
                     raise WorkerStopped("stopped")
 

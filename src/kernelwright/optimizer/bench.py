@@ -1,6 +1,5 @@
 """Optimizes a folder of problems in worker processes. A run can be cut short and resumed."""
 
-import json
 import os
 import queue
 import re
@@ -14,17 +13,19 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.errors import BadInput, tells_of_no_memory
-from kernelwright.base.files import digest, package_digest, write_atomically
+from kernelwright.base.errors import BadInput, NoRoom, tells_of_no_memory
+from kernelwright.base.files import digest, package_digest
+from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress, progress_shown
+from kernelwright.base.room import require_room
 from kernelwright.base.target import Target
 from kernelwright.judge.formats.scores import fast_p, geometric_mean
 from kernelwright.judge.source import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
 from kernelwright.measure.lock import RESERVED_CORE, leave_reserved_core
 from kernelwright.optimizer.criteria import OURS
-from kernelwright.optimizer.export import MODEL_FILE, check_destination
+from kernelwright.optimizer.export import check_destination, export_digest
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.problems import optimize_problem
 from kernelwright.optimizer.report import table
@@ -98,8 +99,7 @@ class Bench:
                     worker.stop()  # whatever its processes hold goes back to the others
                     continue
                 if row["status"] == "done":
-                    text = json.dumps(row, indent=2) + "\n"
-                    write_atomically({self.out / path.stem / ROW_FILE: text})
+                    keep_finished(self.out / path.stem / ROW_FILE, row)
                 rows[path] = row
                 done = sum(row["status"] != "pending" for row in rows.values())
                 progress(f"[{done}/{len(rows)}] {path.stem}: {row['summary']}")
@@ -113,28 +113,25 @@ class Bench:
             for lane in lanes:
                 lane.abandon()
 
-    def _key(self, path: Path) -> str:
-        settings = asdict(self.options), self.tf32, Target.of(self.device).name
+    def _inputs(self, path: Path) -> str:
+        settings = FORMAT, asdict(self.options), self.tf32, Target.of(self.device).name
         return digest(read_source(path), settings, software(), package_digest("**/*.py"))
 
+    def _key(self, path: Path) -> str:
+        """A row speaks of one export, which a run with other settings may have replaced."""
+        return digest(self._inputs(path), export_digest(self.out / path.stem))
+
     def _earlier_row(self, path: Path) -> Row:
-        folder = self.out / path.stem
         try:
-            key = self._key(path)
+            row = finished(self.out / path.stem / ROW_FILE, self._key(path))
         except BadInput as error:
             return {"problem": path.stem, "status": "failed", "summary": str(error)}
-        try:
-            row: Row = json.loads((folder / ROW_FILE).read_bytes())
-            if (row["format"], row["key"]) == (FORMAT, key) and (folder / MODEL_FILE).exists():
-                return row
-        except (OSError, ValueError, LookupError, TypeError):
-            pass  # it is simply done again
-        return {"problem": path.stem, "status": "pending", "summary": "not reached"}
+        return row or {"problem": path.stem, "status": "pending", "summary": "not reached"}
 
     def _new_row(self, path: Path, worker: Worker, cores: int) -> Row:
         folder, began = self.out / path.stem, time.monotonic()
         try:
-            key = self._key(path)
+            inputs = self._inputs(path)
             report = worker.call(
                 "optimize_in_worker",
                 self.options.budget + HUNG_AFTER * (PEERS_LONGER if self.options.every_peer else 1),
@@ -145,13 +142,16 @@ class Bench:
                 tf32=self.tf32,
                 cores=cores,
             )
+        except NoRoom:
+            raise
         except (WorkerError, BadInput) as error:
+            require_room(str(error), self.out)
             reason = str(error).removeprefix("BadInput: ")
             return {"problem": path.stem, "status": "failed", "summary": reason}
         kept = ("summary", "plan", "evidence", "verified", "speedup", "speedup_interval")
         return {
             "format": FORMAT,
-            "key": key,
+            "key": digest(inputs, export_digest(folder, report)),
             "problem": path.stem,
             "status": "done",
             **{name: report[name] for name in (*kept, "best_peer", "peak_bytes", "rejected")},

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import KernelwrightError, Unsupported
-from kernelwright.base.files import digest, write_atomically, writing_to
+from kernelwright.base.files import digest, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
@@ -142,8 +142,4 @@ class StepDataset:
 
 def _write(folder: Path, lines: dict[str, list[str]]) -> None:
     """``datasets`` refuses an empty split, and an earlier run's would not belong to these."""
-    paths = {split: folder / f"{split}.jsonl" for split in lines}
-    with writing_to(folder):
-        write_atomically({paths[split]: "".join(each) for split, each in lines.items() if each})
-        for split in (split for split, each in lines.items() if not each):
-            paths[split].unlink(missing_ok=True)
+    write_atomically({folder / f"{s}.jsonl": "".join(each) or None for s, each in lines.items()})

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import inspect
 import json
 import os
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import import_source, refuse_folders, write_atomically, writing_to
+from kernelwright.base.files import digest, import_source, refuse_folders, write_atomically
 from kernelwright.base.version import VERSION
 from kernelwright.compiler.graph.printer import Names
 from kernelwright.optimizer.copies import duplicate
@@ -146,13 +147,25 @@ def check_destination(folder: Path) -> None:
     refuse_folders(*(folder / name for name in (MODEL_FILE, REPORT_FILE, PAGE_FILE, PLAN_FILE)))
 
 
+def _report_text(report: Mapping[str, Any]) -> str:
+    return json.dumps(report, indent=2) + "\n"
+
+
+def export_digest(folder: Path, report: Mapping[str, Any] | None = None) -> str:
+    """Of its files. A writer gives its own ``report``, since another may have followed it."""
+    contents = {}
+    for name in (MODEL_FILE, PLAN_FILE, REPORT_FILE):
+        with contextlib.suppress(OSError, ValueError):
+            contents[name] = (folder / name).read_text(encoding="utf-8")
+    return digest(contents | ({REPORT_FILE: _report_text(report)} if report else {}))
+
+
 def write_export(folder: Path, text: str, saved: Saved) -> None:
     write_with_records(folder, {folder / MODEL_FILE: text}, saved)
 
 
-def write_with_records(folder: Path, files: dict[Path, str], saved: Saved) -> None:
+def write_with_records(folder: Path, files: Mapping[Path, str | None], saved: Saved) -> None:
     """Adds what every kind of export holds. The page comes last, so that it cannot cost them."""
-    report = json.dumps(saved.report, indent=2) + "\n"
-    with writing_to(folder):
-        write_atomically(files | {folder / REPORT_FILE: report, folder / PLAN_FILE: saved.text()})
+    records = {PLAN_FILE: saved.text(), REPORT_FILE: _report_text(saved.report), PAGE_FILE: None}
+    write_atomically({**files, **{folder / name: text for name, text in records.items()}})
     write_page(folder, lambda: optimize_page(saved.report, saved.plans))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernelwright.base.errors import describe
+from kernelwright.base.room import require_room
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.criteria import Rejected
 from kernelwright.optimizer.descent import call_until_tuned
@@ -41,6 +42,7 @@ def first_calls(
             if then:
                 make(*then)
     except Exception as error:
+        require_room(describe(error))
         raise Rejected(f"raised {describe(error)}") from error
 
 

@@ -17,7 +17,7 @@ from types import MethodType
 import torch
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import digest, home, import_file, write_atomically
+from kernelwright.base.files import digest, home, import_file, write_cached
 from kernelwright.base.version import VERSION
 from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
@@ -29,6 +29,7 @@ from kernelwright.optimizer.saved import Saved
 FORMAT = 1
 BACKENDS = ("cpu", "cuda")
 INIT, LAYERS, PLAN, METADATA = "__init__.py", "layers.py", "_plan.py", "metadata.json"
+_FILES = PLAN, LAYERS, INIT, METADATA  # first the one that marks a folder as ours
 _HEADER = f"# Written by Kernelwright {VERSION} (package format {FORMAT}).\n"
 
 _INIT = '''\
@@ -111,7 +112,7 @@ def check_package_destination(folder: Path) -> None:
     for variant in (_variant(folder, backend) for backend in BACKENDS):
         check_destination(variant)
         found = {path.name for path in variant.glob("*")} - {"__pycache__"}
-        if found and (PLAN not in found or found - {INIT, LAYERS, PLAN, METADATA}):
+        if found and (PLAN not in found or found - {*_FILES}):
             raise BadInput(f"{variant} holds files that Kernelwright did not write")
 
 
@@ -119,7 +120,9 @@ def build_package(model: torch.nn.Module, plans: list[Plan]) -> Built:
     """The model with the package's own layer in it, as ``kernelize`` would leave it."""
     sources = _sources(type(model), plans)
     folder = home() / "generated" / f"package_{digest(sources)}"
-    write_atomically({folder / name: text for name, text in sources.items()})
+    for name, text in sources.items():
+        write_cached(folder / name, text)
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)  # Python trusts what is there
     name = f"kernelwright_package_{uuid.uuid4().hex}"
     code = import_file(folder / INIT, name, names={"__path__": [str(folder)], "__package__": name})
     module = duplicate(model, share_tensors=True)
@@ -132,11 +135,13 @@ def write_package(folder: Path, kind: type[torch.nn.Module], saved: Saved) -> No
     sources, guards = _sources(kind, saved.plans), saved.plans[0].guards
     # The loader goes by how torch was built, and a build for CUDA also runs a plan for the CPU.
     backends = BACKENDS if guards.device_type == "cpu" else ("cuda",)
-    files = {}
+    files: dict[Path, str | None] = {}
     for backend in backends:
         metadata = _metadata(saved.report["model"], backend, guards.capability, sources)
-        for name, text in (sources | {METADATA: metadata}).items():
-            files[_variant(folder, backend) / name] = text
+        texts = sources | {METADATA: metadata}
+        files |= {_variant(folder, backend) / name: texts[name] for name in _FILES}
+    if is_outdated := "cpu" not in backends and _variant(folder, "cpu").is_dir():
+        files |= {_variant(folder, "cpu") / name: None for name in _FILES}
     write_with_records(folder, files, saved)
-    if "cpu" not in backends and _variant(folder, "cpu").is_dir():  # from an earlier export
+    if is_outdated:
         shutil.rmtree(_variant(folder, "cpu"))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.errors import BadInput, Unsupported, describe, is_out_of_memory
+from kernelwright.base.errors import BadInput, NoRoom, Unsupported, describe, is_out_of_memory
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
@@ -92,6 +92,8 @@ def run_pipeline(
             done.append(outcome)
             done[-1].report["case"] = case.name
             done[-1].plans[:] = [replace(plan, bucket=case.bucket) for plan in done[-1].plans]
+        except NoRoom:
+            raise
         except Exception as error:
             reason = describe(error)
             if is_out_of_memory(error) and pyg_layers(job.model):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from kernelwright.base.errors import describe
 from kernelwright.base.progress import progress
+from kernelwright.base.room import require_room
 from kernelwright.judge.verify import Verdict
 from kernelwright.measure.timer import Call
 from kernelwright.optimizer.criteria import Peaks, Rejected, Samples
@@ -65,6 +66,7 @@ class Prover:
             if plan.guards.capability:
                 preload_kernels(plan, built, self.job.device)
         except Exception as error:
+            require_room(describe(error))
             raise Rejected(f"cannot be built: {describe(error)}") from error
         step = self.job.step(built.module, built.module, self.arguments)
 
@@ -93,6 +95,7 @@ class Prover:
             if verdict.failure and is_as_written and self.job.equals_eager(built.module):
                 verdict = replace(verdict, failure=None, equals_eager=True)
         if verdict.failure and not plan.is_original:
+            require_room(verdict.failure)  # a probe may have had to be compiled
             raise Rejected(verdict.failure)
         if not plan.is_original and dispatcher.planned_calls == before:
             self._require_planned_path(built)  # a probe may take another branch, but not all may

@@ -15,6 +15,7 @@ from kernelwright.runtime.hopper import HOPPER_HELPERS, HOPPER_INSTRUCTIONS
 CUDA_CAPABILITY = 90  # later cards lack these tensor-core instructions too
 # Quotients and roots are then those of Triton: within two units in the last place.
 _NVRTC_OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+_CACHED_FILE, _CHECKSUM_BYTES = "kernel.sha256-cubin", 32
 Argument = torch.Tensor | ctypes.Structure | int | None
 
 
@@ -68,10 +69,13 @@ class CudaKernel:
         architecture = f"sm_{self.capability}" + "a" * (self.capability == CUDA_CAPABILITY)
         key = repr((source, architecture, _NVRTC_OPTIONS, nvrtc.nvrtcVersion()[1:]))
         cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-        path = cache.get_file("kernel.cubin")
-        return Path(
-            path or cache.put(_nvrtc_binary(self.name, source, architecture), "kernel.cubin")
-        ).read_bytes()
+        path = cache.get_file(_CACHED_FILE)
+        entry = Path(path).read_bytes() if path else b""
+        checksum, binary = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        if checksum != hashlib.sha256(binary).digest():  # the driver would run a damaged one
+            binary = _nvrtc_binary(self.name, source, architecture)
+            cache.put(hashlib.sha256(binary).digest() + binary, _CACHED_FILE)
+        return binary
 
     def loaded(self) -> int:
         """The function on the current card."""

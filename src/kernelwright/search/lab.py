@@ -24,6 +24,7 @@ from kernelwright.judge.workers import (
     WorkerCrashed,
     WorkerError,
     WorkerTimeout,
+    tells_of_a_kill,
 )
 from kernelwright.measure.floor import Floor, floor
 from kernelwright.measure.hardware.ceilings import ceiling, is_known, measured_target
@@ -62,6 +63,11 @@ CANDIDATE_CODE = (
 def failed_trial(name: str, error: WorkerError) -> Trial:
     outcomes: dict[type, Outcome] = {WorkerTimeout: "timeout", WorkerCrashed: "crashed"}
     return Trial(name, outcomes.get(type(error), "failed"), detail=str(error))
+
+
+def _is_bad_luck(trial: Trial) -> bool:
+    """Another process may hold the memory, or have killed the worker."""
+    return tells_of_no_memory(trial.detail) or tells_of_a_kill(trial.detail)
 
 
 def compile_trial(candidate: Candidate, target: Target, worker: Worker) -> Trial | None:
@@ -179,7 +185,7 @@ class Lab:
     def compile(self, region: Region, candidate: Candidate, worker: Worker) -> Trial | None:
         """The trial that ends here, if the candidate is not fit to run."""
         if trial := compile_trial(candidate, self.target, worker):
-            self._store(region, trial)
+            (self._record if _is_bad_luck(trial) else self._store)(region, trial)
         return trial
 
     def time(self, region: Region, candidate: Candidate, worker: Worker) -> Trial:
@@ -215,8 +221,8 @@ class Lab:
         return {"program": asdict(candidate.program), "region": described}
 
     def _record(self, region: Region, trial: Trial) -> None:
-        """Another process may hold the card's memory, so a lack of it is not stored."""
-        starved = self._starved[region.key][trial.candidate] = tells_of_no_memory(trial.detail)
+        """Bad luck is not stored, so the next run tries again."""
+        starved = self._starved[region.key][trial.candidate] = _is_bad_luck(trial)
         if starved:
             self.out_of_memory[trial.candidate] = trial.detail
         else:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,9 @@ from torch import nn
 from torch.utils._pytree import keystr
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
-from kernelwright.base.files import write_atomically
+from kernelwright.base.files import drafting, write_atomically
 from kernelwright.base.progress import progress
+from kernelwright.base.room import require_room
 from kernelwright.base.version import VERSION
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.problem import Problem, blamed_on_user
@@ -41,16 +41,16 @@ from kernelwright.tasks.values import contents, put_together, take_apart
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
     """It appears whole or not at all, and never in place of the user's files."""
-    try:
+    with drafting(out) as scratch:
         if out.exists() and not (out.is_dir() and not any(out.iterdir())):
             raise BadInput(f"{out} exists and is not an empty folder")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".capture-", dir=out.parent) as scratch:
-            (draft := Path(scratch) / "tasks").mkdir()
+        (draft := scratch / "tasks").mkdir()
+        try:
             yield draft
-            draft.replace(out)
-    except OSError as error:
-        raise BadInput(f"cannot write {out}: {error.strerror}") from error
+        except Exception as error:  # torch.save does not say why it failed
+            require_room(describe(error), out.parent)
+            raise
+        draft.replace(out)
 
 
 def _load(model: str, small: bool, draft: Path) -> tuple[Problem, Path | None]:
@@ -108,6 +108,7 @@ def _store(
 ) -> str | None:
     """Returns the reason if the scenario cannot be a problem."""
     if recording.failure:
+        require_room(recording.failure, problem.parent)
         return recording.failure
     try:
         recording.save(values_of(problem))
@@ -116,6 +117,7 @@ def _store(
     except Exception as error:
         if is_out_of_memory(error):
             raise BadInput(f"out of memory while replaying {problem.parent.name}") from error
+        require_room(describe(error), problem.parent)
         values_of(problem).unlink(missing_ok=True)
         return describe(error).removeprefix("ValueError: ")
     return None

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from kernelwright.base.files import digest, home, package_digest, write_atomically
+from kernelwright.base.files import digest, home, package_digest, write_cached
 from kernelwright.base.store import Store, Trial
 from kernelwright.base.target import Target, software
 from kernelwright.decode.schedule.lowering import lower
@@ -40,8 +40,16 @@ def kept(schedule: Schedule) -> str:
     """The name of a schedule that no recipe made. Its file lies beside the store."""
     text = schedule.text()
     name = f"{PROPOSED}{schedule.launch.runtime} {digest(text)}"
-    write_atomically({_path(name): text})
+    write_cached(_path(name), text)
     return name
+
+
+def _is_kept(name: str) -> bool:
+    """A file that is lost or damaged is not the schedule that was timed."""
+    try:
+        return digest(_path(name).read_text(encoding="utf-8")) == _path(name).stem
+    except (OSError, ValueError):
+        return False
 
 
 def schedule_named(name: str, shape: Shape) -> Schedule:
@@ -56,6 +64,6 @@ def ranked(shape: Shape, target: Target, runtime: str | None = None) -> list[Tri
         for name, trial in store_for(target).trials(key_of(shape)).items()
         if trial.outcome in ("timed", "verified")
         and runtime in (None, runtime_of(name))
-        and (recipe_named(name) or _path(name).exists())
+        and (recipe_named(name) or _is_kept(name))
     ]
     return sorted(usable, key=lambda trial: trial.ms or 0.0)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.base.files import digest, home, write_atomically
+from kernelwright.base.files import digest, home, write_cached
 from kernelwright.judge.formats.definition import Dialect
 from kernelwright.judge.formats.solution import Solution, cutlass_folder
 from kernelwright.judge.formats.task import FORMAT, Outputs, device_of, named_outputs
@@ -44,9 +44,8 @@ def candidate_text(solution: Solution) -> str:
 def load_solution(text: str) -> Callable[[tuple[Any, ...], Outputs], Any]:
     solution = Solution(**json.loads(text))
     folder = home() / "solutions" / f"solution_{digest(solution.sources)}"
-    files = {folder / path: source for path, source in solution.sources.items()}
-    # A file that is written again would be compiled again.
-    write_atomically({path: source for path, source in files.items() if not path.exists()})
+    for path, source in solution.sources.items():
+        write_cached(folder / path, source)
     load = _import if solution.entry_file.endswith(".py") else _compile
     function = load(solution, folder)
     if not solution.passes_destinations:

@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import digest, package_digest, write_atomically, writing_to
+from kernelwright.base.files import digest, package_digest, write_atomically
+from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.progress import progress
 from kernelwright.judge.formats.eval_results import Level, check_ours, result_files
 from kernelwright.judge.formats.scores import fast_p, geometric_mean, outcome_fields
@@ -80,7 +80,7 @@ class Run:
         jobs, keys = {}, {}
         for sample in self.samples:
             problem = self.problems[sample.level][sample.problem]
-            keys[sample] = digest(_content_key(problem), _content_key(sample.path), settings)
+            keys[sample] = digest(FORMAT, *map(_content_key, (problem, sample.path)), settings)
             if earlier := self._earlier_verdict(sample, keys[sample]):
                 self.outcomes[sample] = earlier
             else:
@@ -103,19 +103,15 @@ class Run:
         return self.out / "verdicts" / f"{sample.path.stem}.json"
 
     def _earlier_verdict(self, sample: Sample, key: str) -> Verdict | None:
-        try:
-            kept = json.loads(self._verdict_file(sample).read_bytes())
-            is_alike = (kept["format"], kept["key"]) == (FORMAT, key)
-            return Verdict.from_json(kept["verdict"]) if is_alike else None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            return None  # it is simply judged again
+        kept = finished(self._verdict_file(sample), key)
+        return Verdict.from_json(kept["verdict"]) if kept else None
 
     def _record(self, sample: Sample, key: str, outcome: Outcome) -> None:
         self.outcomes[sample] = outcome
         said = f"not judged: {outcome}"
         if isinstance(outcome, Verdict):
             kept = {"format": FORMAT, "key": key, "verdict": outcome.to_json()}
-            self._write({self._verdict_file(sample): kept})
+            keep_finished(self._verdict_file(sample), kept)
             said = f"{outcome.verdict}: {outcome.reason}"
         progress(f"[{len(self.outcomes)}/{len(self.samples)}] {sample.path.name}: {said}")
 
@@ -128,11 +124,7 @@ class Run:
                     verdicts.setdefault(sample.problem, {})[sample.number] = outcome
             check_ours(folder)  # KernelBench's evaluator may have written in the meantime
             files = result_files(Level(number, self.problems[number], verdicts))
-            self._write({folder / name: content for name, content in files.items()})
-
-    def _write(self, files: Mapping[Path, Any]) -> None:
-        with writing_to(self.out):
-            write_atomically({p: json.dumps(each, indent=2) + "\n" for p, each in files.items()})
+            write_atomically({folder / n: json.dumps(f, indent=2) + "\n" for n, f in files.items()})
 
     def summary(self) -> dict[str, Any]:
         """Only sample 0 counts, as in KernelBench. A problem that has none counts as wrong, and

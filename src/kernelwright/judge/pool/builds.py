@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.judge.checksums import CHECKSUMS, files_in
+
 MOST_FOLDERS = 4096
 MOST_BYTES = 2**33
 SPARED_SECONDS = 3600  # a folder that was used this recently may still be in use
 BUILDS_BETWEEN_PRUNINGS = 256
 MOST_SHIPPED_BYTES = 2**28
-LOCKS = ("claim", "lock")
+_LOCAL = "claim", "lock", CHECKSUMS  # these hold for one machine
 _builds = itertools.count()
 
 
@@ -34,17 +36,12 @@ def mark_used(folder: Path) -> None:
     os.utime(folder)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-
 def prune(root: Path) -> None:
     """Removes the folders that were used longest ago, until the rest are within the limits."""
     found = []
     for folder in root.glob("*"):
         with contextlib.suppress(OSError):  # another pool may be pruning too
-            size = sum(path.stat().st_size for path in _files_in(folder))
+            size = sum(path.stat().st_size for path in files_in(folder))
             found.append((folder.stat().st_mtime, size, folder))
     total = 0
     for count, (used, size, folder) in enumerate(sorted(found, reverse=True), start=1):
@@ -62,7 +59,7 @@ def pack(folder: Path) -> Artefacts:
     """A build that is too large is left out, and the judge makes it again."""
     files = {}
     with contextlib.suppress(OSError):  # a build of the same candidate may be under way
-        stats = {path: path.stat() for path in _files_in(folder) if path.name not in LOCKS}
+        stats = {path: path.stat() for path in files_in(folder) if path.name not in _LOCAL}
         if sum(stat.st_size for stat in stats.values()) <= MOST_SHIPPED_BYTES:
             files = {
                 str(path.relative_to(folder)): BuiltFile(

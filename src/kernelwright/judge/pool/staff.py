@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from kernelwright.base.errors import NoRoom
 from kernelwright.judge.client import Judge
 from kernelwright.judge.job import Job
 from kernelwright.judge.pool.crew import POLL_SECONDS, Crew, Station, Turns
@@ -56,7 +57,7 @@ class LocalJudge:
 
     def _import_torch(self) -> None:
         # The first job will meet the same failure, and report it.
-        with suppress(WorkerError, WorkerStopped):
+        with suppress(WorkerError, WorkerStopped, NoRoom):
             self._judge.worker.call("start", START_SECONDS, device=self._judge.device)
 
     def check(self, job: Job, build: Build) -> Verdict:

@@ -1,5 +1,6 @@
 """The recipe that writes a data folder."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from kernelwright.agents import prompts
 from kernelwright.agents.ledger import Ledger
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.base.files import refuse_folders, write_atomically, writing_to
+from kernelwright.base.files import refuse_folders, write_atomically
 from kernelwright.base.target import resolve_device
 from kernelwright.optimizer.export import check_destination
 from kernelwright.training import records
@@ -21,7 +22,7 @@ from kernelwright.training.data.history import History
 from kernelwright.training.data.programs import program_in
 from kernelwright.training.data.steps import step_chats
 from kernelwright.training.data.synthesis import synthesized
-from kernelwright.training.folder import FORMAT, write_json
+from kernelwright.training.folder import FORMAT
 from kernelwright.training.records import Chat, Entry, Exercise, Question
 
 SUMMARY = "data.json"
@@ -82,7 +83,6 @@ def build(config: Data) -> dict[str, Any]:
         for path, entries in by_file.items()
     }
     summary = {"format": FORMAT, "recipe": config.recipe, **counts, "dropped": dict(dropped)}
-    write_json(config.out / SUMMARY, summary)
-    with writing_to(config.out):
-        write_atomically({path: records.lines_of(entries) for path, entries in by_file.items()})
+    texts = {path: records.lines_of(entries) for path, entries in by_file.items()}
+    write_atomically({config.out / SUMMARY: json.dumps(summary, indent=1) + "\n", **texts})
     return summary
