@@ -1,13 +1,13 @@
 """The one source of both runtimes, with a model's and a schedule's constants."""
 
 import functools
-from pathlib import Path
 
 from kernelwright.decode import state
 from kernelwright.decode.kernels.table import Field, Kind
 from kernelwright.decode.schedule.launch import BARRIER_BYTES, MOST_SUMS, PERSISTENT, Launch
 from kernelwright.decode.schedule.step import Shape
 from kernelwright.decode.schedule.tasks import MOST_WAITS
+from kernelwright.ops import templates
 from kernelwright.ops.linear.kernels import cuda as library
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
@@ -26,13 +26,9 @@ extern "C" __global__ void __launch_bounds__({threads}, {blocks}) {name}(
 """
 
 
-def _headers(*names: str) -> str:
-    return "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
-
-
 def instructions() -> str:
     """All that an emulator has to stand in for."""
-    return library.headers("instructions.cuh") + _headers("signals.cuh")
+    return templates.instructions() + templates.headers_beside(__file__, "signals.cuh")
 
 
 def _constants(shape: Shape, launch: Launch, splits: int) -> dict[str, int]:
@@ -79,5 +75,5 @@ def kernel_for(
     blocks = 1 + (launch.runtime != PERSISTENT and launch.shared_bytes(shape) <= MOST_PAIRED_BYTES)
     entry = _ENTRY.format(threads=32 * (launch.warps + launch.loaders), blocks=blocks, name=NAME)
     shared = instructions() + library.headers("stream.cuh", "quantized.cuh")
-    source = shared + "\n".join([*lines, _headers(*HEADERS), "}"]) + entry
+    source = shared + "\n".join([*lines, templates.headers_beside(__file__, *HEADERS), "}"]) + entry
     return CudaKernel(NAME, launch.shared_bytes(shape), source, capability)

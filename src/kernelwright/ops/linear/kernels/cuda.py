@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from kernelwright.ops.linear.codes import LARGEST_E2M1, LARGEST_E4M3, largest_in
 from kernelwright.ops.linear.formats import BLOCK, GROUP, INT4, INT8, NVFP4
 from kernelwright.ops.linear.packed import THREE_LAYERS, Matrix, Outline
 from kernelwright.ops.settings import Choice, aligned
+from kernelwright.ops.templates import headers_beside, kernel_calling
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 HEADERS = ("stream.cuh", "quantized.cuh", "sparse.cuh", "activations.cuh")
@@ -31,19 +31,16 @@ _WEIGHT = (
 _AS_WEIGHT = "{records, offsets, group_scales, row_scales, (int)rows, (int)steps}"
 
 
-@functools.cache
 def headers(*names: str) -> str:
-    return "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
+    return headers_beside(__file__, *names)
 
 
 @functools.cache
 def _kernel(
     name: str, parameters: str, call: str, warps: int, shared_bytes: int, capability: int
 ) -> CudaKernel:
-    bounds = f"__launch_bounds__({32 * warps})"
-    entry = f'extern "C" __global__ void {bounds} {name}({parameters}) {{ {call}; }}\n'
-    source = headers("instructions.cuh", *HEADERS) + entry
-    return CudaKernel(name, shared_bytes, source, capability)
+    source = headers(*HEADERS)
+    return kernel_calling(source, name, parameters, call, warps, shared_bytes, capability)
 
 
 def _layout(matrix: Matrix, dtype: torch.dtype, native: bool = False) -> str:

@@ -2,14 +2,13 @@
 
 import functools
 import struct
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kernelwright.base.rounding import ceil_div
 from kernelwright.ops import settings
-from kernelwright.ops.linear.kernels.cuda import headers
+from kernelwright.ops.templates import headers_beside, kernel_calling
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 THREADS = 128
@@ -86,14 +85,12 @@ BLEND_GRADIENT = Entry(
 
 @functools.cache
 def built(entry: Entry, capability: int, **constants: int) -> CudaKernel:
-    name, source = f"kernelwright_{entry.call.partition('(')[0]}", headers("instructions.cuh")
-    for key, value in (constants | {"THREADS": THREADS}).items():
-        source += f"constexpr int {key} = {int(value)};\n"
-    for file in ("common.cuh", *entry.files):
-        source += Path(__file__).with_name(file).read_text(encoding="utf-8")
-    source += f"""extern "C" __global__ void __launch_bounds__(THREADS)
-        {name}({entry.parameters.removesuffix(", ")}) {{ {entry.call}; }}\n"""
-    return CudaKernel(name, constants.get("SHARED_BYTES", 0), source, capability)
+    numbers = constants | {"THREADS": THREADS}
+    source = "".join(f"constexpr int {key} = {int(value)};\n" for key, value in numbers.items())
+    source += headers_beside(__file__, "common.cuh", *entry.files)
+    name, parameters = f"kernelwright_{entry.call.partition('(')[0]}", entry.parameters.rstrip(", ")
+    sizes = THREADS // 32, constants.get("SHARED_BYTES", 0)
+    return kernel_calling(source, name, parameters, entry.call, *sizes, capability)
 
 
 def bits(number: float) -> int:

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from pathlib import Path
 
 from torch import Tensor
 
 from kernelwright.base.rounding import ceil_div
 from kernelwright.base.target import Target
-from kernelwright.ops.linear.kernels.cuda import headers
 from kernelwright.ops.table.layout import SECTOR_BYTES, Contents, Layout
+from kernelwright.ops.templates import headers_beside, kernel_calling
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 # The link is kept full by about 100 kB in flight, which takes 500 short records or more.
@@ -37,10 +36,9 @@ def _kernel(
     template: str, parameters: str, arguments: str, warps: int, shared_bytes: int, capability: int
 ) -> CudaKernel:
     name = f"kernelwright_{template.partition('<')[0]}"
-    source = headers("instructions.cuh") + Path(__file__).with_name("gather.cuh").read_text("utf-8")
-    source += f"""extern "C" __global__ void __launch_bounds__({32 * warps})
-        {name}({_PARAMETERS}, {parameters}) {{ {template}({_AS_GATHER}, {arguments}); }}\n"""
-    return CudaKernel(name, shared_bytes, source, capability)
+    entry = name, f"{_PARAMETERS}, {parameters}", f"{template}({_AS_GATHER}, {arguments})"
+    source = headers_beside(__file__, "gather.cuh")
+    return kernel_calling(source, *entry, warps, shared_bytes, capability)
 
 
 def by_place(indices: Tensor, rows: int) -> Tensor:
