@@ -138,6 +138,12 @@ def test_layers_share_a_quantized_input():
 def test_autocast_sets_the_type():
     with torch.autocast("cpu", torch.bfloat16):
         assert layer_of("nvfp4")(torch.randn(2, 256)).dtype == torch.bfloat16
+        assert layer_of("nvfp4")(torch.randn(2, 256).double()).dtype == torch.float64
+
+
+def test_a_layer_on_the_meta_device_gives_its_shape():
+    layer = layer_of("int8").to("meta")
+    assert layer(torch.empty(2, 3, 256, device="meta")).shape == (2, 3, layer.out_features)
 
 
 @pytest.mark.parametrize("format", ["int8", "nvfp4-a4", "sparse"])

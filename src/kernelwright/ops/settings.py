@@ -37,6 +37,14 @@ def aligned(tensor: Tensor) -> Tensor:
     return dense.clone() if dense.data_ptr() % 16 else dense
 
 
+def as_autocast_would(tensor: Tensor) -> Tensor:
+    """Autocast passes over our operators, and over PyTorch's when they are given their output."""
+    kind, narrows = tensor.device.type, tensor.is_floating_point() and tensor.dtype != torch.float64
+    if narrows and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
 def current(device: torch.device) -> torch.cuda.device:
     """Kernels are launched on the current card."""
     return torch.cuda.device(device if device.type == "cuda" else -1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.ops.settings import as_autocast_would
 from kernelwright.overlap import gemm
 from kernelwright.overlap.job import Job, Stages, checked
 from kernelwright.overlap.ranks import Ranks
@@ -22,13 +23,6 @@ from kernelwright.overlap.setting import (
 DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
-def _as_autocast_would(tensor: Tensor) -> Tensor:
-    """It passes over operations that are given their output."""
-    kind = tensor.device.type
-    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype in DTYPES[:3]
-    return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor
-
-
 @dataclass(eq=False)
 class Linear(Job):
     ranks: Ranks
@@ -37,10 +31,10 @@ class Linear(Job):
     bias: Tensor | None = None
 
     def __post_init__(self) -> None:
-        x = self.x = _as_autocast_would(checked("x", self.x))
-        weight = self.weight = _as_autocast_would(checked("weight", self.weight))
+        x = self.x = as_autocast_would(checked("x", self.x))
+        weight = self.weight = as_autocast_would(checked("weight", self.weight))
         if self.bias is not None:
-            self.bias = _as_autocast_would(checked("bias", self.bias))
+            self.bias = as_autocast_would(checked("bias", self.bias))
         if x.dtype not in DTYPES:
             raise BadInput(f"x must be bfloat16, float16, float32 or float64, not {x.dtype}")
         for name, other in (("weight", weight), ("bias", self.bias)):

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
@@ -13,6 +12,7 @@ from kernelwright.ops.attention import operators
 from kernelwright.ops.attention.problems import Dense, checked_indexed
 from kernelwright.ops.attention.routes import Route, dense_route, sparse_route, target_of
 from kernelwright.ops.attention.traffic import Traffic, traffic_of
+from kernelwright.ops.settings import as_autocast_would
 
 
 def exact_attention(
@@ -145,10 +145,7 @@ def _autocast(tensor: Tensor) -> Tensor:
         raise BadInput(f"attention takes tensors, not {type(tensor).__name__}")
     if not is_strided(tensor):
         raise BadInput("attention takes neither sparse nor nested tensors")
-    kind, narrows = tensor.device.type, tensor.is_floating_point() and tensor.dtype != torch.float64
-    if narrows and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    return as_autocast_would(tensor)
 
 
 def _dense_problem(

@@ -112,8 +112,7 @@ def quantize_input(
     check_is_packed(weight)
     matrix, inputs = weight._matrix, weight._inputs
     _check("the input", x, (*getattr(x, "shape", ())[:-1], matrix.columns), matrix.records)
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    x = settings.as_autocast_would(x)
     if gate is not None:
         _check("gate", gate, x.shape, matrix.records)
         gate = gate.reshape(-1, matrix.columns).to(x.dtype)
