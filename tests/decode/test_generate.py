@@ -16,10 +16,12 @@ from transformers import GenerationConfig
 
 import kernelwright as kw
 from kernelwright.decode import Generator, ReSET, runner
+from kernelwright.decode.checkpoint import Checkpoint
 from kernelwright.decode.defaults import sampling_for
 from kernelwright.decode.sampling.settings import Sampling
 from kernelwright.decode.state import FAULT, NOT_FINITE, POSITION, TOKEN, new_state
 from kernelwright.decode.stepping import AHEAD, Steps
+from tests.decode.support import tiny_source
 from tests.decode.tokenizing import BOS, EOS, byte_level, saved, sentencepiece, speaking_source
 
 PROMPT = "the cat sat"
@@ -368,10 +370,19 @@ def test_a_stream_may_be_read_under_another_cuda_stream():
     assert made.runtime in ("persistent", "graph") and torch.cuda.current_device() == 0
 
 
+def test_a_checkpoint_goes_to_the_current_card(tmp_path, monkeypatch):
+    tiny_source().config.save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    devices = [Checkpoint(tmp_path, device=each).device for each in (None, "cuda", "cuda:0")]
+    assert [each.index for each in devices] == [1, 1, 0]
+
+
 def test_the_package_imports_transformers_only_when_it_is_needed():
     code = (
         "import sys, kernelwright.cli.main; assert 'torch' not in sys.modules;"
         "from kernelwright.decode import Generation, Generator, ReSET;"
-        "assert 'transformers' not in sys.modules"
+        "assert not {'transformers', 'kernelwright.compiler'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

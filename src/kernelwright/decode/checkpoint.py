@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.target import resolve_device
+from kernelwright.base.target import device_or_current
 from kernelwright.decode.loading import (
     check_weights,
     load_config,
@@ -37,7 +37,7 @@ class Checkpoint:
         if not (tokenizer is None or isinstance(tokenizer, transformers().PreTrainedTokenizerBase)):
             raise BadInput(f"tokenizer must be one of transformers, not a {_kind(tokenizer)}")
         self._tokenizer, self._weights = tokenizer, weights
-        self.device = resolve_device(None if device is None else str(device))
+        self.device = device_or_current(device)
         if isinstance(source, nn.Module):
             self.model = prepared(source, weights)
             if device is not None and self.device != self.model.device:

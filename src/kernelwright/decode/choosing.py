@@ -14,7 +14,7 @@ from kernelwright.decode.schedule.launch import PERSISTENT, RUNTIMES, check_runt
 from kernelwright.decode.schedule.lowering import lower
 from kernelwright.decode.schedule.recipes import default_recipe
 from kernelwright.decode.tuning import records
-from kernelwright.decode.tuning.trials import runtime_named, step_ms
+from kernelwright.decode.tuning.timing import runtime_named, step_ms
 from kernelwright.ops.settings import LEAST_CAPABILITY
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelwright.apps.splatting import arguments, formats, framing
 from kernelwright.apps.splatting.rendering import rasterization
 from kernelwright.base.errors import BadInput
-from kernelwright.base.target import resolve_device
+from kernelwright.base.target import device_or_current
 
 NEAREST = 0.01  # of the distance to the subject, since a scene has no unit
 
@@ -32,7 +32,7 @@ class Scene:
         cls, path: str | os.PathLike[str], *, device: str | torch.device | None = None
     ) -> "Scene":
         """Reads a plain or compressed PLY file, or a ``.splat`` file."""
-        there = resolve_device(None if device is None else str(device))
+        there = device_or_current(device)
         try:
             splats = formats.decoded(Path(path))
             if not len(splats.means):

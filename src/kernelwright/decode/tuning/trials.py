@@ -1,7 +1,6 @@
 """What the tuner's workers do with a schedule. Arguments are JSON."""
 
 import functools
-import statistics
 from typing import Any
 
 import torch
@@ -9,38 +8,20 @@ import torch
 from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.target import Target
 from kernelwright.decode.kernels.build import kernel_for
-from kernelwright.decode.model import EPSILON, Model, random_model
+from kernelwright.decode.model import EPSILON, random_model
 from kernelwright.decode.proof import engine_failure
-from kernelwright.decode.runtimes import Runtime
 from kernelwright.decode.schedule.step import Shape
 from kernelwright.decode.schedule.validator import flaws
-from kernelwright.decode.state import FAULT, raise_on
 from kernelwright.decode.tuning.records import schedule_named
+from kernelwright.decode.tuning.timing import runtime_named, step_ms
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import time_replays
 from kernelwright.search.trials import ceiling
 
 __all__ = ["ceiling", "compile_step", "time_step", "verify_step"]
 
-POSITION = 2048  # at which schedules are timed
 VERIFIED_TOKENS = 1100  # so that every split has several pages
-STEPS, ROUNDS = 3, 5
 _model_of = functools.lru_cache(maxsize=1)(random_model)
-
-
-def runtime_named(name: str, model: Model, context: int) -> Runtime:
-    return Runtime(model, context, schedule_named(name, model.shape), Target.of(model.device))
-
-
-def step_ms(name: str, model: Model) -> float:
-    """Without the sampler, which is the same for all."""
-    engine = runtime_named(name, model, POSITION + 1)
-    engine.seek(0, POSITION)
-    with DeviceLock(model.device, report_wait).held(brief=True):
-        samples = time_replays([engine.forward] * STEPS, model.device, ROUNDS)
-    raise_on(int(engine.state[FAULT]))
-    return statistics.median(samples)
 
 
 def compile_step(name: str, shape: dict[str, Any], target: dict[str, Any]) -> str | None:
