@@ -12,7 +12,7 @@ from benchmarks.library import ivf as figure
 from kernelwright.apps.mixture import IVFIndex, index_files
 from kernelwright.apps.mixture import index as searching
 from kernelwright.base.errors import BadInput
-from kernelwright.ops.mixture import launching
+from kernelwright.ops import settings
 
 CPU = torch.device("cpu")
 
@@ -56,7 +56,7 @@ def test_a_search_finds_the_nearest_in_the_probed_lists_once_each(device, seed, 
 def test_probing_every_list_is_exact_through_the_kernel(device, monkeypatch):
     x = torch.randn(90, 5, device=device)
     index = filled(x, 4, nprobe=99, device=device)
-    monkeypatch.setattr(launching, "has_kernels", lambda device: True)
+    monkeypatch.setattr(settings, "has_kernels", lambda device: True)
     assert_nearest(index.search(x[:3], 100), x[:3], x, torch.tensor(True, device=device))
 
 
@@ -97,7 +97,7 @@ def test_bad_input_names_its_cause():
     x = np.random.default_rng(0).normal(size=(20, 3))
     index, huge = filled(x, 2), np.array([[0, 0, 0], [0, 1e300, 0]])
     calls = {
-        "nlist must be a positive integer": lambda: IVFIndex(3, 0),
+        "nlist must be an integer of at least 1": lambda: IVFIndex(3, 0),
         "not trained": lambda: IVFIndex(3, 2).add(x),
         "20 vectors are too few to train 21 lists": lambda: IVFIndex(3, 21).train(x),
         "already holds vectors": lambda: index.train(x),

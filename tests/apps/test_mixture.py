@@ -19,7 +19,8 @@ from sklearn.utils.estimator_checks import check_estimator
 from benchmarks.library import mixture as figure
 from kernelwright.apps.mixture import GaussianMixture, em, rows, starts
 from kernelwright.base.errors import BadInput
-from kernelwright.ops.mixture import launching, reference
+from kernelwright.ops import settings
+from kernelwright.ops.mixture import reference
 from kernelwright.ops.mixture.values import Mixture
 
 KINDS = "spherical", "diag", "full", "tied"
@@ -86,7 +87,7 @@ def test_a_partial_start(given):
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_a_fit_through_the_kernels(kind, monkeypatch):
-    monkeypatch.setattr(launching, "has_kernels", lambda device: True)
+    monkeypatch.setattr(settings, "has_kernels", lambda device: True)
     monkeypatch.setattr(starts, "KMEANS_ITERATIONS", 2)
     options = {"covariance_type": kind, "max_iter": 2, "random_state": 0, "device": "cpu"}
     ours = GaussianMixture(3, **options).fit(X[:100].astype(np.float32))
@@ -96,7 +97,7 @@ def test_a_fit_through_the_kernels(kind, monkeypatch):
 @pytest.mark.parametrize("tightness", [1, 1e-3])
 def test_steps_that_are_queued_ahead_give_the_same_bits(device, tightness, monkeypatch):
     """The tight cluster leaves the kernels on the way, so a queued step must be dropped."""
-    monkeypatch.setattr(launching, "has_kernels", lambda device: True)
+    monkeypatch.setattr(settings, "has_kernels", lambda device: True)
     x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
     x[:32] = x[:32] * tightness + 3
     problem = em.Problem(rows.Rows(x.to(device), device), "diag", 1e-9)

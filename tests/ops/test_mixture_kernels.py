@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 
 from kernelwright.base.target import Target
 from kernelwright.measure.compare import compare
+from kernelwright.ops import settings
 from kernelwright.ops.mixture import launching, operators, reference, routes
 from kernelwright.ops.mixture.routes import Evaluator, Route, routes_needed
 from kernelwright.ops.mixture.values import Frame, Mixture, Moments
@@ -18,7 +19,7 @@ from tests.ops.build_support import compiled_in_place_of_launched
 
 @pytest.fixture(autouse=True)
 def kernels_everywhere(monkeypatch):
-    monkeypatch.setattr(launching, "has_kernels", lambda device: True)
+    monkeypatch.setattr(settings, "has_kernels", lambda device: True)
 
 
 def problem(rows, count, depth, spherical, device, spread=0.5):

@@ -11,6 +11,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.version import VERSION
 
 OVERLAPS_FROM = 90  # the capability that brought programmatic dependent launch, and tma
+RESERVED_BYTES = 1024  # of shared memory, that the driver adds to each block's
 TF32_PASSES = 3  # that make a product as accurate as one in float32
 # Compute capability -> (shared bytes that one block may use, multiprocessors of a typical card).
 _ARCHITECTURES = {

@@ -11,7 +11,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -98,6 +98,19 @@ def _sample(call: Call, calls: int, device: torch.device) -> float:
     return time_span(call, run, device) / calls
 
 
+def in_turns(
+    names: Iterable[str], sample: Callable[[str], float], rounds: int
+) -> dict[str, list[float]]:
+    """One sample per round for each name."""
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    order, shuffler = list(samples), random.Random(0)
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(sample(name))
+    return samples
+
+
 def time_calls(
     contenders: Mapping[str, Call], device: torch.device, rounds: int, sample_ms: float = 3.0
 ) -> dict[str, list[float]]:
@@ -106,13 +119,7 @@ def time_calls(
         name: min(math.ceil(sample_ms / max(_sample(call, 1, device), 1e-6)), MOST_CALLS_PER_SAMPLE)
         for name, call in contenders.items()
     }
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order, shuffler = list(contenders), random.Random(0)
-    for _ in range(rounds):
-        shuffler.shuffle(order)
-        for name in order:
-            samples[name].append(_sample(contenders[name], calls[name], device))
-    return samples
+    return in_turns(calls, lambda name: _sample(contenders[name], calls[name], device), rounds)
 
 
 def time_queued(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.rounding import ceil_div
-from kernelwright.base.target import Target
+from kernelwright.base.target import RESERVED_BYTES, Target
 from kernelwright.ops.settings import aligned, target_of
 from kernelwright.overlap.setting import TILE_ROWS, Setting
 
@@ -19,7 +19,6 @@ Product = Callable[[Tensor, Tensor], Tensor]
 # For other cards Triton lays out shared memory in other ways, so the shaping would miss.
 CAPABILITY = 90
 DEPTH = 64  # of one stage
-RESERVED_BYTES = 1024  # of shared memory, that the driver adds to each block's
 BARRIER_BYTES = 8  # for each stage
 BAND_OF_TILES = 8  # rows of tiles that run together, and so share the weight in L2
 

@@ -1,6 +1,5 @@
 """Approximate nearest neighbours, in the lists of a spherical mixture."""
 
-import numbers
 import os
 import warnings
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor
 from kernelwright.apps.arrays import (
     Device,
     Matrix,
+    check_count,
     computing,
     device_for,
     refusals_as_bad_input,
@@ -26,7 +26,8 @@ from kernelwright.apps.mixture.lists import Cells, Lists
 from kernelwright.apps.mixture.rows import Rows, as_matrix
 from kernelwright.apps.mixture.starts import sample_of
 from kernelwright.base.errors import BadInput
-from kernelwright.ops.mixture import launching, operators, reference
+from kernelwright.ops import settings
+from kernelwright.ops.mixture import operators, reference
 
 EM_ITERATIONS = 50
 RELATIVE_REGULARIZATION, LEAST_REGULARIZATION = 1e-6, 1e-30
@@ -34,8 +35,7 @@ CANDIDATES_AT_ONCE = 2**23
 
 
 def _count(name: str, number: Any) -> int:
-    if not isinstance(number, numbers.Integral) or int(number) < 1:
-        raise BadInput(f"{name} must be a positive integer, not {number!r}")
+    check_count(name, number)
     return int(number)
 
 
@@ -127,7 +127,7 @@ class IVFIndex:
             self._lists = None
 
     def _nearest(self, queries: Tensor, candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        route = operators if launching.has_kernels(self.device) else reference
+        route = operators if settings.has_kernels(self.device) else reference
         distances = route.candidate_distances(queries, self._joined()[0], candidates)
         nearest, slots = distances.topk(min(k, distances.shape[1]), largest=False)
         return nearest, candidates.gather(1, slots)

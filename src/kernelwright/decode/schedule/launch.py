@@ -67,7 +67,7 @@ class Launch:
         return [rule for rule, holds in rules.items() if not holds]
 
     def paging(self, product: Operation) -> Paging:
-        columns = padded(product.columns, product.weights)
+        columns = _padded_columns(product.columns, product.weights)
         if product.weights == NVFP4:
             return Paging(BAND, ceil_div(columns // NVFP4_COLUMNS, self.page_bytes // NVFP4_BYTES))
         size = columns * (2 if product.weights == DENSE else 1)
@@ -100,7 +100,7 @@ def check_runtime(runtime: str | None) -> None:
         raise BadInput(f"runtime must be {' or '.join(RUNTIMES)}, not {runtime!r}")
 
 
-def padded(columns: int, weights: str) -> int:
+def _padded_columns(columns: int, weights: str) -> int:
     return rounded_up(columns, _PADDING[weights])
 
 
@@ -110,4 +110,4 @@ def tile_bytes(shape: Shape) -> int:
 
 def _input_bytes(columns: int, weights: str) -> int:
     """In 16 bits. For INT8 they are integers, with a scale for each 16."""
-    return padded(columns, weights) * (9 if weights == INT8 else 8) // 4
+    return _padded_columns(columns, weights) * (9 if weights == INT8 else 8) // 4

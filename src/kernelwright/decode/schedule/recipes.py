@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.target import Target
+from kernelwright.base.target import RESERVED_BYTES, Target
 from kernelwright.decode.schedule.launch import GRAPH, MOST_SPLITS, PERSISTENT, RUNTIMES, Launch
 from kernelwright.decode.schedule.lowering import Recipe
 from kernelwright.decode.schedule.step import Shape
 from kernelwright.ops.settings import choice_name, choice_named
 
 CPU_QUEUES = 4  # they only take turns there
-RESERVED_BYTES = 1024  # of shared memory, for each block
 # The rest is from sweeps on an H200, with the layers of a 1B and a 7B model.
 LEAST_PAGES = 10  # for two blocks to share a multiprocessor
 _WARPS = 8, 10, 11, 12, 6, 4, 2

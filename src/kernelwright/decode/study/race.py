@@ -1,7 +1,6 @@
 """One process's measurement at one context: all are checked, and then take turns."""
 
 import gc
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from kernelwright.decode.study.checking import checked, exact_dtype, references
 from kernelwright.decode.study.contenders import Contender, runtimes_of
 from kernelwright.decode.study.peers import Peer
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import await_full_bandwidth, time_span
+from kernelwright.measure.timer import await_full_bandwidth, in_turns, time_span
 
 OURS = "ours"
 STEPS, ROUNDS = 16, 11  # in a sample; samples of each contender
@@ -75,19 +74,16 @@ def _named(name: str, context: int) -> Iterator[None]:
         raise type(error)(f"{name}, at a context of {context}: {error}") from error
 
 
-def _in_turns(
+def _timed(
     contenders: Mapping[str, Contender], tokens: Sequence[int], device: torch.device
 ) -> dict[str, list[float]]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order, shuffler = list(contenders), random.Random(0)
+    def sample(name: str) -> float:
+        with _named(name, len(tokens)):
+            return sample_ms(contenders[name], tokens, device)
+
     if device.type == "cuda":
         await_full_bandwidth(device)
-    for _ in range(ROUNDS):
-        shuffler.shuffle(order)
-        for name in order:
-            with _named(name, len(tokens)):
-                samples[name].append(sample_ms(contenders[name], tokens, device))
-    return samples
+    return in_turns(contenders, sample, ROUNDS)
 
 
 def race(
@@ -128,7 +124,7 @@ def race(
         for name, contender in contenders.items():
             with _named(name, context):
                 logits[name] = checked(contender, tokens, *expected[model_of[name].shape.weights])
-        samples = _in_turns(contenders, tokens, device)
+        samples = _timed(contenders, tokens, device)
         counted = contenders if count_kernels and device.type == "cuda" else {}
         kernels = {name: _kernels_in_step(each, tokens, device) for name, each in counted.items()}
     return Race(

@@ -1,6 +1,5 @@
 """The registered operators. Each checks its call and takes its route when it runs."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,12 +21,7 @@ from kernelwright.ops.attention.problems import (
 )
 from kernelwright.ops.attention.routes import dense_route, kernel_route, sparse_route, target_of
 from kernelwright.ops.registration import registered
-from kernelwright.ops.settings import Choice
-from kernelwright.runtime.interpreter import interpreting
-
-
-def _kernels_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else interpreting()
+from kernelwright.ops.settings import Choice, launched_on
 
 
 @functools.lru_cache(maxsize=64)  # a model's layers repeat the same call
@@ -60,7 +54,7 @@ def _attention(
     problem = Dense.of(q, k, v, mask, is_causal, bottom_right, scale)
     route, scale = dense_route(problem, q.device, force), scale_for(q, scale)
     if route.name == "kernel":
-        with _kernels_on(q.device):
+        with launched_on(q):
             choice = _first_choice(dense.choices, problem, q.device)
             return dense.launch(problem, choice, q, k, v, mask, scale)
     with _at_given_precision(q.device):
@@ -86,7 +80,7 @@ def _select_blocks(
     tensors = q, k, key_mask, query_start
     problem = Selection.of(*tensors, block_size, top_k, local_blocks)
     if kernel_route(problem, q.device, force).name == "kernel":
-        with _kernels_on(q.device):
+        with launched_on(q):
             choice = _first_choice(selection.choices, problem, q.device)
             return selection.launch(problem, choice, *tensors)
     with _at_given_precision(q.device):
@@ -107,7 +101,7 @@ def _block_sparse_attention(
     tensors = q, k, v, picks, key_mask, query_start
     problem, scale = Sparse.of(*tensors, block_size), scale_for(q, scale)
     if kernel_route(problem, q.device, force).name == "kernel":
-        with _kernels_on(q.device):
+        with launched_on(q):
             choice = _first_choice(sparse.choices, problem, q.device)
             return sparse.launch(problem, choice, *tensors, scale)
     with _at_given_precision(q.device):

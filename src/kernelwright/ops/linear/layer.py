@@ -39,17 +39,10 @@ class PackedLinear(torch.nn.Module):
         self.register_parameter("bias", torch.nn.Parameter(bias, False) if is_plain else bias)  # type: ignore[arg-type]
 
     def _hold(self, matrix: Matrix, inputs: Inputs) -> None:
-        self.out_features, self.in_features, self.format = (
-            matrix.rows,
-            matrix.columns,
-            inputs.format,
-        )
+        self.out_features, self.in_features = matrix.rows, matrix.columns
         self._layout, self._record_bytes = matrix.layout, matrix.record_bytes
-        self._dtype, self._is_grouped, self._rotated = (
-            matrix.dtype,
-            matrix.is_grouped,
-            inputs.rotated,
-        )
+        self._dtype, self._is_grouped = matrix.dtype, matrix.is_grouped
+        self.format, self._rotated = inputs.format, inputs.rotated
         for owner, names in ((matrix, _OF_MATRIX), (inputs, _OF_INPUTS)):
             for name in names:
                 self.register_buffer(f"_{name}", getattr(owner, name), persistent=False)

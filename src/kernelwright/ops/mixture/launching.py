@@ -55,11 +55,6 @@ def covers(components: Components) -> bool:
     return factors.dim() == 2 and is_narrow and len(means) <= MOST_COMPONENTS
 
 
-def has_kernels(device: torch.device) -> bool:
-    is_card = device.type == "cuda"
-    return is_card and settings.has_kernels(device)
-
-
 def target_for(x: Tensor) -> Target:
     return settings.target_of(x.device) if x.is_cuda else INTERPRETED
 

@@ -12,6 +12,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from kernelwright.ops import settings
 from kernelwright.ops.mixture import launching, operators
 from kernelwright.ops.mixture.reference import Reference
 from kernelwright.ops.mixture.values import Components, Frame, Mixture, Moments, Scores, diagonal
@@ -92,7 +93,7 @@ class Evaluator:
         uses_kernels: bool = True,
     ) -> None:
         device = components.means.device
-        uses_kernels &= launching.has_kernels(device) and launching.covers(components)
+        uses_kernels &= settings.has_kernels(device) and launching.covers(components)
         is_narrow = _narrows_products(device)
         # PyTorch has no strict product while its flags allow a narrow one.
         if dtype == torch.float64 or (is_narrow and not uses_kernels):
