@@ -17,9 +17,8 @@ _SPARSE_LAYOUTS = {
     BITMAP: (sparse_layouts.bitmap_records, sparse_layouts.bitmap_from_records),
     THREE_LAYERS: (sparse_layouts.three_layer_records, sparse_layouts.three_layers_from_records),
 }
-# The bytes that an H200's memory delivers while a layout's kernel decodes one weight.
-DECODING_BYTES = {BITMAP: 1.1, THREE_LAYERS: 1.3}
-DECODING_MARGIN = 1.25  # those are for one token and a large matrix; others gain less
+DECODING_BYTES = 1.1  # that an H200's memory delivers while the bitmap's kernel decodes one weight
+DECODING_MARGIN = 1.25  # that is for one token and a large matrix; others gain less
 # Of a record. INT4's scales lie apart, and join it in shared memory.
 CODE_BYTES = {INT8: BAND * GROUP, INT4: BAND * GROUP // 2, NVFP4: quantized_layouts.NVFP4_BYTES}
 GROUP_SCALE_BYTES = 2 * BAND
@@ -89,7 +88,10 @@ def as_floats(integers: Tensor | None) -> Tensor | None:
 
 
 def packed(weight: Weight, layout: str | None = None) -> tuple[Matrix, Inputs]:
-    """A sparse weight gets the ``layout`` that should be fastest, unless one is given."""
+    """A sparse weight gets the ``layout`` that should be fastest, unless one is given.
+
+    That is never the three layers, which only the benchmark asks for.
+    """
     extras = _as_integers(weight.smoothing), _as_integers(weight.input_scale)
     matrix = _quantized(weight) if weight.values is None else _sparse(weight.dequantized(), layout)
     return matrix, Inputs(weight.format, matrix.is_grouped, weight.rotated, *extras)
@@ -121,7 +123,7 @@ def _quantized(weight: Weight) -> Matrix:
 def _sparse(dense: Tensor, layout: str | None) -> Matrix:
     rows, columns = dense.shape
     if layout is None:
-        return min((_sparse(dense, each) for each in (DENSE, *_SPARSE_LAYOUTS)), key=_cost)
+        return min((_sparse(dense, each) for each in (DENSE, BITMAP)), key=_cost)
     if layout == DENSE:
         return Matrix(
             DENSE, rows, columns, 0, dense.dtype, False, dense.view(torch.uint8).flatten()
@@ -136,7 +138,7 @@ def _cost(matrix: Matrix) -> float:
     """In bytes. Reading and decoding overlap, but not wholly."""
     if matrix.layout == DENSE:
         return matrix.records.numel()
-    decoding = DECODING_BYTES[matrix.layout] * matrix.rows * matrix.columns
+    decoding = DECODING_BYTES * matrix.rows * matrix.columns
     return DECODING_MARGIN * (matrix.records.numel() ** 3 + decoding**3) ** (1 / 3)
 
 
