@@ -123,6 +123,15 @@ def test_a_saved_index_searches_and_grows_alike(device, tmp_path):
     assert [*path.parent.iterdir()] == [path]
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    filled(torch.randn(9, 2), 2).save("~/vectors.ivf")
+    assert (tmp_path / "vectors.ivf").is_file() and IVFIndex.load("~/vectors.ivf").ntotal == 9
+    with pytest.raises(BadInput, match="path must be a string or a path, not a NoneType"):
+        IVFIndex.load(None)
+
+
 def test_damaged_files_are_refused(tmp_path, monkeypatch):
     filled(torch.randn(200, 6), 3).save(path := tmp_path / "index")
     whole, stored = path.read_bytes(), index_files.read(path)

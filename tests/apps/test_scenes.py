@@ -124,6 +124,12 @@ def test_splat_files(loaded):
     assert found.tolist() == pytest.approx([0.1, 0.2, 0.3, 1, 0, 0.2, 0.4], abs=1e-6)
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "scene.splat").write_bytes(SPLAT)
+    assert len(Scene.load("~/scene.splat").means) == 1
+
+
 def test_a_file_that_is_cut_anywhere_is_called_truncated(loaded):
     for content in (ply(vertex=columns_of(drawn())), ply(**compressed())):
         for length in [*range(4, len(content), 13), len(content) - 1]:

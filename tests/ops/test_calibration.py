@@ -9,7 +9,8 @@ from kernelwright.measure.hardware.probe import RATIO
 from kernelwright.measure.hardware.readings import Reading, keep
 from kernelwright.ops.linear import reference
 from kernelwright.ops.linear.formats import LOSSY
-from kernelwright.ops.linear.weights import check_weight, quantize
+from kernelwright.ops.linear.validation import check_weight
+from kernelwright.ops.linear.weights import quantize
 from kernelwright.ops.models import examples as sampling
 from kernelwright.ops.models.compensation import compensated
 from kernelwright.ops.models.conversion import convert

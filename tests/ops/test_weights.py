@@ -5,7 +5,8 @@ import torch
 
 from kernelwright.base.errors import BadInput
 from kernelwright.ops.linear.formats import FORMATS
-from kernelwright.ops.linear.weights import check_weight, quantize
+from kernelwright.ops.linear.validation import check_weight
+from kernelwright.ops.linear.weights import quantize
 
 
 def weight_of(format, columns=203, **options):

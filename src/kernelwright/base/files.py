@@ -25,6 +25,13 @@ def home() -> Path:
     return Path(folder).expanduser().absolute()
 
 
+def path_of(given: object) -> Path:
+    """For a path that comes from Python, where no shell has expanded a ``~``."""
+    if not isinstance(given, str | os.PathLike):
+        raise BadInput(f"path must be a string or a path, not a {type(given).__name__}")
+    return Path(given).expanduser()
+
+
 def toolkit_program(name: str) -> str | None:
     """One of the CUDA toolkit's, which is often not on the PATH."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +25,7 @@ from kernelwright.apps.mixture.lists import Cells, Lists
 from kernelwright.apps.mixture.rows import Rows, as_matrix
 from kernelwright.apps.mixture.starts import sample_of
 from kernelwright.base.errors import BadInput
+from kernelwright.base.files import path_of
 from kernelwright.ops import settings
 from kernelwright.ops.mixture import operators, reference
 
@@ -157,11 +157,11 @@ class IVFIndex:
     def save(self, path: str | os.PathLike[str]) -> None:
         arrays = (each.cpu().numpy() for each in (*self._trained(), *self._joined()))
         nprobe = np.array(_count("nprobe", self.nprobe), dtype=np.int64)
-        index_files.write(Path(path), index_files.Stored(nprobe, *arrays))
+        index_files.write(path_of(path), index_files.Stored(nprobe, *arrays))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device = None) -> Self:
-        nprobe, *arrays = index_files.read(Path(path))
+        nprobe, *arrays = index_files.read(path_of(path))
         nlist, d = arrays[0].shape
         index = cls(d, nlist, nprobe=int(nprobe), device=device)
         means, spreads, vectors, homes = (torch.from_numpy(a).to(index.device) for a in arrays)

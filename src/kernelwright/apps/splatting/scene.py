@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from kernelwright.apps.splatting import arguments, formats, framing
 from kernelwright.apps.splatting.rendering import rasterization
 from kernelwright.base.errors import BadInput
+from kernelwright.base.files import path_of
 from kernelwright.base.target import device_or_current
 
 NEAREST = 0.01  # of the distance to the subject, since a scene has no unit
@@ -32,9 +32,9 @@ class Scene:
         cls, path: str | os.PathLike[str], *, device: str | torch.device | None = None
     ) -> "Scene":
         """Reads a plain or compressed PLY file, or a ``.splat`` file."""
-        there = device_or_current(device)
+        path, there = path_of(path), device_or_current(device)
         try:
-            splats = formats.decoded(Path(path))
+            splats = formats.decoded(path)
             if not len(splats.means):
                 raise BadInput("it has no splats")
             if fault := arguments.fault_in(splats._asdict()):

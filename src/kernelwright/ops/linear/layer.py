@@ -14,7 +14,8 @@ from kernelwright.ops.linear.functional import (
     packed_linear,
 )
 from kernelwright.ops.linear.packed import Inputs, Matrix, packed, unpacked
-from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
+from kernelwright.ops.linear.validation import check_weight
+from kernelwright.ops.linear.weights import TENSORS, Weight
 
 ROTATED = "rotated"  # a key of the state_dict
 _OF_MATRIX = ("records", "offsets", "group_scales", "row_scales")

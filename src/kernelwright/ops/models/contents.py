@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from kernelwright.base.errors import BadInput
 from kernelwright.base.tensors import TensorSpec, is_strided
 from kernelwright.ops.linear.layer import PackedLinear
-from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
+from kernelwright.ops.linear.validation import check_weight
+from kernelwright.ops.linear.weights import TENSORS, Weight
 from kernelwright.ops.models.layers import joined, names_by_module, obstacle, replace_layers
 
 

@@ -3,18 +3,19 @@
 import json
 import os
 import zlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.files import path_of
 from kernelwright.base.reading import check_format
-from kernelwright.base.target import resolve_device
+from kernelwright.base.target import device_or_current
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.ops.linear.layer import PackedLinear
-from kernelwright.ops.linear.weights import TENSORS, Weight, check_weight
+from kernelwright.ops.linear.validation import check_weight
+from kernelwright.ops.linear.weights import TENSORS, Weight
 from kernelwright.ops.models.checkpoints import checkpoint_contents, read_shards
 from kernelwright.ops.models.contents import Contents, as_bytes, identity, install, slots_of, some
 from kernelwright.ops.models.layers import check_model, joined, names_by_module
@@ -22,12 +23,6 @@ from kernelwright.ops.models.stored import write_tensors
 
 FORMAT = 1
 MARK, SEAL = "kernelwright", "kernelwright_crc32"  # keys in the file's metadata
-
-
-def _path(given: str | os.PathLike[str]) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise BadInput(f"path must be a string or a path, not a {type(given).__name__}")
-    return Path(given).expanduser()
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -49,7 +44,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes all of the model's tensors to one safetensors file. Tied ones are written once."""
     check_model(model)
-    target, tensors, layers = _path(path), {}, []
+    target, tensors, layers = path_of(path), {}, []
     if isinstance(model, PackedLinear):
         raise BadInput("a lone layer could not be loaded in place; put it in an nn.Sequential")
     first_keys: dict[object, str] = {}
@@ -120,14 +115,8 @@ def load(
     was. ``ignore_kv_cache`` accepts a checkpoint that asks for a quantized cache, which stays wide.
     """
     check_model(model)
-    source = _path(path)
-    if (
-        isinstance(device, torch.device | str)
-        and str(device) == "cuda"
-        and torch.cuda.is_available()
-    ):
-        device = f"cuda:{torch.cuda.current_device()}"
-    there = None if device is None else resolve_device(str(device))
+    source = path_of(path)
+    there = None if device is None else device_or_current(device)
     try:
         # The caller may still be inside `torch.device("meta")`.
         with torch.device("cpu"):

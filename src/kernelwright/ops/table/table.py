@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.files import path_of
 from kernelwright.base.target import device_or_current
 from kernelwright.base.tensors import dtype_name, is_strided
 from kernelwright.ops.settings import has_kernels
@@ -22,12 +22,6 @@ from kernelwright.ops.table.pinned import host_bytes
 
 Device = torch.device | str | None
 Indices = Tensor | np.ndarray[Any, Any] | Sequence[int] | slice | int
-
-
-def _path(given: object) -> Path:
-    if isinstance(given, str | os.PathLike):
-        return Path(given).expanduser()
-    raise BadInput(f"a table's path must be a string or a path, not a {type(given).__name__}")
 
 
 def _check_rows(rows: Tensor) -> None:
@@ -82,12 +76,12 @@ class PackedTable:
     def load(cls, path: str | os.PathLike[str], *, device: Device = None) -> Self:
         """Reads what ``save`` wrote, on any device. A damaged file raises ``BadInput``."""
         table = cls.__new__(cls)
-        table._hold(*files.read(_path(path), device_or_current(device)))
+        table._hold(*files.read(path_of(path), device_or_current(device)))
         return table
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces the file at once, or not at all."""
-        files.write(_path(path), self._layout, self._contents)
+        files.write(path_of(path), self._layout, self._contents)
 
     def __deepcopy__(self, _: object) -> Self:
         return self
