@@ -1,7 +1,5 @@
 """Reading and writing safetensors files, with errors that name the cause."""
 
-import os
-import uuid
 from pathlib import Path
 from types import ModuleType
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import refuse_folders, writing_to
+from kernelwright.base.files import drafting, flush, refuse_folders
 
 
 def _safetensors() -> ModuleType:
@@ -42,18 +40,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     """A reader sees the old file or the whole new one."""
     library = _safetensors()
     refuse_folders(path)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path) as folder:
+        (draft := folder / "draft").touch()
+        mode = draft.stat().st_mode  # the library's own would shut out other users
         try:
-            draft.touch()
-            mode = draft.stat().st_mode  # the library's own would shut out other users
             library.torch.save_file(tensors, draft, metadata)
-            draft.chmod(mode)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
         except library.SafetensorError as error:
             raise BadInput(f"cannot write {path}: {error}") from error
-        finally:
-            draft.unlink(missing_ok=True)
+        draft.chmod(mode)
+        flush(draft)
+        draft.replace(path)
