@@ -34,6 +34,13 @@ def test_a_verdict_names_the_stage_the_probe_and_the_place(judge_code, device):
     assert verdict.shapes[0].probes["inputs and weights as given"]["passed"]
 
 
+@pytest.mark.parametrize("given", ["{}", "UserDict(x={})"])  # as a tokenizer returns them
+def test_inputs_may_be_a_lone_tensor_or_any_mapping(given, judge_code):
+    inputs, imports = given.format("torch.randn(48, 64)"), "from collections import UserDict"
+    verdict = judge_code("return x * 2", inputs=inputs, sizes=imports)
+    assert verdict.accepted and verdict.shapes[0].inputs == "float32[48, 64]"
+
+
 WRONG = {
     "unshifted softmax": ("return x.softmax(1)", "return x.exp() / x.exp().sum(1, True)", "values"),
     "no epsilon": ("return F.layer_norm(x, [64])", "return F.layer_norm(x, [64], eps=0)", "values"),

@@ -19,7 +19,15 @@ from kernelwright.judge.pool.crew import Crew
 from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain
 from kernelwright.judge.pool.staff import Staff
 from kernelwright.judge.verdict import Verdict
-from tests.judge.pool_jobs import HEARING_CTRL_C, doubling, eventually, is_gone, job_of, noting
+from tests.judge.pool_jobs import (
+    HEARING_CTRL_C,
+    PROBLEM,
+    doubling,
+    eventually,
+    is_gone,
+    job_of,
+    noting,
+)
 
 TRITON = """
 import triton
@@ -104,6 +112,15 @@ def test_triton_is_compiled_for_an_absent_card_and_its_cache_can_move(compiler, 
         files = json.loads(index.read_bytes())["child_paths"]
         assert all(path.startswith(str(moved)) and os.path.exists(path) for path in files.values())
         assert ".target sm_90" in index.with_name("double.ptx").read_text()
+
+
+def test_a_lone_input_is_not_taken_for_its_rows(compiler, tmp_path):
+    noted = tmp_path / "shapes"
+    forward = f"forward = lambda self, *given: {noting(noted, '[tuple(x.shape) for x in given]')}"
+    job = job_of(tmp_path, f"class ModelNew(torch.nn.Module): {forward}")
+    job.problem.write_text(PROBLEM.replace("[torch.rand(8, 12)]", "torch.rand(8, 12)"))
+    compiler.build(job, 90)
+    assert noted.read_text() == "[(8, 12)]\n"
 
 
 @pytest.mark.gpu

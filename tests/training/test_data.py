@@ -136,6 +136,12 @@ def test_a_problem_is_kept_out_whole_and_in_pieces(tmp_path):
         Exclusion([tmp_path / "missing"])
 
 
+def test_a_problem_with_a_lone_input_can_be_excluded(tmp_path):
+    text = PROBLEM.format(3, "").replace("[torch.randn(64, 3)]", "torch.randn(64, 3)")
+    (tmp_path / "lone.py").write_text(text)
+    assert Exclusion([tmp_path]).holds("linear", [(64, 3)])
+
+
 def in_triton(outcome):
     return kernel(outcome).replace("OUTCOME", "MARK = 'triton.jit'\nOUTCOME")
 

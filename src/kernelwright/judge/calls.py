@@ -30,6 +30,13 @@ class Batch:
     probe: Probe  # that its inputs were drawn for
 
 
+def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """From what ``get_inputs`` returns."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, (list, tuple)) else (inputs,), {}
+
+
 def weight_path(name: str) -> str:
     return f"weights[{name!r}]"
 

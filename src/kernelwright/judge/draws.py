@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelwright.base.errors import BadInput
-from kernelwright.judge.calls import INPUTS
+from kernelwright.judge.calls import INPUTS, as_arguments
 from kernelwright.judge.probes import Probe, seed_generators, varied_input, varied_weight
 from kernelwright.judge.problem import Problem, blamed_on_user
 from kernelwright.judge.values import (
@@ -71,10 +71,9 @@ class Draws:
         blame = blamed_on_user("get_inputs", self.problem.path)
         seed_generators(self.device, self.next_seed())
         with blame, place:
-            inputs = self.problem.module.get_inputs()
+            args, keywords = as_arguments(self.problem.module.get_inputs())
         seed_generators(self.device, self.next_seed())  # get_inputs may have set a seed of its own
-        if not isinstance(inputs, dict):
-            inputs = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+        inputs = keywords or list(args)
         order = list(dict.fromkeys(map(id, tensors_within(inputs))))
         if len(self.sizes) > len(order):
             raise BadInput(f"{len(self.sizes)} sizes were given for {len(order)} tensor input(s)")

@@ -93,6 +93,13 @@ class Problem:
             raise BadInput(f"{path} has no function get_inputs")
         return cls(path, source, module)
 
+    def import_candidate(self, path: Path, inherits_globals: bool) -> ModuleType:
+        """Only in a throwaway process. It may import its neighbours too."""
+        sys.path.append(str(path.parent))
+        inherited = vars(self.module) if inherits_globals else {}
+        names = {k: v for k, v in inherited.items() if k[:2] != "__" and k != "ModelNew"}
+        return import_file(path, "kernelwright_candidate", names=names)
+
     def init_inputs(self) -> Any:
         with blamed_on_user("get_init_inputs", self.path):
             return getattr(self.module, "get_init_inputs", list)()

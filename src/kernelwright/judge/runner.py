@@ -10,7 +10,6 @@ import importlib
 import io
 import os
 import pickle
-import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +20,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 from triton.runtime import Autotuner, interpreter
 
-from kernelwright.base.files import import_file
 from kernelwright.base.memory import keep_freed_memory, poison_new_memory
 from kernelwright.base.settings import Settings, allow_tf32_in_templates
 from kernelwright.base.tensors import TensorSpec
@@ -103,10 +101,7 @@ class _Runner:
         if candidate is None or self.model_class:
             return True
         os.environ.update(environment or {})
-        sys.path.append(str(Path(candidate).parent))
-        inherited = vars(self.problem.module) if inherits_globals else {}
-        names = {k: v for k, v in inherited.items() if k[:2] != "__" and k != "ModelNew"}
-        module = import_file(Path(candidate), "kernelwright_candidate", names=names)
+        module = self.problem.import_candidate(Path(candidate), inherits_globals)
         self.model_class = getattr(module, "ModelNew", None)
         return isinstance(self.model_class, type) and issubclass(self.model_class, torch.nn.Module)
 

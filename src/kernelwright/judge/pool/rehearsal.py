@@ -7,7 +7,6 @@ import contextlib
 import importlib
 import logging
 import os
-import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +20,7 @@ from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime import JITFunction, driver
 from triton.runtime.cache import triton_key
 
-from kernelwright.base.files import import_file
+from kernelwright.judge.calls import as_arguments
 from kernelwright.judge.client import build_environment
 from kernelwright.judge.job import Job
 from kernelwright.judge.problem import Problem
@@ -113,27 +112,24 @@ def load_problem(job: dict[str, Any], folder: str, capability: int) -> None:
         _pretend_card(capability)
         _compile_instead_of_launching(capability)
         _MetaAsCuda().__enter__()
-    problems = [Problem.load(given.problem, shape).module for shape in given.shapes or ("",)]
+    problems = [Problem.load(given.problem, shape) for shape in given.shapes or ("",)]
     _loaded.update(job=given, capability=capability, problems=problems)
 
 
 def load_candidate() -> None:
     """Importing it builds its extensions."""
-    job = _loaded["job"]
-    sys.path.insert(0, str(job.candidate.parent))
-    inherited = vars(_loaded["problems"][0]) if job.inherits_globals else {}
-    names = {name: value for name, value in inherited.items() if not name.startswith("__")}
-    _loaded["candidate"] = import_file(job.candidate, "kernelwright_candidate", names=names)
+    job, problem = _loaded["job"], _loaded["problems"][0]
+    _loaded["candidate"] = problem.import_candidate(job.candidate, job.inherits_globals)
 
 
 def rehearse() -> None:
     """Builds ModelNew and, for a card, calls it once per shape."""
     for problem in _loaded["problems"]:
         with META:
-            model = _loaded["candidate"].ModelNew(*getattr(problem, "get_init_inputs", list)())
+            model = _loaded["candidate"].ModelNew(*problem.init_inputs())
             if not _loaded["capability"]:
                 return
-            inputs = tree_map_only(torch.Tensor, lambda t: t.to(META), problem.get_inputs())
-        args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
+            given = as_arguments(problem.module.get_inputs())
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(META), given)
         with torch.set_grad_enabled(_loaded["job"].backward):
             model.to(META)(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.progress import progress
+from kernelwright.judge.calls import as_arguments
 from kernelwright.judge.problem import Problem, leaving_no_trace
 from kernelwright.training.data.drawing import Shape
 from kernelwright.training.data.programs import program_of
@@ -40,9 +41,10 @@ def _traced(path: Path) -> Trace:
         for device in ("meta", "cpu"):
             try:
                 with torch.device(device), torch.inference_mode():
-                    model, given = problem.model(), problem.module.get_inputs()
+                    model = problem.model()
+                    args, keywords = as_arguments(problem.module.get_inputs())
                     with Trace() as trace:
-                        model(**given) if isinstance(given, dict) else model(*given)
+                        model(*args, **keywords)
                 return trace
             except Exception as error:
                 failure = describe(error)
