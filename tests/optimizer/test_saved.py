@@ -115,6 +115,8 @@ def test_what_cannot_be_loaded_is_named(tmp_path, monkeypatch):
     refused("No such file", tmp_path)
     refused("folder and then the model", Mlp())
     refused("as a saved plan", folder / "report.json")
+    edit(folder, lambda fields: [fields.pop("checksum"), fields["report"].pop("regions")])
+    refused("the plan raised KeyError: 'regions'")
     edit(folder, lambda fields: fields.update(format=2))
     refused("format 2")
     for text in ("", "[]", "[" * 100_000):

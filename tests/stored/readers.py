@@ -158,7 +158,8 @@ def packed_weights(folder, format="w4a8"):
     model = network()
     model[0].weight.data[:, ::2] = 0
     model[1].weight.data.normal_()
-    ops.convert(model, format)
+    ops.convert(model, format, min_weights=0)
+    assert isinstance(model[0], ops.PackedLinear)
     ops.save(model, path := folder / "a.safetensors")
 
     def read():
@@ -171,6 +172,10 @@ def packed_weights(folder, format="w4a8"):
 
 def sparse_weights(folder):
     return packed_weights(folder, "sparse")
+
+
+def float4_weights(folder):
+    return packed_weights(folder, "nvfp4")
 
 
 def checkpoint_config(folder):

@@ -62,4 +62,5 @@ def reporting(
             print(json.dumps({"error": str(error)}))
         raise typer.Exit(2 if isinstance(error, BadInput) else 1) from None
     if not is_quiet:
-        print(*results, sep="\n")
+        # A file's name, or a text in JSON, may hold what UTF-8 cannot.
+        print("\n".join(results).encode(errors="backslashreplace").decode())

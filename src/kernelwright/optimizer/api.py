@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 from collections import Counter
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from kernelwright.base.errors import BadInput
+from kernelwright.judge.problem import blamed_on_user
 from kernelwright.optimizer.copies import trial_copy
 from kernelwright.optimizer.dropin import Built, build_drop_in, twin
 from kernelwright.optimizer.export import (
@@ -133,11 +134,13 @@ def load(path: str | os.PathLike[str], model: Module, example_inputs: Any = None
         )
     check_model(model)
     saved = Saved.read(Path(path))
-    if saved.weights != weights_signature(model):
-        raise BadInput(
-            f"the plan is for a {saved.report['model']} with other weight shapes or types"
-        )
-    return _restored(model, saved, example_inputs)
+    # One without an environment has no checksum, so it may hold anything.
+    with nullcontext() if saved.environment else blamed_on_user("the plan", Path(path)):
+        if saved.weights != weights_signature(model):
+            raise BadInput(
+                f"the plan is for a {saved.report['model']} with other weight shapes or types"
+            )
+        return _restored(model, saved, example_inputs)
 
 
 def _restored(model: Module, saved: Saved, example_inputs: Any) -> Module:

@@ -30,8 +30,8 @@ def _shards(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     files = read_record(path).record("weight_map")
-    names = {files.get(tensor, str) for tensor in files.fields}
-    return [path.parent / name for name in sorted(names)]
+    shards = {files.get(tensor, str) for tensor in files.fields}
+    return [path.parent / name for name in sorted(shards)]
 
 
 def read_shards(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
