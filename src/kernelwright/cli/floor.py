@@ -6,7 +6,7 @@ import typer
 
 from kernelwright.base.errors import BadInput
 from kernelwright.cli.console import reporting
-from kernelwright.cli.options import AsJson, Device
+from kernelwright.cli.options import AsJson, Device, LanguageModel
 
 
 def _lengths(contexts: str) -> list[int]:
@@ -17,7 +17,7 @@ def _lengths(contexts: str) -> list[int]:
 
 
 def decode_floor(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a checkpoint's folder.")],
+    model: LanguageModel,
     contexts: Annotated[
         str, typer.Option(help="Tokens in the cache when timing begins.")
     ] = "2048,4096,8192,16384",

@@ -12,17 +12,13 @@ import typer
 from kernelwright.base.errors import BadInput
 from kernelwright.base.reading import read_text
 from kernelwright.cli.console import reporting
-from kernelwright.cli.options import AsJson, Device
+from kernelwright.cli.options import AsJson, Device, LanguageModel, Weights
 
 
 def _sampling(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="Sampling (default: the checkpoint's)")
 
 
-ModelName = Annotated[str, typer.Argument(help="A Hugging Face name, or a checkpoint's folder.")]
-Weights = Annotated[
-    Literal["bf16", "int8", "nvfp4"] | None, typer.Option(help="Default: the checkpoint's type.")
-]
 Context = Annotated[
     int | None, typer.Option(help="Tokens that the cache holds. Default: as many as needed.")
 ]
@@ -40,7 +36,7 @@ Penalty = Annotated[float | None, _sampling("Above 1, earlier tokens become less
 
 
 def generate(
-    model: ModelName,
+    model: LanguageModel,
     prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A UTF-8 file that holds it.")] = None,
     chat: Chat = False,
@@ -133,7 +129,7 @@ def _prompts_in(path: Path) -> dict[str, Any]:
 
 
 def calibrate_reset(
-    model: ModelName,
+    model: LanguageModel,
     prompts: Annotated[
         Path, typer.Option(help="A prompt on each line: as text, or as JSON in a .jsonl file.")
     ],

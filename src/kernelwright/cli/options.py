@@ -49,3 +49,9 @@ Dtype = Annotated[
 RandomWeights = Annotated[
     bool, typer.Option("--random-weights", help="Download no weights.", rich_help_panel=_NAMED)
 ]
+LanguageModel = Annotated[
+    str, typer.Argument(help="A Hugging Face name, or a checkpoint's folder.")
+]
+Weights = Annotated[
+    Literal["bf16", "int8", "nvfp4"] | None, typer.Option(help="Default: the checkpoint's type.")
+]

@@ -5,17 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import refuse_folders, write_atomically, writing_to
 from kernelwright.cli.console import reporting
-from kernelwright.cli.options import AsJson, Device
+from kernelwright.cli.options import AsJson, Device, LanguageModel, Weights
 
 if TYPE_CHECKING:
     from kernelwright.base.target import Target
 
-Name = Annotated[str, typer.Argument(help="A Hugging Face name, or a checkpoint's folder.")]
-Weights = Annotated[
-    Literal["bf16", "int8", "nvfp4"] | None, typer.Option(help="Default: the checkpoint's.")
-]
 Card = Annotated[str | None, typer.Option(help="Such as sm_90. Default: this machine's device.")]
 
 
@@ -26,7 +23,7 @@ def _target(name: str | None, device: str | None) -> "Target":
 
 
 def decode_schedule(
-    model: Name,
+    model: LanguageModel,
     out: Annotated[Path, typer.Option(help="The file to write.")],
     runtime: Annotated[
         Literal["persistent", "graph"] | None, typer.Option(help="Default: the faster, if known.")
@@ -77,7 +74,7 @@ def _outcome(trial: dict[str, Any]) -> str:
 
 
 def decode_tune(
-    model: Name,
+    model: LanguageModel,
     budget: Annotated[float, typer.Option(help="Seconds of search, with earlier runs'.")] = 120.0,
     propose: Annotated[
         list[Path] | None, typer.Option(help="A schedule's file to try too. May be repeated.")
@@ -88,7 +85,6 @@ def decode_tune(
 ) -> None:
     """Search for a faster schedule, which generate then uses. Only the configuration is read."""
     with reporting(as_json) as show:
-        from kernelwright.base.errors import KernelwrightError
         from kernelwright.base.target import resolve_device
         from kernelwright.decode.loading import load_config, shape_for
         from kernelwright.decode.schedule.tasks import read_schedule
