@@ -1,6 +1,7 @@
 """Reads files from outside, within a limit. Every refusal names the file and the cause."""
 
 import functools
+import hashlib
 import io
 import itertools
 import os
@@ -36,6 +37,15 @@ def read_text(path: Path, largest: int = LARGEST_TEXT) -> str:
         return io.TextIOWrapper(io.BytesIO(read_bytes(path, largest)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text; save it as that") from error
+
+
+def checksum(path: Path) -> str:
+    """Of a file of any size."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
 def check_format(found: object, present: int) -> None:

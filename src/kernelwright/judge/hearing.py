@@ -7,12 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import triton
 
 from kernelwright.base.errors import BadInput, tells_of_no_memory
 from kernelwright.base.room import require_room
-from kernelwright.base.target import Target
-from kernelwright.base.version import VERSION
+from kernelwright.base.target import Target, software
 from kernelwright.judge.client import build_environment, build_folder, claimed
 from kernelwright.judge.contestant import Contestant
 from kernelwright.judge.examination import Examination, naming
@@ -77,11 +75,7 @@ class Hearing:
         verdict.warnings = list(dict.fromkeys(self.warnings))
         verdict.environment = {
             "device": Target.of(self.device).name,
-            "software": {
-                "kernelwright": VERSION,
-                "torch": torch.__version__,
-                "triton": triton.__version__,
-            },
+            "software": software(),
             "settings": self.settings,
             "cache": CACHE_POLICY[self.device.type],
         }

@@ -15,6 +15,7 @@ from kernelwright.base.files import drafting, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.base.room import require_room
 from kernelwright.base.version import VERSION
+from kernelwright.judge.calls import as_arguments
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.problem import Problem, blamed_on_user
 from kernelwright.judge.values import copied
@@ -34,7 +35,7 @@ from kernelwright.tasks.folder import (
 )
 from kernelwright.tasks.levels import levels_in, names_of
 from kernelwright.tasks.recorder import MOST_SCENARIOS, Recorder, Recording
-from kernelwright.tasks.replay import CPU, Harness, Replay, as_arguments
+from kernelwright.tasks.replay import CPU, Harness, Replay
 from kernelwright.tasks.values import contents, put_together, take_apart
 
 

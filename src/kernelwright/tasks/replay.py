@@ -14,6 +14,7 @@ from torch.utils._pytree import key_get, keystr
 
 from kernelwright.base.files import import_file
 from kernelwright.base.reading import checked_archive
+from kernelwright.judge.calls import as_arguments
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import copied
 from kernelwright.tasks.constructors import Arguments, build_like
@@ -40,13 +41,6 @@ class Stored(TypedDict):
     call: bytes  # empty if the tensors are the arguments
     inputs: list[torch.Tensor]
     updated: bytes  # paths to what the call replaces within its arguments, such as cache entries
-
-
-def as_arguments(inputs: Any) -> Arguments:
-    """From what ``get_inputs`` returns."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, (list, tuple)) else (inputs,), {}
 
 
 def _same_form(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """Judges candidates on their scenarios, then inside the model. It never imports one."""
 
-import hashlib
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from typing import Any
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, write_atomically
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import checksum
 from kernelwright.judge.job import Job, Limits
 from kernelwright.judge.pool import Outcome, Pool
 from kernelwright.judge.verdict import REFERENCE, Verdict
@@ -30,15 +31,8 @@ def _candidate_files(folder: Path) -> list[Path]:
 
 def _version_of(folder: Path) -> str:
     """Builds are kept by the text of the judged file, which must change when a candidate does."""
-    hashes = []
-    for path in sorted(path for level in LEVELS for path in folder.glob(f"L{level}/*")):
-        try:
-            if path.is_file():
-                with path.open("rb") as file:
-                    hashes.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-        except OSError as error:
-            raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    return digest(hashes)
+    paths = sorted(path for level in LEVELS for path in folder.glob(f"L{level}/*"))
+    return digest([(path.name, checksum(path)) for path in paths if os.path.isfile(path)])
 
 
 def _result(outcome: Outcome) -> Result:

@@ -1,7 +1,6 @@
 """A run's folder: what it was started with, its checkpoints, and its results."""
 
 import fcntl
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ from typing import Any
 
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import replacing, writing_to
+from kernelwright.base.reading import checksum
 from kernelwright.base.records import Record, read_record
 from kernelwright.training.config import Config
 from kernelwright.training.records import LARGEST
@@ -42,11 +42,6 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
 
 
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _flushed(folder: Path) -> None:
     for path in (each for each in folder.rglob("*") if each.is_file()):
         with path.open("rb") as file:
@@ -70,7 +65,7 @@ class RunFolder:
                 fcntl.flock(held[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise BadInput(f"another run is using {self.path}") from None
-            self._match({path.name: _file_digest(path) for path in inputs})
+            self._match({path.name: checksum(path) for path in inputs})
 
         try:
             self.team.first(claim)

@@ -1,6 +1,5 @@
 """transformers with a static cache, and nothing left for the host that PyTorch can take from it."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelwright.base.cache_keyword import cache_keyword
 from kernelwright.base.rounding import rounded_up
 from kernelwright.decode.loading import transformers
 from kernelwright.measure.lock import DeviceLock
@@ -59,9 +59,7 @@ class Peer:
     def __init__(self, kind: str, source: nn.Module, length: int, lock: DeviceLock) -> None:
         self._source, self._cache = source, _static_cache(source.config, length)
         self._token = torch.zeros(1, 1, dtype=torch.long, device=lock.device)
-        is_renamed = "cache" in inspect.signature(source.forward).parameters
-        cache_keyword = "cache" if is_renamed else "past_key_values"
-        self._keywords = {cache_keyword: self._cache, "use_cache": True, "logits_to_keep": 1}
+        self._keywords = {cache_keyword(): self._cache, "use_cache": True, "logits_to_keep": 1}
         self._advance: Callable[..., Tensor] = _advance
         self.step: Callable[[], None] = self._step
         self.step()  # the cache allocates itself, which must be neither traced nor captured

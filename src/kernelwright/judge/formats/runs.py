@@ -1,6 +1,5 @@
 """Judges the samples in a KernelBench run folder. A run can be cut short and resumed."""
 
-import hashlib
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, package_digest, write_atomically
 from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import checksum
 from kernelwright.judge.formats.eval_results import Level, check_ours, result_files
 from kernelwright.judge.formats.scores import fast_p, geometric_mean, outcome_fields
 from kernelwright.judge.job import Job, Limits
@@ -150,9 +150,8 @@ class Run:
 
 def _content_key(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
+        return checksum(path)
+    except BadInput:
         return None  # the judge says what is wrong with it
 
 

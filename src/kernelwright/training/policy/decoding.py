@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from kernelwright.base.cache_keyword import cache_keyword
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.training.policy.sharing import Tree, common_length
 
 LEAST_BUSY_SHARE = 0.8  # of a batch's rows; dropping the others copies their cache
-_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+_CACHE = cache_keyword()
 
 
 class Drawn(NamedTuple):

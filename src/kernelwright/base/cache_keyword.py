@@ -1,0 +1,7 @@
+"""transformers has renamed the keyword for a model's cache, and the field that returns it."""
+
+
+def cache_keyword() -> str:
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    return "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
