@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.core
 	$(BIN)/kernelwright optimize examples/conv_block.py --out out/demo --budget 30
 
 # Inductor's C++ compiles sooner without vectors, and no test depends on its speed.
@@ -21,7 +21,12 @@ test: $(VENV)/.installed
 test-long: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --long -m long
 
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
-	touch $@
+	touch $@ $(VENV)/.core

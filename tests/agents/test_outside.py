@@ -1,6 +1,7 @@
 """The steps as commands, with a scripted evaluator. Its times are made up."""
 
 import json
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -13,7 +14,6 @@ from kernelwright.agents.outside import problems
 from kernelwright.agents.outside.records import Profiled, keep
 from kernelwright.agents.skills.library import Library
 from kernelwright.agents.skills.skill import Scope, Skill
-from kernelwright.cli import agent
 from kernelwright.cli.main import app
 from kernelwright.judge.workers import WorkerError
 from kernelwright.measure.timer import Estimate
@@ -252,6 +252,6 @@ def test_the_text_has_the_reason_and_the_gain(tmp_path):
 
 
 def test_the_server_names_its_extra(monkeypatch):
-    monkeypatch.setattr(agent, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "mcp", None)
     result = CliRunner().invoke(app, ["mcp"])
     assert (result.exit_code, result.stdout) == (2, "") and "kernelwright[agents]" in result.stderr

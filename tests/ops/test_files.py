@@ -188,7 +188,7 @@ def test_another_architecture_is_refused(path, build, message):
 
 def test_a_missing_file_and_a_missing_library_are_named(path, monkeypatch):
     refused(Network(), path, "my model.safetensors: No such file")
-    monkeypatch.setitem(sys.modules, "safetensors.torch", None)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
     refused(Network(), path, r"kernelwright\[formats\]")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -138,6 +139,6 @@ def test_the_command(model, data, tmp_path, monkeypatch):
     result = json.loads(CliRunner().invoke(app, ["train", str(path), "--json"]).stdout)
     assert result["pass_at"] == {"1": 0, "2": 0} and result["states"] == {"no_code": 2}
     assert "pass_at: {1: 0.0, 2: 0.0}" in CliRunner().invoke(app, ["train", str(path)]).stdout
-    monkeypatch.setattr(recipes, "find_spec", lambda name: name != "accelerate")
+    monkeypatch.setitem(sys.modules, "accelerate", None)
     refused = CliRunner().invoke(app, ["train", str(path)])
     assert refused.exit_code == 2 and "kernelwright[train]" in refused.stderr

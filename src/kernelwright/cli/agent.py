@@ -1,14 +1,13 @@
 """``kernelwright agent`` and ``kernelwright mcp``: for people who bring their own coding agent."""
 
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kernelwright.agents.settings import Switches
-from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.files import refuse_folders, write_atomically, writing_to
 from kernelwright.cli.console import reporting
 from kernelwright.cli.llm import forget_keys
@@ -142,9 +141,8 @@ def export(
 
 def mcp() -> None:
     """Serve the steps of the command agent to an MCP client, on stdin and stdout."""
-    if find_spec("mcp") is None:
-        with reporting(as_json=False):
-            raise BadInput("the server needs mcp: pip install 'kernelwright[agents]'")
-    from kernelwright.agents.outside.server import serve
+    with reporting(as_json=False, is_quiet=True):
+        require("the server", "agents", "mcp", "pydantic", "bm25s")
+        from kernelwright.agents.outside.server import serve
 
     serve()

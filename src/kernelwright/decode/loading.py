@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.tensors import dtype_name
 from kernelwright.decode.model import Model
 from kernelwright.decode.proof import check_reading
@@ -21,10 +22,9 @@ WEIGHT_CHOICES = BF16, INT8, NVFP4
 
 
 def transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError as error:
-        raise KernelwrightError("this needs: pip install 'kernelwright[models]'") from error
+    require("decoding", "models", "transformers")
+    import transformers
+
     return transformers
 
 

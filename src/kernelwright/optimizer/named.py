@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.records import read_record
 from kernelwright.judge.problem import blamed_on_user
 
@@ -96,6 +97,7 @@ def library_of_checkpoint(folder: Path) -> str:
 
 
 def timm_problem(name: str, example: Example) -> str:
+    require(f"the model {name}", "models", "timm")
     import timm
 
     if name and Path(name).is_dir():
@@ -118,6 +120,7 @@ def timm_problem(name: str, example: Example) -> str:
 
 
 def transformers_problem(name: str, example: Example) -> str:
+    require(f"the model {name}", "models", "transformers")
     import transformers
 
     if name and Path(name).is_dir():

@@ -28,8 +28,6 @@ class Source:
 def resolve_source(text: str, device: torch.device, example: Example) -> Source:
     if named := model_named(text):
         library, name = named
-        if find_spec(library) is None:
-            raise BadInput(f"{text} needs {library}: pip install 'kernelwright[models]'")
         return Source(_stored(LIBRARIES[library](name, example)), text)
     path = Path(text)
     if example != Example():

@@ -1,9 +1,8 @@
 """Runs what a config says. Only the recipes that need them import the large libraries."""
 
-from importlib.util import find_spec
 from typing import Any
 
-from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.memory import keep_freed_memory
 from kernelwright.training import config as configs
 from kernelwright.training.course import Course
@@ -17,9 +16,8 @@ def _require(config: configs.Config) -> None:
     needed = ["bm25s"] if isinstance(config, configs.Data | configs.DaVinci) else []
     needed += ["transformers", "accelerate"] * isinstance(config, configs.WithModel)
     needed += ["peft", "tensorboard"] * isinstance(config, configs.Training)
-    needed += ["trl"] * isinstance(config, configs.Sft)
-    if missing := [name for name in needed if not find_spec(name)]:
-        raise BadInput(f"this recipe needs {missing[0]}: pip install 'kernelwright[train]'")
+    needed += ["datasets", "trl"] * isinstance(config, configs.Sft)
+    require("this recipe", "train", *needed)
 
 
 def run(config: configs.Config) -> Result:

@@ -1,13 +1,10 @@
 """Any OpenAI-compatible endpoint, within caps and on the record."""
 
-from importlib.util import find_spec
+from kernelwright.base.extras import require
 
-from kernelwright.base.errors import BadInput
+require("a language model", "agents", "openai", "httpx2", "bm25s")
 
-if not find_spec("openai"):
-    raise BadInput("a language model needs the openai client: pip install 'kernelwright[agents]'")
-
-from kernelwright.agents.endpoint.account import Spent
-from kernelwright.agents.endpoint.client import Endpoint
+from kernelwright.agents.endpoint.account import Spent  # noqa: E402
+from kernelwright.agents.endpoint.client import Endpoint  # noqa: E402
 
 __all__ = ["Endpoint", "Spent"]

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from kernelwright.agents.skills.skill import Skill
-from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 
 ALIKE = 0.7  # the share of their pairs of words that near-duplicates have in common
 HEADING_WEIGHT = 3  # a body also mentions what its skill is not about
@@ -19,11 +19,10 @@ def tokens(text: str) -> list[str]:
 
 def _bm25s() -> Any:
     """On import it runs a JAX operation if it can, and JAX then keeps 75% of the card."""
+    require("searching skills", "agents", "bm25s")
     hidden, sys.modules["jax.lax"] = sys.modules.get("jax.lax"), None  # type: ignore[assignment]
     try:
         import bm25s
-    except ImportError as error:
-        raise BadInput("searching skills needs: pip install 'kernelwright[agents]'") from error
     finally:
         del sys.modules["jax.lax"]
         sys.modules.update({"jax.lax": hidden} if hidden else {})

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.decode.sampling.reset import (
     boundaries,
     entropy,
@@ -17,6 +17,10 @@ from kernelwright.decode.sampling.reset import (
     note_token,
 )
 from kernelwright.decode.sampling.settings import COLDEST, ReSET
+
+require("ReSETLogitsProcessor", "models", "transformers")
+
+from transformers import LogitsProcessor  # noqa: E402
 
 
 class ReSETLogitsProcessor(LogitsProcessor):  # type: ignore[misc]

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import tvm_ffi
-import tvm_ffi.cpp
 from torch.utils.cpp_extension import CUDA_HOME
 
+from kernelwright.base.extras import require
 from kernelwright.judge.formats.solution import Solution
+
+require("the tvm-ffi binding", "formats", "tvm_ffi")
+
+import tvm_ffi.cpp  # noqa: E402
 
 
 def build(solution: Solution, sources: list[str], headers: list[str]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.files import home
 from kernelwright.base.reading import read_text
 from kernelwright.base.records import Record, read_record
@@ -125,8 +126,7 @@ def cutlass_folder() -> Path:
 
 
 def _check_tvm_ffi(name: str) -> None:
-    if not _is_installed("tvm_ffi"):
-        raise BadInput(f"{name} has the tvm-ffi binding: pip install 'kernelwright[formats]'")
+    require(f"the tvm-ffi binding of {name}", "formats", "tvm_ffi")
     folder = str(home().resolve())
     if any(c.isascii() and shlex.quote(c) != c for c in folder):  # its build files quote nothing
         advice = "set KERNELWRIGHT_HOME to a path without spaces or shell characters"

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from kernelwright.base.errors import BadInput, describe
+from kernelwright.base.extras import require
 
 ROOT_VARIABLES = ("FLASHINFER_TRACE_DIR", "FIB_DATASET_PATH")  # the two projects' own
 
@@ -35,10 +36,9 @@ def load(path: str, key: str) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _load(path: str, key: str, _modified: int) -> torch.Tensor:
-    try:
-        import safetensors
-    except ImportError as error:
-        raise BadInput("stored inputs need: pip install 'kernelwright[formats]'") from error
+    require("a stored input", "formats", "safetensors")
+    import safetensors
+
     with open(path, "rb") as raw:
         if raw.read(23) == b"version https://git-lfs":
             raise BadInput(f"{path} is only a Git LFS pointer; run git lfs pull")

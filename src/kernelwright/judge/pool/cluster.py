@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.base.errors import BadInput, KernelwrightError, describe
+from kernelwright.base.extras import require
 from kernelwright.base.files import digest
 from kernelwright.base.version import VERSION
 from kernelwright.judge.client import JudgeFailure, build_folder
@@ -20,12 +21,11 @@ from kernelwright.judge.pool.precompile import Build, Compiler, Toolchain, conte
 from kernelwright.judge.pool.staff import MOST_COMPILERS, LocalJudge, Staff, local_devices
 from kernelwright.judge.verdict import Verdict
 
-try:
-    import ray
-    from ray.exceptions import GetTimeoutError, RayError
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-except ImportError as error:
-    raise BadInput("a cluster needs Ray: pip install 'kernelwright[ray]'") from error
+require("a cluster", "ray", "ray")
+
+import ray  # noqa: E402
+from ray.exceptions import GetTimeoutError, RayError  # noqa: E402
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy  # noqa: E402
 
 CONNECT_SECONDS = 10
 MOST_FAILED_STARTS = 3  # in a row, after which an actor's node counts as gone

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from kernelwright.base.errors import KernelwrightError
+from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 
 
 def use_sparse_attention(model: nn.Module, *, indexer: bool = True, force: bool = False) -> None:
@@ -10,11 +11,10 @@ def use_sparse_attention(model: nn.Module, *, indexer: bool = True, force: bool 
 
     Its weights and their names stay. ``model.set_attn_implementation("sdpa")`` switches it back.
     """
+    require("switching a model to sparse attention", "models", "transformers")
     try:
         from kernelwright.ops.attention import minimax
     except ImportError as error:
-        raise KernelwrightError(
-            "this needs minimax_m3_vl as in transformers 5.27: "
-            "pip install 'kernelwright[models]' 'transformers>=5.27'"
-        ) from error
+        advice = "pip install 'transformers>=5.27'"
+        raise BadInput(f"this needs minimax_m3_vl as in transformers 5.27: {advice}") from error
     minimax.install(model, indexer, force)

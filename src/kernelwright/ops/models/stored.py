@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 from kernelwright.base.files import drafting, flush, refuse_folders
 
 
 def _safetensors() -> ModuleType:
-    try:
-        import safetensors.torch
-    except ImportError as error:
-        raise BadInput("model files need: pip install 'kernelwright[formats]'") from error
+    require("a model's file", "formats", "safetensors")
+    import safetensors.torch
+
     return safetensors
 
 

@@ -1,9 +1,8 @@
 """Problem files for six kinds of model, with public configurations and random weights."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
-from kernelwright.base.errors import BadInput
+from kernelwright.base.extras import require
 
 # Name -> (what it is, the library that it needs).
 RECIPES = {
@@ -17,7 +16,6 @@ RECIPES = {
 
 
 def source_of(name: str, small: bool) -> str:
-    if find_spec(library := RECIPES[name][1]) is None:
-        raise BadInput(f"the recipe {name} needs {library}: pip install 'kernelwright[models]'")
+    require(f"the recipe {name}", "models", RECIPES[name][1])
     source = Path(__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
     return source.replace("\nSIZE = FULL\n", "\nSIZE = SMALL\n") if small else source

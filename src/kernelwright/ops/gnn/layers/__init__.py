@@ -1,13 +1,10 @@
 """PyG's layers, with their arguments and ``state_dict``, on the graph kernels."""
 
-from importlib.util import find_spec
+from kernelwright.base.extras import require
 
-from kernelwright.base.errors import BadInput
+require("a graph layer", "graphs", "torch_geometric")
 
-if find_spec("torch_geometric") is None:
-    raise BadInput("graph layers need PyG: pip install 'kernelwright[graphs]'")
-
-from kernelwright.ops.gnn.layers.attending import GATv2Conv, TransformerConv
-from kernelwright.ops.gnn.layers.reducing import GCNConv, SAGEConv
+from kernelwright.ops.gnn.layers.attending import GATv2Conv, TransformerConv  # noqa: E402
+from kernelwright.ops.gnn.layers.reducing import GCNConv, SAGEConv  # noqa: E402
 
 __all__ = ["GATv2Conv", "GCNConv", "SAGEConv", "TransformerConv"]
