@@ -116,7 +116,7 @@ def main(
     side: int = 64,
     steps: int = 250,
     budget: float = 60.0,
-    device: str = "cuda",
+    device: str = "cuda" if torch.cuda.is_available() else "cpu",
 ) -> None:
     torch.backends.cudnn.benchmark = True
     print(json.dumps(study(out, side, steps, budget, device), indent=2))
