@@ -17,9 +17,8 @@ from benchmarks.resume import carried_in
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.files import write_atomically
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target, resolve_device
+from kernelwright.base.target import Target, resolve_device, software
 from kernelwright.cli.console import reporting
-from kernelwright.search.tuner import software
 from kernelwright.search.workshop import usable_cores
 
 FORMAT = 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
 from benchmarks.speed import kernelbench_problems
 from kernelwright.base.errors import BadInput, KernelwrightError
 
@@ -48,10 +48,10 @@ def _row(request: Request, name: str) -> Result:
     budget = SEARCHES * request.budget
     tasks = _agent("profile", problem, "--budget", budget, "--device", request.device)["tasks"]
     if not tasks:
-        raise KernelwrightError(f"a figure needs every row: {problem.name} is now near its floor")
+        raise FailedRow(f"{problem.name} is now near its floor")
     [kernel] = _agent("submit", tasks[0]["task"], EXAMPLES / f"{name}.py")["kernels"]
     if kernel["state"] != "correct":
-        raise KernelwrightError(f"a figure needs every row: {name}: {kernel['reason']}")
+        raise FailedRow(f"{name}: {kernel['reason']}")
     return {
         "kernel": name,
         "problem": "{} {}".format(*PROBLEMS[name]),
@@ -66,8 +66,7 @@ def _row(request: Request, name: str) -> Result:
 
 
 def measure(request: Request) -> Result:
-    if not request.device.startswith("cuda"):
-        raise BadInput("agent is measured on a GPU")
+    request.card("agent")
     with ThreadPoolExecutor(request.jobs or 1) as pool:
         rows = list(pool.map(partial(_row, request), PROBLEMS))
     value = statistics.geometric_mean(row["speedup"] for row in rows)

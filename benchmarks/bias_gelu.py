@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput, KernelwrightError
+from benchmarks.request import FailedRow, Request, Result
+from benchmarks.rows import race_against_fastest
 from kernelwright.base.settings import Settings
 from kernelwright.base.tensors import dtype_name
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import find_regions
 from kernelwright.judge.verify import verify
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import speedup, time_replays
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.measure.timer import time_replays
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.graphs import compile_apart
 from kernelwright.optimizer.peers import inductors_toolchain
 from kernelwright.optimizer.plan import AUTOTUNED
@@ -74,28 +74,20 @@ def _row(winner: Candidate, inputs: list[Tensor]) -> Result:
     with lock.held():
         ours, eager = (lambda _, given: kernels(*given)[0]), (lambda _, given: Layer()(*given))
         if failure := verify(ours, eager, {}, tuple(inputs), device, SETTINGS).failure:
-            raise KernelwrightError(f"a figure needs every row: {winner.name}: {failure}")
+            raise FailedRow(f"{winner.name}: {failure}")
         for _ in range(ROUNDS):
             for name, call in calls.items():
                 samples[name] += time_replays([call] * CALLS_PER_REPLAY, device, rounds=1)
-    ms = {name: statistics.median(each) for name, each in samples.items()}
-    best = fastest_of(SEPARATE, samples)
-    gain = speedup(samples[best], samples[OURS])
     (rows, depth), columns = inputs[0].shape, len(inputs[1])
     return {
         "problem": f"{rows} x {columns} x {depth}, {dtype_name(inputs[0].dtype)}",
         "schedule": winner.name,
-        "ms": ms,
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against_fastest(samples, SEPARATE),
     }
 
 
 def measure(request: Request) -> Result:
-    device = torch.device(request.device)
-    if device.type != "cuda":
-        raise BadInput("bias-gelu is measured on a GPU")
+    device = request.card("bias-gelu")
     SETTINGS.apply()
     torch.manual_seed(0)
     given = [inputs_of(size, dtype, device) for size, dtype in CASES]
@@ -106,7 +98,7 @@ def measure(request: Request) -> Result:
         tuner.search(dict.fromkeys(regions, 1), request.budget * len(regions))
         winners = tuner.winners(regions, lambda _: True)
     if len(winners) < len(regions):
-        raise KernelwrightError("a figure needs every row, and some have no verified kernel")
+        raise FailedRow("some have no verified kernel")
     with torch.no_grad():
         rows = [_row(winners[r], inputs) for r, inputs in zip(regions, given, strict=True)]
     return summary(rows) | {"budget_seconds": request.budget, "settings": asdict(SETTINGS)}

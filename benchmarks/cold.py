@@ -82,8 +82,7 @@ def cold_run(arguments: list[str], request: Request, timeout: float | None) -> R
 
 
 def first_result(request: Request) -> Result:
-    if torch.device(request.device).type != "cuda":
-        raise BadInput("first-result is measured on a GPU")
+    request.card("first-result")
     works = {"ResNet-50": partial(cold_run, RESNET_50, request)}
     [row] = rows_in_turn("first-result", request, works)
     return {

@@ -11,7 +11,7 @@ import torch
 from benchmarks.cases import Case
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.judge.job import Job
@@ -123,8 +123,7 @@ def measure(request: Request) -> Result:
 
 
 def measure_on_cpu(request: Request) -> Result:
-    if request.device != "cpu":
-        raise BadInput("judge-pool-cpu needs --device cpu")
+    request.require_cpu("judge-pool-cpu")
     return measure(request)
 
 

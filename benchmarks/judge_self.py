@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from benchmarks.cases import Case
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
-from kernelwright.base.errors import KernelwrightError
+from benchmarks.request import FailedRow, Request, Result
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.judge.client import Judge
@@ -38,7 +37,7 @@ def cases(batch: int) -> list[Case]:
 def _timed(judge: Judge, job: Job, name: str) -> Verdict:
     verdict = judge.check(job)
     if verdict.speedup is None:
-        raise KernelwrightError(f"a figure needs every row: {name}: {verdict.reason}")
+        raise FailedRow(f"{name}: {verdict.reason}")
     return verdict
 
 

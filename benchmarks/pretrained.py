@@ -14,7 +14,6 @@ import kernelwright as kw
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
 from benchmarks.resume import rows_in_turn
-from kernelwright.base.errors import BadInput
 from kernelwright.judge.problem import blamed_on_user
 from kernelwright.optimizer.bench import Row
 
@@ -118,8 +117,7 @@ def passes(row: Row) -> bool:
 
 
 def measure(request: Request) -> Result:
-    if request.device != "cpu":
-        raise BadInput("pretrained runs on the CPU; give --device cpu")
+    request.require_cpu("pretrained")
     works = {model: partial(_row, *source) for model, source in MODELS.items()}
     rows = rows_in_turn("pretrained", request, works)
     return {"value": sum(map(passes, rows)), "target": len(rows), "rows": rows}

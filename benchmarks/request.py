@@ -6,9 +6,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kernelwright.base.errors import KernelwrightError
+import torch
+
+from kernelwright.base.errors import BadInput, KernelwrightError
 
 Result = dict[str, Any]  # at least ``value`` and ``rows``
+
+
+class FailedRow(KernelwrightError):
+    def __str__(self) -> str:
+        return f"a figure needs every row: {super().__str__()}"
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,15 @@ class Request:
     rest_from: Path | None = None  # a result, for the rows that ``only`` leaves out
     data: Path | None = None  # a folder with real inputs
 
+    def card(self, benchmark: str) -> torch.device:
+        if (device := torch.device(self.device)).type != "cuda":
+            raise BadInput(f"{benchmark} is measured on a GPU")
+        return device
+
+    def require_cpu(self, benchmark: str) -> None:
+        if self.device != "cpu":
+            raise BadInput(f"{benchmark} runs on the CPU; give --device cpu")
+
     def includes(self, problem: str) -> bool:
         return not self.only or any(fnmatchcase(problem, pattern) for pattern in self.only)
 
@@ -34,4 +50,4 @@ def require_every_row(rows: Sequence[Mapping[str, Any]]) -> None:
     if pending := [row["problem"] for row in rows if row["status"] == "pending"]:
         lines.append(f"{len(pending)} of {len(rows)} not reached: {', '.join(pending)}")
     if lines:
-        raise KernelwrightError("a figure needs every row:\n" + "\n".join(lines))
+        raise FailedRow("".join(f"\n{line}" for line in lines))

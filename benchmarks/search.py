@@ -19,7 +19,7 @@ import torch
 from benchmarks import speed
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result, require_every_row
-from kernelwright.base.errors import BadInput, IllegalSchedule
+from kernelwright.base.errors import IllegalSchedule
 from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Trial
@@ -162,8 +162,7 @@ def _row(
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("search is measured on a GPU")
+    device = request.card("search")
     paths = speed.kernelbench_problems("level2", request)[::EVERY_NTH_PROBLEM]
     jobs = request.jobs or max(usable_cores() // 2 - 1, 1)
     deadline = math.inf if request.timeout is None else time.time() + request.timeout

@@ -14,7 +14,7 @@ from benchmarks.request import Request, Result, require_every_row
 from kernelwright.base.errors import BadInput, describe
 from kernelwright.base.files import home
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.optimizer.bench import (
     CORES_PER_JOB,
     Bench,
@@ -27,7 +27,6 @@ from kernelwright.optimizer.bench import (
 from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.plan import AUTOTUNED, EAGER, PEERS
-from kernelwright.search.tuner import software
 
 SLOWEST_ALLOWED = 0.97
 WIDEST_STEADY = 1.2  # the top of a speedup's 95% interval, over its bottom
@@ -62,9 +61,7 @@ class Figure:
     tf32: bool | None = True  # None keeps PyTorch's flags, under which matrix products are strict
 
     def measure(self, request: Request) -> Result:
-        device = torch.device(request.device)
-        if device.type != "cuda":
-            raise BadInput(f"{self.folder} is measured on a GPU")
+        device = request.card(self.folder)
         return {
             "description": self.description,
             "budget_seconds": request.budget,

@@ -18,13 +18,14 @@ import kernelwright as kw
 from benchmarks.markdown import provenance, table
 from benchmarks.networks import Network
 from benchmarks.request import Request, Result, require_every_row
+from benchmarks.rows import race_against_fastest
 from examples.diffusion3d.study import LAYOUTS
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import home
 from kernelwright.base.progress import progress
-from kernelwright.measure.timer import Call, speedup, time_calls
+from kernelwright.measure.timer import Call, time_calls
 from kernelwright.optimizer.bench import HUNG_AFTER, Bench
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.optimizer.first_calls import compiled_peer
 from kernelwright.optimizer.job import Job, Options
 from kernelwright.optimizer.plan import AUTOTUNED, MAX_AUTOTUNE, PEERS
@@ -76,9 +77,7 @@ def race(path: str, device: str, export: str) -> dict[str, list[float]]:
 
 
 def measure(request: Request) -> Result:
-    device, paths = torch.device(request.device), [network.written() for network in NETWORKS]
-    if device.type != "cuda":
-        raise BadInput("unet3d is measured on a GPU")
+    device, paths = request.card("unet3d"), [network.written() for network in NETWORKS]
     bench = Bench(home() / "bench" / "unet3d", device, Options(request.budget), True, len(paths))
     imports = os.pathsep.join(sys.path)  # this package is not installed
     environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4", "PYTHONPATH": imports}
@@ -118,16 +117,8 @@ def measure(request: Request) -> Result:
 
 
 def row_of(optimized: Result, samples: dict[str, list[float]]) -> Result:
-    ms = {name: statistics.median(each) for name, each in samples.items()}
-    best = fastest_of(samples.keys() - {OURS}, samples)
-    gain = speedup(samples[best], samples[OURS])
     kept = ("problem", "plan", "verified", "floor_ms", "rewrites", "speedup_parts", "peak_bytes")
-    return {name: optimized[name] for name in kept} | {
-        "ms": ms,
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
-    }
+    return {name: optimized[name] for name in kept} | race_against_fastest(samples)
 
 
 def headline(result: Result) -> str:

@@ -10,7 +10,6 @@ from torch import nn
 
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import software
 from kernelwright.decode.loading import BF16, WEIGHT_CHOICES, load_source, prepared, transformers
@@ -94,8 +93,7 @@ def beside_bf16(source: nn.Module, lock: DeviceLock, bandwidth: Bandwidth) -> li
 
 
 def measure(model: str, rows_of: Rows, target: float, request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("decoding is measured on a GPU")
+    device = request.card("decoding")
     Settings().apply()
     bandwidth = Bandwidth.of(device)
     rows = rows_of(source_of(model, device), DeviceLock(device), bandwidth)

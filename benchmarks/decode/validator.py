@@ -167,8 +167,7 @@ def summary(found: Iterable[Outcome]) -> Result:
 
 
 def measure(request: Request) -> Result:
-    if request.device != "cpu":
-        raise BadInput("decode-validator runs on the CPU; give --device cpu")
+    request.require_cpu("decode-validator")
     progress("decode-validator: mutants of small schedules")
     found = [each for seed in range(SMALL_SCHEDULES) for each in small_outcomes(seed)]
     progress("decode-validator: mutants of real size")

@@ -13,14 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput, KernelwrightError
+from benchmarks.rows import race_against_fastest, require_agreement
 from kernelwright.base.settings import Settings
-from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import Call, medians, speedup, time_calls, time_replays, time_span
+from kernelwright.measure.timer import Call, time_calls, time_replays, time_span
 from kernelwright.ops import exact_attention, select_blocks, sparse_attention
 from kernelwright.ops.attention import reference
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.optimizer.criteria import OURS, Samples
 
 
 class Case(NamedTuple):
@@ -60,8 +59,6 @@ ROUNDS, SLOW_ROUNDS, CALLS_PER_REPLAY = 15, 3, 4
 HEADS_AT_A_TIME = 8  # for the longest dense prefill, whose queries then have under 2**31 elements
 CHECKED_TOKENS = 16  # in each of three places
 
-Samples = dict[str, list[float]]
-
 
 def inputs_of(case: Case, device: torch.device) -> list[Tensor]:
     """Queries, keys and values, and the index branch's queries and keys."""
@@ -96,16 +93,11 @@ def peers(case: Case, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Call]:
     return found
 
 
-def _require(what: str, got: Tensor, expected: Tensor, exact: Tensor) -> None:
-    if failure := compare(got, expected, exact).failure:
-        raise KernelwrightError(f"a figure needs every row: {what}: {failure}")
-
-
 def check_exact(case: Case, got: Tensor, qkv: Sequence[Tensor]) -> None:
     def expected(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return reference.attention(q, k, v, None, 0 if case.is_causal else None, SCALE)
 
-    _require(str(case), got, expected(*qkv), expected(*(each.double() for each in qkv)))
+    require_agreement(case, got, expected(*qkv), expected(*(each.double() for each in qkv)))
 
 
 def _windows(case: Case, device: torch.device) -> list[tuple[slice, Tensor]]:
@@ -130,7 +122,7 @@ def check_picks(case: Case, picks: Tensor, index_q: Tensor, index_k: Tensor) -> 
             scores = reference.block_scores(*given, positions[None], BLOCK)
             scores = F.pad(scores, (1, 0), value=-torch.inf)  # for an empty slot
             got, exact = (scores.gather(3, each.long() + 1) for each in (ours, best))
-            _require(f"{case}, selection", got.float(), exact.float(), exact)
+            require_agreement(f"{case}, selection", got.float(), exact.float(), exact)
 
 
 def check_sparse(case: Case, got: Tensor, qkv: Sequence[Tensor], picks: Tensor) -> None:
@@ -143,20 +135,15 @@ def check_sparse(case: Case, got: Tensor, qkv: Sequence[Tensor], picks: Tensor) 
             wide_q, wide_k, wide_v = q[:, :, tokens].double(), k.double(), v.double()
             expected = reference.block_sparse_attention(q[:, :, tokens], k, v, *rest)
             exact = reference.block_sparse_attention(wide_q, wide_k, wide_v, *rest)
-            _require(str(case), out[:, :, tokens], expected, exact)
+            require_agreement(case, out[:, :, tokens], expected, exact)
 
 
 def _row(case: Case, samples: Samples) -> Result:
-    best = fastest_of([name for name in samples if name != OURS], samples)
-    gain = speedup(samples[best], samples[OURS])
     return {
         "problem": str(case),
         "tokens": case.keys,
-        "ms": medians(samples),
         "rounds": len(samples[OURS]),
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against_fastest(samples),
     }
 
 
@@ -218,8 +205,7 @@ def decode_row(case: Case, device: torch.device) -> Result:
 
 
 def _lock(request: Request) -> DeviceLock:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("attention is measured on a GPU")
+    device = request.card("attention")
     Settings().apply()
     torch.manual_seed(0)
     return DeviceLock(device)

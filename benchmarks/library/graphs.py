@@ -15,15 +15,14 @@ from benchmarks.library import cusparse
 from benchmarks.library.graph_inputs import GRAPHS, LOCALLY_DENSE, described, power_law
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import KernelwrightError
+from benchmarks.rows import race_against_fastest, require_agreement
 from kernelwright.base.progress import progress
-from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import Call, medians, peak_memory, speedup, time_calls, time_span
+from kernelwright.measure.timer import Call, peak_memory, time_calls, time_span
 from kernelwright.ops import gnn
 from kernelwright.ops.gnn import reference
 from kernelwright.ops.gnn.structure import Structure
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.optimizer.criteria import OURS
 
 WIDTH, HEADS, SUMMED_WIDTHS, ROUNDS = 128, 4, (32, 64, 128, 256), 7
 CHECKED_SHARE = 16  # of the targets, since float64 for every edge would not fit the card
@@ -75,24 +74,11 @@ class Check:
 
     def __call__(self, name: str, ours: Any, edges: Any) -> None:
         for each in zip(self._found(ours, edges, self.inputs), *self.expected, strict=True):
-            _require_agreement(name, *each)
-
-
-def _require_agreement(name: str, got: Tensor, plain: Tensor, exact: Tensor) -> None:
-    if failure := compare(got, plain, exact).failure:
-        raise KernelwrightError(f"a figure needs every row: {name}: {failure}")
+            require_agreement(name, *each)
 
 
 def _race(calls: Mapping[str, Call], peers: Sequence[str], device: torch.device) -> Result:
-    samples = time_calls(calls, device, ROUNDS)
-    best = fastest_of(peers, samples)
-    gain = speedup(samples[best], samples[OURS])
-    return {
-        "ms": medians(samples),
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
-    }
+    return race_against_fastest(time_calls(calls, device, ROUNDS), peers)
 
 
 def _layer_row(layer: Layer, graph: str, device: torch.device) -> Result:
@@ -141,7 +127,7 @@ def _sum_rows(device: torch.device) -> Iterator[Result]:
             calls = peers | {OURS: partial(gnn.aggregate, x, graph, "gcn", self_loops=True)}
             expected = matrix @ x, exact @ x.double()
             for each in (OURS, *peers):
-                _require_agreement(each, calls[each](), *expected)
+                require_agreement(each, calls[each](), *expected)
             row = described(name, shape, edges) | {"work": f"{width} features"}
             yield row | _race(calls, list(peers), device)
 

@@ -14,15 +14,14 @@ from torch import Tensor
 from benchmarks.library import linear_peers
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.measure.compare import compare
+from benchmarks.rows import race_against_fastest, require_agreement
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import medians, speedup, time_replays
+from kernelwright.measure.timer import time_replays
 from kernelwright.ops.linear import reference
 from kernelwright.ops.linear.functional import PackedWeight, packed_linear
 from kernelwright.ops.linear.packed import BITMAP, THREE_LAYERS, packed
 from kernelwright.ops.linear.weights import Weight, quantize
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.optimizer.criteria import OURS
 
 # Outputs by inputs: queries with keys and values, attention's output, and the MLP's two ways.
 SHAPES = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]
@@ -98,8 +97,7 @@ def checked_error(name: str, got: Tensor, x: Tensor, dense: Tensor, weight: Weig
     got, x = got[some], x[some]
     if weight is not None:
         exact = reference.linear(x, weight, within=torch.float64)
-        if failure := compare(got, exact.to(x.dtype), exact).failure:
-            raise KernelwrightError(f"a figure needs every row: {name}: {failure}")
+        require_agreement(name, got, exact.to(x.dtype), exact)
     plain = F.linear(x.float(), dense.float())
     return float((got - plain).norm() / plain.norm())
 
@@ -115,26 +113,18 @@ def _row(figure: Figure, x: Tensor, dense: Tensor, field: Mapping[str, Contender
     samples: dict[str, list[float]] = {name: [] for name in field}
     for _, name in itertools.product(range(ROUNDS), field):
         samples[name] += time_replays(calls[name], x.device, rounds=1)
-    best = fastest_of(figure.peers, samples)
-    gain = speedup(samples[best], samples[OURS])
     return {
         "shape": list(dense.shape),
         "tokens": len(x),
         "route": calls[OURS][0].keywords["weight"].route(len(x)),
-        "ms": medians(samples),
         "errors": errors,
         "weight_bytes": {name: each.weight_bytes for name, each in field.items()},
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against_fastest(samples, figure.peers),
     }
 
 
 def measure(name: str, request: Request) -> Result:
-    figure, device = FIGURES[name], torch.device(request.device)
-    if device.type != "cuda":
-        raise BadInput(f"{name} is measured on a GPU")
-    return measured(figure, device)
+    return measured(FIGURES[name], request.card(name))
 
 
 def measured(figure: Figure, device: torch.device) -> Result:

@@ -16,17 +16,18 @@ from torch import Tensor
 from benchmarks.library import mixture_peers as peers
 from benchmarks.library.mixture_peers import Fitted
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
+from benchmarks.rows import race_against_fastest
 from kernelwright.apps.mixture import GaussianMixture
 from kernelwright.apps.mixture.em import Problem
 from kernelwright.apps.mixture.rows import Rows
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress
 from kernelwright.base.settings import Settings
 from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import captured, medians, peak_memory, speedup, time_calls
+from kernelwright.measure.timer import captured, medians, peak_memory, time_calls
 from kernelwright.ops import settings
 from kernelwright.ops.mixture.values import Mixture
 from kernelwright.optimizer.criteria import OURS, fastest_of
@@ -118,7 +119,7 @@ def _errors(name: str, got: Fitted, reference: Fitted, exact: Fitted) -> dict[st
         errors[field] = comparison.rms_error / (comparison.scale or 1)
         if comparison.failure or not errors[field] < MOST_PEER_ERROR:
             cause = comparison.failure or f"a relative error of {errors[field]:.2g}"
-            raise KernelwrightError(f"a figure needs every row: {name}, {field}: {cause}")
+            raise FailedRow(f"{name}, {field}: {cause}")
     return errors
 
 
@@ -138,18 +139,13 @@ def _row(kind: str, tf32: bool, sizes: Sizes, device: torch.device) -> Result:
     errors = {name: _errors(name, call(), *expected) for name, call in calls.items()}
     peaks = {name: peak_memory(call, device) for name, call in calls.items()}
     samples = time_calls(calls, device, ROUNDS)
-    best = fastest_of([name for name in calls if name != OURS], samples)
-    gain = speedup(samples[best], samples[OURS])
     return {
         "covariance": kind,
         "tf32": tf32,
-        "ms": medians(samples),
         "working_bytes": peaks | {COMPILED: peer.pop("bytes")},
         "errors": errors,
         **peer,
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against_fastest(samples),
     }
 
 
@@ -220,8 +216,7 @@ def measured(sizes: Sizes, cases: list[tuple[str, bool]], device: torch.device) 
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("gmm is measured on a GPU")
+    device = request.card("gmm")
     return measured(Sizes(), [*itertools.product(KINDS, (False, True))], device)
 
 

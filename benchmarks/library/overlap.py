@@ -18,13 +18,14 @@ from torch import Tensor
 
 from benchmarks.library.overlap_stand_in import BLOCKS, StandIn
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
+from benchmarks.rows import race_against_fastest
 from kernelwright import overlap
-from kernelwright.base.errors import BadInput, KernelwrightError, describe
+from kernelwright.base.errors import KernelwrightError, describe
 from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import Call, medians, speedup
-from kernelwright.optimizer.criteria import OURS, fastest_of
+from kernelwright.measure.timer import Call
+from kernelwright.optimizer.criteria import OURS
 from kernelwright.overlap import Setting
 from kernelwright.overlap.ranks import Ranks
 from kernelwright.overlap.setting import is_two_plain_streams
@@ -130,7 +131,7 @@ def check(layer: Layer, calls: dict[str, Call]) -> None:
         exact = layer._replace(x=layer.x.double(), weight=layer.weight.double()).in_turn()
         failure = compare(got, layer.in_turn(), exact).failure
         if failures := [each for each in layer.ranks.exchanged(failure, got.device) if each]:
-            raise KernelwrightError(f"a figure needs every row: {name}: {failures[0]}")
+            raise FailedRow(f"{name}: {failures[0]}")
 
 
 def row_of(layer: Layer) -> Result:
@@ -146,19 +147,16 @@ def row_of(layer: Layer) -> Result:
     timed = timed_together(contenders, layer.ranks, layer.x.device, ROUNDS)
     samples = {name: timed[name] for name in (COMPUTE, COMMUNICATE, PLAIN_CODE)}
     samples |= {name: timed[str(setting)] for name, setting in settings.items()}
-    serial = fastest_of((PLAIN_CODE, SERIAL), samples)
-    gain, ms = speedup(samples[serial], samples[OURS]), medians(samples)
+    race = race_against_fastest(samples, (PLAIN_CODE, SERIAL))
+    ms, serial = race["ms"], race["best_peer"]
     return {
         "form": layer.form,
         "x": list(layer.x.shape),
         "weight": list(layer.weight.shape),
         "settings": {name: str(setting) for name, setting in settings.items()},
-        "ms": ms,
         "trials": {str(setting): tuning.ms[setting] for setting in ranked},
         "dropped": {str(setting): cause for setting, cause in tuning.dropped.items()},
-        "best_peer": serial,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race,
         "hidden_share": (ms[serial] - ms[OURS]) / min(ms[COMPUTE], ms[COMMUNICATE]),
     }
 
@@ -217,8 +215,7 @@ def on_ranks(sizes: Sizes, devices: list[torch.device]) -> Result:
 
 
 def measure(request: Request) -> Result:
-    if torch.device(request.device).type != "cuda":
-        raise BadInput("overlap is measured on a GPU")
+    request.card("overlap")
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     with ExitStack() as locks:
         for device in devices:

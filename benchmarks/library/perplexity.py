@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
 from benchmarks.resume import rows_in_turn
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.judge.problem import blamed_on_user
 from kernelwright.ops.linear.formats import GROUP, LOSSY, SPARSE
 from kernelwright.ops.models.conversion import convert
@@ -144,8 +144,7 @@ def row_of(
 
 
 def measure(request: Request) -> Result:
-    if request.device != "cpu":
-        raise BadInput("perplexity runs on the CPU; give --device cpu")
+    request.require_cpu("perplexity")
     with blamed_on_user(f"loading {WEIGHTS}"):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -14,11 +14,10 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks.library import attention
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
+from benchmarks.rows import race_against, require_agreement
 from kernelwright.apps.propagation import PropagationMixer
-from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import medians, speedup, time_calls
+from kernelwright.measure.timer import time_calls
 from kernelwright.ops.propagation import launching
 from kernelwright.optimizer.criteria import OURS, fastest_of
 
@@ -81,8 +80,7 @@ def check(name: str, got: Tensor, model: nn.Module, tokens: Tensor, grid: tuple[
     with mock.patch.object(launching, "plan_for", return_value=None):
         plain = model(tokens[-1:], grid)
         exact = copy.deepcopy(model).double()(tokens[-1:].double(), grid)
-    if failure := compare(got[-1:], plain, exact).failure:
-        raise KernelwrightError(f"a figure needs every row: {name}: {failure}")
+    require_agreement(name, got[-1:], plain, exact)
 
 
 def _rows(case: Case, device: torch.device, compiled: Callable[[nn.Module], Any]) -> list[Result]:
@@ -98,17 +96,8 @@ def _rows(case: Case, device: torch.device, compiled: Callable[[nn.Module], Any]
             calls[name] = partial(compiled(model.to(tokens).eval()), tokens, grid)
             check(f"{name}'s {part} on {grid}", calls[name](), model, tokens, grid)
         samples = time_calls(calls, device, ROUNDS)
-        gain = speedup(samples[SDPA], samples[OURS])
-        rows.append(
-            case._asdict()
-            | {
-                "part": part,
-                "backend": backend,
-                "ms": medians(samples),
-                "speedup": gain.median,
-                "speedup_interval": [gain.low, gain.high],
-            }
-        )
+        described = case._asdict() | {"part": part, "backend": backend}
+        rows.append(described | race_against(SDPA, samples))
     return rows
 
 
@@ -121,8 +110,7 @@ def measured(cases: Sequence[Case], device: torch.device, backend: str = "induct
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("gspn-block is measured on a GPU")
+    device = request.card("gspn-block")
     return measured(CASES, device)
 
 

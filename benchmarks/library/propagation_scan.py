@@ -10,9 +10,8 @@ from torch import Tensor
 
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
+from benchmarks.rows import require_agreement
 from kernelwright.apps.propagation import line_scan
-from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.measure.compare import compare
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import Call, speedup, time_calls
 from kernelwright.ops.propagation import reference
@@ -91,8 +90,7 @@ def check(case: Case, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> N
     theirs = h, *reference.gradients(x, gates, scale, h.float(), gradient, chunk)
     for ours, plain, truth in zip(results, theirs, exact, strict=True):
         got, plain = ours[ends].reshape(truth.shape), plain.to(case.dtype).sum_to_size(truth.shape)
-        if failure := compare(got, plain, truth).failure:
-            raise KernelwrightError(f"a figure needs every row: {case}: {failure}")
+        require_agreement(case, got, plain, truth)
 
 
 def least_bytes(tensors: Sequence[Tensor]) -> dict[str, int]:
@@ -134,8 +132,7 @@ def measured(counted: Sequence[Case], others: Sequence[Case], copied: Tensor) ->
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("gspn-scan is measured on a GPU")
+    device = request.card("gspn-scan")
     return measured(COUNTED, OTHERS, torch.randn(COPIED_BYTES // 4, device=device))
 
 

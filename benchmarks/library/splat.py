@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
+from benchmarks.rows import race_against
 from kernelwright.apps.splatting import Scene, framing, rasterization
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import medians, speedup, time_calls
+from kernelwright.measure.timer import medians, time_calls
 from kernelwright.ops.splatting import blending
 from kernelwright.ops.splatting.blending import Stages
 from kernelwright.optimizer.criteria import OURS, fastest_of
@@ -86,14 +87,14 @@ def _step(draw: Rasterizer, given: dict[str, Any], gradient: Tensor) -> Sequence
 def _agreement(got: Tensor, wanted: Tensor) -> float:
     decibels = -10 * math.log10(max(float((got - wanted).double().square().mean()), 1e-20))
     if not decibels >= LEAST_DECIBELS:
-        raise KernelwrightError(f"a figure needs every row: images agree to {decibels:.1f} dB")
+        raise FailedRow(f"images agree to {decibels:.1f} dB")
     return decibels
 
 
 def _gradient_error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, wanted, strict=True)])
     if not (error := float(errors.max())) <= MOST_GRADIENT_ERROR:
-        raise KernelwrightError(f"a figure needs every row: gradients differ by {error:.1%}")
+        raise FailedRow(f"gradients differ by {error:.1%}")
     return error
 
 
@@ -104,8 +105,7 @@ def _race(calls: dict[str, Any], device: torch.device) -> Result:
         fastest_of([name for name in calls if name.startswith(OURS) == is_ours], samples)
         for is_ours in (True, False)
     )
-    gain, ms = speedup(samples[theirs], samples[ours]), medians(samples)
-    return {"ms": ms, "speedup": gain.median, "speedup_interval": [gain.low, gain.high]}
+    return race_against(theirs, samples, ours)
 
 
 def _blend_ms(given: dict[str, Any], device: torch.device) -> dict[str, float]:
@@ -156,8 +156,7 @@ def measured(one: Scene, crowds: Sequence[Crowd], size: tuple[int, int]) -> Resu
 
 
 def measure(request: Request) -> Result:
-    if torch.device(request.device).type != "cuda":
-        raise BadInput("splat is measured on a GPU")
+    request.card("splat")
     if request.data is None:
         raise BadInput(f"splat needs --data, a folder with {FILE}")
     return measured(Scene.load(request.data / FILE, device=request.device), CROWDS, SIZE)

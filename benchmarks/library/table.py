@@ -13,10 +13,10 @@ from torch import Tensor
 
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result
-from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.measure.compare import compare
+from benchmarks.rows import race_against_fastest, require_agreement
+from kernelwright.base.errors import BadInput
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import medians, speedup, time_calls
+from kernelwright.measure.timer import medians, time_calls
 from kernelwright.ops import settings
 from kernelwright.ops.table.kernels import cuda
 from kernelwright.ops.table.layout import (
@@ -92,8 +92,7 @@ def in_turn(gather: Gather, batches: Sequence[Tensor]) -> Callable[[], Tensor]:
 
 def require_same_bits(name: str, got: Tensor, wanted: Tensor) -> None:
     got, wanted = (each.view(INTEGERS[each.itemsize]) for each in (got, wanted))
-    if failure := compare(got, wanted, wanted).failure:
-        raise KernelwrightError(f"a figure needs every row: {name}: {failure}")
+    require_agreement(name, got, wanted, wanted)
 
 
 def link_bytes(packed_table: PackedTable) -> float:
@@ -136,8 +135,6 @@ def _row(name: str, original: Tensor, table_bytes: int, device: torch.device) ->
 
     ms = medians(samples)
     moved = dict.fromkeys(ms, float(row_bytes)) | {OURS: link_bytes(ours)}
-    best = fastest_of((ZERO_COPY, SORTED, ON_CPU), samples)
-    gain = speedup(samples[best], samples[OURS])
     return {
         "table": name,
         "shape": list(rows.shape),
@@ -146,12 +143,9 @@ def _row(name: str, original: Tensor, table_bytes: int, device: torch.device) ->
         "row_bytes": row_bytes,
         "link_bytes_per_row": moved[OURS],
         "packing_seconds": packing_seconds,
-        "ms": ms,
         "link_gb_per_second": {key: count * moved[key] / ms[key] / 1e6 for key in ms},
         "zero_copy_choices": choices,
-        "best_peer": best,
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against_fastest(samples, (ZERO_COPY, SORTED, ON_CPU)),
     }
 
 
@@ -164,8 +158,7 @@ def measured(tables: Mapping[str, Tensor], table_bytes: int, device: torch.devic
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("ibp-gather is measured on a GPU")
+    device = request.card("ibp-gather")
     return measured(originals(request.data), TABLE_BYTES, device)
 
 

@@ -10,8 +10,7 @@ from benchmarks.mutants.faults import KINDS
 from benchmarks.mutants.study import CHANGES, Study
 from benchmarks.mutants.subjects import SUBJECTS
 from benchmarks.request import Request, Result
-from kernelwright.base.target import Target
-from kernelwright.search.tuner import software
+from kernelwright.base.target import Target, software
 
 TARGET = 0.98
 MUTANTS = 300  # that change the result

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.cases import Case
 from benchmarks.mutants.faults import KINDS, Fault, faults_in
 from benchmarks.mutants.subjects import candidate_source
-from benchmarks.request import Result
+from benchmarks.request import FailedRow, Result
 from kernelwright.base.errors import KernelwrightError
 from kernelwright.base.files import digest, home, package_digest, write_atomically
 from kernelwright.base.progress import progress
@@ -184,7 +184,7 @@ class Study:
             } | ({} if fresh[position].fault else {"reason": outcome.reason})
             self._mind_the_time()
         if errors:
-            raise KernelwrightError("a figure needs every row:\n" + "\n".join(errors))
+            raise FailedRow("".join(f"\n{error}" for error in errors))
 
     def _mind_the_time(self) -> None:
         if time.monotonic() > self.deadline:

@@ -15,9 +15,8 @@ import torch
 from scipy.special import expit
 
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
 from kernelwright.apps.best_subset import BestSubsetClassifier, BestSubsetRegressor
-from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.progress import progress
 from kernelwright.measure.lock import DeviceLock
 from kernelwright.measure.timer import time_calls, time_span
@@ -82,14 +81,14 @@ def _row(case: Case, device: torch.device, peer_seconds: float) -> Result:
     x, y = drawn(case)
     ours = partial(_ours, case, x, y, device=device)
     if not (run := ours()).gap <= GAP:
-        raise KernelwrightError(f"a figure needs every row: {case} stopped at a gap of {run.gap}")
+        raise FailedRow(f"{case} stopped at a gap of {run.gap}")
     seconds = statistics.median(time_calls({OURS: ours}, device, ROUNDS)[OURS]) / 1e3
     peers = {ONE_NODE: _once(partial(ours, batch_size=1, time_limit=peer_seconds), device)}
     if case.loss == "squared" and find_spec("okridge"):
         peers[OKRIDGE] = _once(partial(_okridge, case, x, y, peer_seconds), device)
     for name, peer in peers.items():
         if peer["objective"] < run.objective * (1 - GAP):
-            raise KernelwrightError(f"a figure needs every row: {name} beats the bound of {case}")
+            raise FailedRow(f"{name} beats the bound of {case}")
     fastest = min(peers.values(), key=lambda peer: peer["seconds"])
     progress(f"{case}: {seconds:.3f} s, and the peers {peers}")
     return case._asdict() | {
@@ -107,8 +106,7 @@ def measured(cases: Sequence[Case], device: torch.device, peer_seconds: float) -
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("best-subset is measured on a GPU")
+    device = request.card("best-subset")
     return measured(CASES, device, PEER_SECONDS)
 
 

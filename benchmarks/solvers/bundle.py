@@ -12,18 +12,19 @@ import numpy as np
 import torch
 
 from benchmarks.markdown import provenance, table
-from benchmarks.request import Request, Result
+from benchmarks.request import FailedRow, Request, Result
+from benchmarks.rows import race_against
 from benchmarks.solvers import bundle_in_ceres, scenes
 from benchmarks.solvers.bundle_in_pytorch import Adjuster
 from kernelwright.apps.least_squares import Factor, Solution, Variables, solve
 from kernelwright.apps.least_squares.bal import CAMERA, Bundle, reprojection
 from kernelwright.apps.least_squares.kernels.launching import built_for
 from kernelwright.apps.least_squares.stages import stages_of
-from kernelwright.base.errors import BadInput, KernelwrightError
+from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.base.tensors import dtype_name
 from kernelwright.measure.lock import DeviceLock
-from kernelwright.measure.timer import medians, peak_memory, speedup, time_calls, time_span
+from kernelwright.measure.timer import medians, peak_memory, time_calls, time_span
 from kernelwright.optimizer.criteria import OURS, fastest_of
 
 FILE, TARGET, ROUNDS = "problem-49-7776-pre.txt", 10.0, 7
@@ -60,7 +61,7 @@ def our_solve(bundle: Bundle, like: torch.Tensor) -> Callable[..., tuple[Solutio
 def _require_reached(name: str, adjusted: Bundle, target: float) -> None:
     """By NumPy in float64, with room for what float32 takes the cost to be."""
     if not (cost := scenes.cost_of(adjusted)) <= target * (1 + SLACK / 100):
-        raise KernelwrightError(f"a figure needs every row: {name} ends at {cost}, over {target}")
+        raise FailedRow(f"{name} ends at {cost}, over {target}")
 
 
 def _compile_seconds(call: Callable[[], object], device: torch.device) -> float:
@@ -97,16 +98,13 @@ def _row(bundle: Bundle, like: torch.Tensor, target: float, compiled: Compiler) 
     forms = time_calls({name: calls[name] for name in calls if name != OURS}, device, 1)
     best = fastest_of(tuple(forms), forms)
     samples = time_calls({OURS: ours, PYTORCH: calls[best]}, device, ROUNDS)
-    gain = speedup(samples[PYTORCH], samples[OURS])
     return {
         "dtype": dtype_name(like.dtype),
         "steps": len(solution.iterations),
         "linear_iterations": sum(each.linear_iterations for each in solution.iterations),
-        "ms": medians(samples),
         "form": best,
         "forms_ms": medians(forms),
-        "speedup": gain.median,
-        "speedup_interval": [gain.low, gain.high],
+        **race_against(PYTORCH, samples),
         "compile_seconds": compile_seconds,
         "bytes": peak_memory(ours, device),
     }
@@ -145,8 +143,7 @@ def problems_beside(ladybug: Bundle) -> dict[str, Bundle]:
 
 
 def measure(request: Request) -> Result:
-    if (device := torch.device(request.device)).type != "cuda":
-        raise BadInput("bundle-adjust is measured on a GPU")
+    device = request.card("bundle-adjust")
     if request.data is None:
         raise BadInput(f"bundle-adjust needs --data, a folder with {FILE}")
     problems = problems_beside(Bundle.read(request.data / FILE))
