@@ -1,12 +1,11 @@
 """Which of PyTorch's modes a plan on a card must beat, and what their times say of its own form."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kernelwright.measure.timer import Call
+from kernelwright.measure.timer import Call, medians
 from kernelwright.optimizer.criteria import LEAST_GAIN, Samples
 from kernelwright.optimizer.plan import AUTOTUNED, COMPILE, EAGER, MAX_AUTOTUNE, REDUCE_OVERHEAD
 
@@ -40,12 +39,11 @@ def field_on_a_card(
 ) -> Field:
     """``peers`` are eager and the default mode. ``compiled`` omits a mode that fails."""
 
-    def medians(calls: Calls) -> defaultdict[str, float]:
-        ms = {name: statistics.median(each) for name, each in timed(calls).items()}
-        return defaultdict(lambda: math.inf, ms)
+    def ms_of(calls: Calls) -> defaultdict[str, float]:
+        return defaultdict(lambda: math.inf, medians(timed(calls)))
 
     launches_matter_below_ms = LAUNCHES_MATTER_BELOW_MS * size.operations
-    if replays := every_peer or min(medians(peers).values()) < launches_matter_below_ms:
+    if replays := every_peer or min(ms_of(peers).values()) < launches_matter_below_ms:
         peers = peers | compiled([REDUCE_OVERHEAD])
     if size.regions > MOST_REGIONS_TO_AUTOTUNE and not every_peer:
         reason = f"not tried on {size.regions} distinct regions"
@@ -53,10 +51,10 @@ def field_on_a_card(
     # Where CUDA graphs help the default mode, they help the tuned one too.
     graphs_help = False
     if replays:
-        ms = medians(peers)
+        ms = ms_of(peers)
         graphs_help = ms[REDUCE_OVERHEAD] * LEAST_GAIN < ms[COMPILE]
     peers = peers | compiled([AUTOTUNED] * (not graphs_help) + [MAX_AUTOTUNE] * replays)
-    ms = medians({name: call for name, call in peers.items() if name != EAGER})
+    ms = ms_of({name: call for name, call in peers.items() if name != EAGER})
     default_ms = min(ms[COMPILE], ms[REDUCE_OVERHEAD])
     tuning_helps = min(ms[AUTOTUNED], ms[MAX_AUTOTUNE]) * LEAST_TUNING_GAIN < default_ms
     return Field(peers, AUTOTUNED if tuning_helps else COMPILE, replays)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, PRODUCTS
 from kernelwright.compiler.graph.inlining import MOVES
@@ -22,7 +22,6 @@ from kernelwright.optimizer.searched import describe_trials, regions_in
 from kernelwright.runtime.edits import CHANNELS_LAST
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import is_library
-from kernelwright.search.lab import software
 from kernelwright.search.tuner import Tuner
 
 FORMAT = 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kernelwright.base.errors import IllegalSchedule
+from kernelwright.base.rounding import ceil_div
 from kernelwright.base.store import Trial
 from kernelwright.base.target import Target
 from kernelwright.compiler.codegen.generate import generate
@@ -117,7 +118,7 @@ def _facts(costs: CostModel, region: Region, schedule: Schedule) -> dict[str, st
     kernels = (kernel.name.removeprefix(f"{program.name}_") for kernel in program.kernels)
     groups = schedule.warps // 4 if schedule.halo else 1  # each has a tile of its own
     rows, columns = tile.block(Side.ROW) * groups, tile.block(Side.COLUMN)
-    tiles = -(-tile.programs * schedule.parts // (schedule.resident * groups))
+    tiles = ceil_div(tile.programs * schedule.parts, schedule.resident * groups)
     return {
         "kernels": ", ".join(kernels),
         "tile": f"{rows} positions by {columns} channels",

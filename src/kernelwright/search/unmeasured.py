@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright.base.errors import IllegalSchedule, Unsupported
+from kernelwright.base.rounding import ceil_div
 from kernelwright.base.settings import Settings
 from kernelwright.base.target import Target
 from kernelwright.base.tensors import TensorSpec
@@ -22,8 +23,8 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.judge.workers import WorkerError
 from kernelwright.runtime.program import Program
 from kernelwright.search.candidates import Candidate, Proposer, candidate_named
+from kernelwright.search.lab import VERIFY_TIMEOUT, compile_trial
 from kernelwright.search.trials import describe_region
-from kernelwright.search.tuner import VERIFY_TIMEOUT, compile_trial
 from kernelwright.search.workshop import Workshop
 
 # What the interpreter runs within a minute or two: multiply-adds, and elements of the anchor.
@@ -53,7 +54,7 @@ def _halvings(shapes: Shapes) -> Iterator[Shapes]:
     """The batch first. Then each size from the largest: in the input alone, or everywhere."""
     first, *others = shapes
     if first and first[0] > 2:
-        yield ((-(-first[0] // 2), *first[1:]), *others)
+        yield ((ceil_div(first[0], 2), *first[1:]), *others)
     for size in sorted({size for shape in shapes for size in shape}, reverse=True):
         if size >= 2 * SMALLEST_SHRUNK:
             for dim in (dim for dim in range(1, len(first)) if first[dim] == size):

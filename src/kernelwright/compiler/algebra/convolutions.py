@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from kernelwright.base.rounding import ceil_div
 from kernelwright.compiler.algebra.edit import Edit
 from kernelwright.compiler.algebra.windows import Windows, pool, shape_of, split, without
 from kernelwright.compiler.graph.anchors import lower_anchor
@@ -114,9 +115,9 @@ def _shortened(edit: Edit, layer: _Layer, dim: int) -> tuple[Node, int] | None:
     """
     slide, length = layer.slides[dim], shape_of(layer.image)[dim]
     if layer.transposed:  # the padding crops its result
-        period, first = 1, -(-slide.padding // slide.stride)
-        last = -(-max(slide.padding - layer.extra[dim], 0) // slide.stride)
-        shortest = -(-(2 * slide.padding - _reach(slide)) // slide.stride) + 1
+        period, first = 1, ceil_div(slide.padding, slide.stride)
+        last = ceil_div(max(slide.padding - layer.extra[dim], 0), slide.stride)
+        shortest = ceil_div(2 * slide.padding - _reach(slide), slide.stride) + 1
     else:
         period, shortest = slide.stride, _reach(slide) + 1 - 2 * slide.padding
         first = last = max(_reach(slide) - slide.padding, 0)
@@ -141,16 +142,20 @@ def _shortened(edit: Edit, layer: _Layer, dim: int) -> tuple[Node, int] | None:
     return image, repeats
 
 
-def _smeared(edit: Edit, weight: Node, dim: int, size: int, step: int) -> Node:
-    """The mean of ``size`` copies of the filter, each a ``step`` further along."""
+def sum_of_shifts(edit: Edit, taps: Node, dim: int, count: int, step: int = 1) -> Node:
+    """Of ``count`` copies of a filter, each a ``step`` further along."""
     later = [0, 0] * (-dim - 1)
-    share = edit.scaled(edit.cast(weight, torch.float32), 1 / size)
     copies = (
-        edit(aten.constant_pad_nd.default, share, [*later, at * step, (size - 1 - at) * step])
-        for at in range(size)
+        edit(aten.constant_pad_nd.default, taps, [*later, at * step, (count - 1 - at) * step])
+        for at in range(count)
     )
-    total = functools.reduce(functools.partial(edit, aten.add.Tensor), copies)
-    return edit.cast(total, tensor_of(weight).dtype)
+    return functools.reduce(functools.partial(edit, aten.add.Tensor), copies)
+
+
+def _smeared(edit: Edit, weight: Node, dim: int, size: int, step: int) -> Node:
+    """The mean of such copies."""
+    share = edit.scaled(edit.cast(weight, torch.float32), 1 / size)
+    return edit.cast(sum_of_shifts(edit, share, dim, size, step), tensor_of(weight).dtype)
 
 
 def _widened(edit: Edit, layer: _Layer, dim: int, size: int) -> _Layer | None:

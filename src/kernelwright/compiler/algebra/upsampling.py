@@ -3,12 +3,12 @@
 Taps that meet copies of one pixel are added up first. After doubling, a filter of 27 taps has 8.
 """
 
-import functools
 import re
 
 import torch
 from torch.fx import Node
 
+from kernelwright.compiler.algebra.convolutions import sum_of_shifts
 from kernelwright.compiler.algebra.edit import Edit, is_only_used_once
 from kernelwright.compiler.algebra.windows import shape_of
 from kernelwright.compiler.graph.anchors import CONVOLUTIONS, is_transposed
@@ -64,12 +64,7 @@ def _widened(edit: Edit, weight: Node, copies: list[int], groups: int) -> Node:
     axes = list(range(-len(sizes), 0))
     taps = edit(aten.flip.default, edit.cast(weight, torch.float32), axes)
     for axis, count in zip(axes, copies, strict=True):
-        later = [0, 0] * (-1 - axis)
-        shifted = [
-            edit(aten.constant_pad_nd.default, taps, [*later, shift, count - 1 - shift])
-            for shift in range(count)
-        ]
-        taps = functools.reduce(functools.partial(edit, aten.add.Tensor), shifted)
+        taps = sum_of_shifts(edit, taps, axis, count)
     space = shape_of(taps)[2:]
     taps = edit.reshaped(taps, [groups, outputs // groups, inputs, *space])
     taps = edit.permuted(taps, [0, 2, 1, *range(3, 3 + len(sizes))])

@@ -16,7 +16,7 @@ from kernelwright.base.tensors import Draw, TensorSpec
 from kernelwright.compiler.graph.anchors import PRODUCTS
 from kernelwright.compiler.graph.builder import apply, arguments, operation, tensor_of
 from kernelwright.compiler.graph.ir import Map, Operand, Value, ancestry
-from kernelwright.compiler.graph.lowering import PERMUTES
+from kernelwright.compiler.graph.lowering import PERMUTES, permutation
 from kernelwright.compiler.graph.regions import Site
 from kernelwright.compiler.patterns.attention_kernels import Heads, Hidden, write_attention
 from kernelwright.compiler.patterns.pattern import Choice, Pattern, cut
@@ -207,13 +207,10 @@ def _copy_after(product: Node) -> tuple[list[Node], list[int]]:
     [permute, *others] = product.users or [product]
     if others or operation(permute) not in PERMUTES or len(permute.users) != 1:
         return [], list(range(rank))
-    [copy], given = permute.users, arguments(permute)
+    [copy] = permute.users
     if operation(copy) not in ("clone", "contiguous"):
         return [], list(range(rank))
-    order = [dim % rank for dim in getattr(given, "dims", range(rank))]
-    if operation(permute) == "transpose":
-        order[given.dim0], order[given.dim1] = order[given.dim1], order[given.dim0]
-    return [permute, copy], order
+    return [permute, copy], permutation(arguments(permute), rank)
 
 
 def match_attention(first: Node, settings: Settings) -> Site | None:
