@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import json
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 
 import kernelwright as kw
-from kernelwright.base.files import import_file
+from kernelwright.base.files import import_file, import_source
+from kernelwright.optimizer.origin import origin_of
 from tests.optimizer.models import ConvBn, Mlp, Pair, images, rows
 
 SCRIPT = """
@@ -95,6 +97,28 @@ def test_a_script_is_cut_down_to_the_model_and_its_names_are_kept(tmp_path, caps
     torch.testing.assert_close(new(script.x), script.model(script.x))
     torch.testing.assert_close(new(script.x[:2]), script.model(script.x[:2]))
     assert new.dispatchers[0].planned_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("statements", "is_refused"),
+    [
+        ("GIVEN = torch.ones(6)\nGIVEN[0] = 5", True),
+        ("GIVEN = torch.rand(6)", True),
+        ("GIVEN = numpy.ones(6)\nGIVEN *= 2", True),
+        ("GIVEN = types.SimpleNamespace(scale=1)\nGIVEN.scale = 3", True),
+        ("GIVEN = {}\nGIVEN['cached'] = torch.ones(6)", False),
+        ("GIVEN = torch.nn.Linear(6, 6)", False),
+        ("GIVEN = logging.getLogger(__name__)", False),
+    ],
+)
+def test_a_global_that_only_the_constructor_reads_must_keep_its_value(statements, is_refused):
+    source = "import logging, types, numpy, torch\n" + statements
+    source += "\nclass Net(torch.nn.Module):\n    def __init__(self):\n        self.given = GIVEN\n"
+    kind, state = import_source(source).Net, torch.get_rng_state()
+    refusal = pytest.raises(kw.BadInput, match="the global GIVEN another value")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert "GIVEN =" in origin_of(kind).source
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_an_installed_class_is_imported(tmp_path):

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import logging
 import symtable
 import sys
 import sysconfig
@@ -13,7 +14,16 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy
+import torch
+
 from kernelwright.base.errors import BadInput
+from kernelwright.base.files import import_source
+from kernelwright.judge.probes import private_rng
+from kernelwright.judge.problem import blamed_on_user
+from kernelwright.judge.values import leaves, unchanged
+
+_SEED = 810_449_263  # none that a script would choose, so that a random value never comes again
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,24 @@ def _is_literal(value: object) -> bool:
         return False
 
 
+def _differs(value: Any, remade: Any) -> bool:
+    """In a number, a text or an array that both hold. A cache may have grown."""
+    if isinstance(value, (torch.nn.Module, logging.Logger)):  # weights are in the state_dict
+        return False
+    others = dict(leaves(remade, ""))
+    for path, leaf in leaves(value, ""):
+        other = others.get(path, leaf)
+        if isinstance(leaf, torch.Tensor):
+            is_same = torch.is_tensor(other) and unchanged(leaf.detach(), other.detach())
+        elif isinstance(leaf, numpy.ndarray):
+            is_same = numpy.array_equal(leaf, other)
+        else:
+            is_same = not _is_literal(leaf) or repr(leaf) == repr(other)
+        if not is_same:
+            return True
+    return False
+
+
 class _Excerpt:
     """Follows values rather than statements, so that a script's own work is left behind."""
 
@@ -70,6 +98,7 @@ class _Excerpt:
         self.lines, self.tree = text.splitlines(keepends=True), ast.parse(text)
         self.names: dict[str, Any] = {}
         self.statements: dict[str, int] = {}  # with their lines; 0 puts one at the top
+        self.computed: list[str] = []  # the names whose statements are run again
 
     def origin(self) -> Origin:
         for statement in self.tree.body:
@@ -79,7 +108,21 @@ class _Excerpt:
         self._copy(self._definition(self.kind))
         ordered = sorted(self.statements, key=self.statements.__getitem__)
         source = "".join(text if self.statements[text] <= 0 else f"\n\n{text}" for text in ordered)
+        if self.computed:
+            self._require_same_values(source)
         return Origin(source, self.kind.__name__, self.names)
+
+    def _require_same_values(self, source: str) -> None:
+        """Verification runs no constructor, so it would miss a global that only one reads."""
+        with (
+            private_rng(torch.device("cpu"), _SEED),
+            blamed_on_user("the model's source, on its own,"),
+        ):
+            remade = vars(import_source(source, anew=True))
+        for name in self.computed:
+            if _differs(self.names[name], remade[name]):
+                why = f"its statement alone gives the global {name} another value"
+                raise BadInput(f"cannot export {self.kind.__name__}: {why}; pass it as an argument")
 
     def _refuse(self, why: str) -> BadInput:
         advice = "define the model at the top level of a file"
@@ -123,6 +166,7 @@ class _Excerpt:
         ):
             self.statements[_import(name, value)] = 0
         else:
+            self.computed.append(name)
             self._copy(self._binding(name))
 
     def _binding(self, name: str) -> ast.stmt:
