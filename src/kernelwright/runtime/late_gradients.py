@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.utils.stateless
 
-from kernelwright.runtime.dispatch import Dispatcher, count_hooks, dispatch, is_transformed
+from kernelwright.runtime.dispatch import Dispatcher, dispatch, hook_counts, is_transformed
 
 # By model: the circumstances of a call that could be replayed, and of one that could not.
 _replayable: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -32,7 +32,7 @@ def dispatch_under_autograd(
         return call()
     if any(dispatcher.backward for dispatcher in dispatchers):
         return call()
-    if kwargs or any(type(arg) is not torch.Tensor for arg in args) or count_hooks(module):
+    if kwargs or any(type(arg) is not torch.Tensor for arg in args) or any(hook_counts(module)):
         return call()
     weights = dict(module.named_parameters())
     tensors = (*args, *weights.values())
@@ -55,6 +55,12 @@ def dispatch_under_autograd(
     return result
 
 
+def _random_states(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    cards = {tensor.device for tensor in tensors if tensor.is_cuda}
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards)]
+    return [state.tolist() for state in states]
+
+
 def _traces_left(module: torch.nn.Module, args: Sequence[torch.Tensor]) -> list[Any]:
     """Changes if a call does anything that a replay would do twice, or differently."""
     tensors = [*args, *module.parameters()]
@@ -65,10 +71,8 @@ def _traces_left(module: torch.nn.Module, args: Sequence[torch.Tensor]) -> list[
             tensors += child.buffers(recurse=False)
         attributes += vars(child).values()
     tensors += [value for value in attributes if isinstance(value, torch.Tensor)]
-    cards = {tensor.device for tensor in tensors if tensor.is_cuda}
-    generators = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cards)]
     return [
-        [state.tolist() for state in generators],
+        _random_states(tensors),
         [(id(tensor), tensor.is_inference() or tensor._version) for tensor in tensors],
         [(id(value), isinstance(value, (list, dict)) and len(value)) for value in attributes],
     ]
@@ -104,9 +108,11 @@ class _Replayed(torch.autograd.Function):
         _differentiated.add(module)
         children = list(module.modules())
         present_modes = [child.training for child in children]
+        tensors = ctx.saved_tensors
+        before = _random_states(tensors)
         with torch.enable_grad():
             # Aliases keep apart an input that is given twice, or that derives from another.
-            aliases = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            aliases = [tensor.view_as(tensor) for tensor in tensors]
             count = len(aliases) - len(names)
             state = dict(zip(names, aliases[count:], strict=True))
             state |= {name: buffer.clone() for name, buffer in module.named_buffers()}
@@ -114,6 +120,11 @@ class _Replayed(torch.autograd.Function):
                 _set_modes(children, modes)
                 result = forward(module, *aliases[:count])
                 _set_modes(children, present_modes)
+        if _random_states(tensors) != before:
+            raise RuntimeError(
+                "the model has begun to draw random numbers, so the gradient of this call is lost; "
+                "call it again, and its original code will run"
+            )
         wanted = [alias for alias in aliases if alias.requires_grad]
         found = iter(
             torch.autograd.grad(

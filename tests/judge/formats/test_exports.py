@@ -143,6 +143,15 @@ def test_a_call_that_a_replay_would_get_wrong_is_never_put_off(action):
     assert three_calls(Scale(action), torch.randn(4), torch.randn(4))[0] == [False] * 3
 
 
+def test_a_call_that_has_begun_to_draw_gives_no_wrong_gradient():
+    model, x = Scale(lambda _, x: x), torch.randn(4)
+    three_calls(model, x, x)
+    model.action = lambda _, x: nn.functional.dropout(x)
+    with pytest.raises(RuntimeError, match="random numbers"):
+        three_calls(model, x, x)[1].sum().backward()
+    assert three_calls(model, x, x)[0] == [False] * 3
+
+
 def test_a_replay_gives_second_derivatives_and_counts_a_repeated_input_once():
     model, x = Scale(lambda _, x: x), torch.randn(4, requires_grad=True)
     planned, result = three_calls(model, x, x)
