@@ -147,10 +147,10 @@ def test_a_recurrent_graph_that_the_first_calls_miss_is_still_planned(tmp_path):
                 return hidden
             return self.recurrent(hidden)[0]
 
-    pair = Pair.of(LeavesEarly(), rows())
+    pair = Pair.of(LeavesEarly(), rows(2))  # the interpreter pays for each step
     kw.export(pair.fast, tmp_path)
     torch.compiler.reset()
     loaded = Pair(kw.load(tmp_path, pair.eager), pair.eager)
-    loaded.planned(rows() * 0)
-    loaded.planned(rows())
+    loaded.planned(rows(2) * 0)
+    loaded.planned(rows(2))
     assert dispatchers_of(loaded.fast)[0]._recurs  # or Dynamo has left the layer to eager
