@@ -9,9 +9,13 @@ from torch import nn
 
 import kernelwright as kw
 from kernelwright.base.settings import Settings
+from kernelwright.base.target import Target
 from kernelwright.optimizer import graphs
+from kernelwright.optimizer.graphs import capture
 from kernelwright.optimizer.job import Job
+from kernelwright.optimizer.planner import Planner
 from kernelwright.optimizer.steps import at_precision
+from kernelwright.search.candidates import Proposer
 from tests.optimizer.models import Mlp, Pair, Residual, generated, images, rows
 
 
@@ -154,6 +158,14 @@ def test_a_precision_that_cannot_apply_is_named():
         kw.optimize(Mlp(), rows(), precision="int3")
     with pytest.raises(kw.BadInput, match="the model holds float16"):
         kw.optimize(Mlp().half(), rows().half(), precision="bf16")
+
+
+def test_a_recurrence_in_tf32_is_guarded_by_its_own_flag():
+    torch.backends.cudnn.allow_tf32 = True
+    job = Job(nn.GRU(16, 16), ((torch.randn(3, 2, 16),), {}))
+    planner, card = Planner(job, capture(job), Settings.current()), Target.named("sm_90")
+    choices = {region: Proposer(region, card).propose({}, None) for region in planner.uses}
+    assert planner.plan("any", choices, "compiled", card.capability).guards.tf32 == ("rnn",)
 
 
 def test_tf32_for_the_peers_is_undone():

@@ -95,10 +95,18 @@ def test_hooks_and_replaced_layers_take_effect(pair):
     pair.falls_back(OTHER_PATH, rows())
 
 
-def test_a_hook_that_was_planned_can_be_removed():
+def test_a_hook_that_was_planned_can_be_moved_or_removed():
     model = Mlp()
     model.linear.register_forward_hook(lambda *given: -given[2])
+    model.unused = nn.ReLU()
+    model.unused.register_forward_hook(lambda *given: None)
     pair = Pair.of(model, rows())
+    pair.planned(rows())
+    pair.both(lambda module: module.unused._forward_hooks.clear())
+    pair.both(lambda module: module.norm.register_forward_hook(lambda *given: -given[2]))
+    pair.falls_back("hooks", rows())
+    pair.both(lambda module: module.norm._forward_hooks.clear())
+    pair.both(lambda module: module.unused.register_forward_hook(lambda *given: None))
     pair.planned(rows())
     pair.both(lambda module: module.linear._forward_hooks.clear())
     assert pair._call((rows(),), {})
@@ -236,16 +244,9 @@ def test_layers_in_a_row_with_ties_dropout_and_leftovers():
     pair.falls_back(OTHER_PATH, ids)
 
 
-def test_inputs_that_share_memory_and_are_updated_fall_back():
-    class Updating(Mlp):
-        def forward(self, x, y):
-            x.add_(1)
-            return self.features(y)
-
-    fast = Pair.of(Updating(), rows(), rows()).fast
-    x = rows()
-    expected = fast.features(x + 1)
-    torch.testing.assert_close(fast(x, x.view_as(x)), expected)
+def test_a_negation_that_pytorch_has_put_off_is_not_lost():
+    numbers = torch.complex(rows(), rows())
+    Pair.of(Mlp(), numbers.imag).falls_back(OTHER_PATH, numbers.conj().imag)
 
 
 def test_an_optimized_module_can_be_optimized_again(pair):

@@ -1,22 +1,16 @@
-"""Which tensors of one of Dynamo's graphs share memory, and which are written to."""
+"""Which tensors an operation in one of Dynamo's graphs may write to."""
 
 import operator
 
-import torch
 from torch.fx import Node
 
 from kernelwright.runtime.edits import named_arguments
-from kernelwright.runtime.tracing import name_of, traced_value
+from kernelwright.runtime.tracing import name_of
 
 _UPDATES = {operator.setitem} | {
     getattr(operator, f"i{name}")
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 }
-
-
-def memories_of(nodes: list[Node]) -> list[int]:
-    tensors = [value for node in nodes if isinstance(value := traced_value(node), torch.Tensor)]
-    return [t.untyped_storage()._cdata for t in tensors if t.layout == torch.strided]
 
 
 def updated_by(node: Node) -> list[Node]:

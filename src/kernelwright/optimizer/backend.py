@@ -15,6 +15,7 @@ from kernelwright.base.progress import progress
 from kernelwright.optimizer import api
 from kernelwright.optimizer.job import Options
 from kernelwright.runtime.entrance import call_traced
+from kernelwright.runtime.sharing import overlap_test
 from kernelwright.runtime.staged import through_stages
 from kernelwright.runtime.tracing import fingerprint, is_weight, needs_gradient, traced_value
 
@@ -106,17 +107,13 @@ def _optimized(
     if not dispatcher.graphs:
         return graph.forward
     # The caller's Dynamo guards this graph already, so the plan runs without guards of its own.
-    if fingerprint(graph.graph, inputs)[0] not in dispatcher.graphs:
+    if fingerprint(graph.graph, inputs)[0] in dispatcher.graphs:
+        function, _ = dispatcher.compiled(graph, list(inputs))
+    else:
         warnings.warn(
             "Kernelwright leaves a graph to Inductor: it traces differently", stacklevel=2
         )
-        return torch.compile(graph.forward, dynamic=False, options={"fallback_random": True})
-    function, _ = dispatcher.compiled(graph, list(inputs))
-    if not (dispatcher.updates_inputs or backward) or len(model.arguments) < 2:
+        function = torch.compile(graph.forward, dynamic=False, options={"fallback_random": True})
+    if not (overlaps := overlap_test(graph.graph, inputs)):
         return function
-
-    def unless_shared(*given: torch.Tensor) -> Any:
-        memories = {given[index].untyped_storage().data_ptr() for index in model.arguments}
-        return (function if len(memories) == len(model.arguments) else graph.forward)(*given)
-
-    return unless_shared
+    return lambda *given: (graph.forward if overlaps(given) else function)(*given)

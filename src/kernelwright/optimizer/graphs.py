@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from kernelwright.base.errors import Unsupported, describe, is_out_of_memory
 from kernelwright.base.target import Target
@@ -20,6 +20,7 @@ from kernelwright.optimizer.masks import attention_edits, needs_no_masks
 from kernelwright.runtime.cuda_kernel import CUDA_CAPABILITY
 from kernelwright.runtime.edits import CHANNELS_LAST, FILTERS_LAST, convolutions, edited, narrowing
 from kernelwright.runtime.epilogues import layers_to_fuse
+from kernelwright.runtime.sharing import memories_of, updated_memories
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import boxed, stage_key, through_stages
 from kernelwright.runtime.tracing import (
@@ -92,11 +93,33 @@ def _gets_halos(job: Job) -> bool:
     return is_inference and on_hopper and job.settings.conv_tf32
 
 
+def _returns_part_of_an_update(graph: Graph) -> bool:
+    """A whole graph would return a copy in place of such a view of an input."""
+    inputs = graph.find_nodes(op="placeholder")
+    updated = updated_memories(graph).intersection(memories_of(inputs))
+    whole = {id(traced_value(node)) for node in inputs}
+    results = graph.output_node().all_input_nodes
+    return not updated.isdisjoint(
+        memories_of([node for node in results if id(traced_value(node)) not in whole])
+    )
+
+
 def _needs_stages(module: GraphModule, inputs: list[Any]) -> bool:
     """A fingerprint says nothing of constants and subgraphs, but stages spell those out."""
+    if _returns_part_of_an_update(module.graph):
+        return True
     values = map(traced_value, module.graph.find_nodes(op="placeholder"))
     varies = any(isinstance(value, torch.SymInt) for value in values)
     return varies or needs_gradient(inputs) or bool(module.graph.find_nodes(op="get_attr"))
+
+
+def _exportable(module: GraphModule) -> GraphModule:
+    """In place. A tensor's ``data`` crashes export, and without gradients it is only an alias."""
+    for node in module.graph.nodes:
+        if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
+            node.op, node.target = "call_method", "detach"
+    module.recompile()
+    return module
 
 
 def _stages(module: GraphModule, inputs: list[Any], form: Form, omissions: list[str]) -> None:
@@ -169,7 +192,7 @@ def capture(job: Job, frozen: bool = False) -> Capture:
         form, module, inputs, autocast = pending.pop(0)
         try:
             with autocast:
-                aten = form.stages[WHOLE] = to_aten(module, inputs)
+                aten = form.stages[WHOLE] = to_aten(_exportable(module), inputs)
             old, new = (graph.find_nodes(op="placeholder") for graph in (module.graph, aten.graph))
             for traced_input, exported, value in zip(old, new, inputs, strict=True):
                 exported.meta["is_weight"] = is_weight(traced_input)

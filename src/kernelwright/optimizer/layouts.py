@@ -5,8 +5,9 @@ import math
 import torch
 from torch.fx import Graph
 
-from kernelwright.optimizer.aliases import memories_of, updated_by
+from kernelwright.optimizer.aliases import updated_by
 from kernelwright.runtime.edits import convolutions, draws_in_memory_order
+from kernelwright.runtime.sharing import memories_of
 from kernelwright.runtime.sizes import memory_order
 from kernelwright.runtime.tracing import name_of, traced_value
 

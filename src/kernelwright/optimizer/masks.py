@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
-from kernelwright.optimizer.aliases import memories_of, updated_by
+from kernelwright.optimizer.aliases import updated_by
 from kernelwright.optimizer.job import Job
 from kernelwright.runtime.edits import (
     ATTENTION,
@@ -24,6 +24,7 @@ from kernelwright.runtime.edits import (
     attention_arguments,
     attentions,
 )
+from kernelwright.runtime.sharing import memories_of
 from kernelwright.runtime.tracing import name_of, traced_value
 
 MASKED = "masked"

@@ -55,7 +55,6 @@ class Guards:
     tf32: tuple[str, ...] = ()
     autocast: str | None = None
     hooks: int = 0
-    updates_inputs: bool = False
     replayed: tuple[str, ...] = ()
     any_size: bool = False  # for graph layers; ``inputs`` then has only types and ranks
 
@@ -91,7 +90,8 @@ class Plan:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
-        guards = fields["guards"]
+        guards = fields["guards"].copy()
+        guards.pop("updates_inputs", None)  # of older plans; the traced graph tells it
         return cls(
             fields["name"],
             Guards(**guards | {name: tuple(guards[name]) for name in ("tf32", "replayed")}),

@@ -24,6 +24,7 @@ from kernelwright.compiler.graph.stages import anchors_alone, counts_ties
 from kernelwright.compiler.graph.symbolic import find_varying_sites, symbols_of
 from kernelwright.compiler.patterns import find_patterns, find_streams
 from kernelwright.compiler.patterns.packed import PackedLayer, find_packed_layers
+from kernelwright.compiler.patterns.recurrent import Recurrence
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.optimizer.graphs import WHOLE, Capture, CapturedGraph, Form
 from kernelwright.optimizer.job import Job
@@ -41,7 +42,7 @@ from kernelwright.optimizer.plan import (
 )
 from kernelwright.optimizer.rewrite import leftovers, needs_inductor, rewritten
 from kernelwright.optimizer.updates import joint_updates
-from kernelwright.runtime.dispatch import count_hooks
+from kernelwright.runtime.dispatch import hook_counts
 from kernelwright.runtime.edits import ATTENTION, CHANNELS_LAST
 from kernelwright.runtime.program import Program
 from kernelwright.runtime.tracing import autocast_dtype, is_weight
@@ -76,7 +77,7 @@ def _attention(form: Form) -> tuple[str, ...]:
 
 
 def _tf32_flag(region: Region) -> str:
-    if any(node.target is torch.ops.kernelwright.recurrent.default for node in region.graph.nodes):
+    if isinstance(region, Recurrence):
         return "rnn"
     return "conv" if region.convolves else "matmul"
 
@@ -162,7 +163,7 @@ class Planner:
             job.sizes,
             job.backward,
             autocast=autocast_dtype(job.device.type),
-            hooks=count_hooks(job.model),
+            hooks=sum(hook_counts(job.model)),
         )
         self.sites: dict[AtenGraph, list[Site]] = {}
         self.constant: dict[AtenGraph, set[Node]] = {}
@@ -287,13 +288,10 @@ class Planner:
         offered = self._simplified if draft.algebra else self._written
         forms = {key: each[min(layout, len(each) - 1)] for key, each in offered.items()}
         graphs = {key: self._entry(self.capture.graphs[key], forms[key], draft) for key in forms}
-        atens = [aten for form in forms.values() for aten in form.stages.values() if aten]
-        updates = any(operation(node) == "copy_" for aten in atens for node in aten.graph.nodes)
         job = self.job
         on_card = job.on_card and not (job.backward and job.sizes)
         guards = replace(
             self.guards,
-            updates_inputs=updates and bool(draft.functions),
             replayed=tuple(
                 k for k, form in forms.items() if on_card and _can_replay(form, job.backward)
             ),

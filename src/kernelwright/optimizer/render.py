@@ -20,6 +20,7 @@ RUNTIME_FILES = (
     "epilogues.py",
     "staged.py",
     "watch.py",
+    "sharing.py",
     "entrance.py",
     "dispatch.py",
 )

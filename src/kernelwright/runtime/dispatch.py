@@ -17,6 +17,7 @@ import torch._dynamo
 
 from kernelwright.runtime.entrance import NOT_TRACED, Entrance, call_traced
 from kernelwright.runtime.operators import Frozen
+from kernelwright.runtime.sharing import overlap_test
 from kernelwright.runtime.sizes import Sizes, pass_on_marks
 from kernelwright.runtime.staged import Staged
 from kernelwright.runtime.tracing import (
@@ -37,17 +38,18 @@ OTHER_PATH = (
     "the model took a path that was not planned "
     "(another mode, argument, attribute, branch or version of torch)"
 )
+SHARED_MEMORY = "the model updates a tensor in place that shares memory with another"
 _UNLESS_CONVERTED = contextlib.suppress(WeightsConverted)  # made once, since every call enters it
 
 
-def count_hooks(module: torch.nn.Module) -> int:
-    """Those that run within its ``forward``."""
+def hook_counts(module: torch.nn.Module) -> list[int]:
+    """Of each table of hooks that run within its ``forward``."""
     common = torch.nn.modules.module
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     tables = [getattr(common, f"_global_{kind}") for kind in kinds]
     for child in itertools.islice(module.modules(), 1, None):
         tables += [getattr(child, f"_{kind}") for kind in kinds]
-    return sum(map(len, tables))
+    return [*map(len, tables)]
 
 
 def is_transformed() -> bool:
@@ -88,7 +90,6 @@ class Dispatcher:
         tf32: Sequence[str] = (),  # "conv", "rnn" and "matmul", where the kernels use it
         autocast: str | None = None,
         hooks: int = 0,
-        updates_inputs: bool = False,
         replayed: Sequence[str] = (),
         replayer: Any = None,
     ) -> None:
@@ -96,11 +97,11 @@ class Dispatcher:
         self.is_original = not graphs
         self.sizes, self.backward = sizes, backward
         self.capability, self.tf32, self.autocast = capability, tf32, autocast
-        self.hooks, self.updates_inputs = hooks, updates_inputs
-        self.replayed, self.replayer = replayed, replayer
+        self.hooks, self.replayed, self.replayer = hooks, replayed, replayer
         self.planned_calls = 0
         self.fallbacks: collections.Counter[str] = collections.Counter()
         self._hooks_checked: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._hooked: list[int] | None = None  # which tables had any when the model was traced
         self._cards: dict[torch.device, int] = {}
         self._recurs = False  # without our settings, tracing it again would give other graphs
         self._unmet = set(graphs)  # any of them may yet turn out to recur
@@ -109,8 +110,8 @@ class Dispatcher:
         self.replays: list[Any] = []
         self._matches: dict[Any, bool] = {}
         self._last_fit: tuple[int, Any] = (-1, None)  # how many inputs, and guards on them
-        # Whether each graph of the call was planned, and the settings to undo after it.
-        self._this_call: contextvars.ContextVar[tuple[list[bool], Any]]
+        # For each graph of the call, why it was not planned. Then the settings to undo after it.
+        self._this_call: contextvars.ContextVar[tuple[list[str | None], Any]]
         self._this_call = contextvars.ContextVar("this_call")
         self._traced: Any = None
         self._watches = True  # the weights, in place of Dynamo's slower guards on them
@@ -131,17 +132,17 @@ class Dispatcher:
     def _through_dynamo(self, forward: Any, args: Any, kwargs: Any) -> Any:
         if (entrance := self._traced) is None:
             entrance = self._traced = Entrance(forward, self._backend)
-        ran: list[bool] = []
+        ran: list[str | None] = []
         self._this_call.set((ran, None))
         if (result := entrance.if_traced(forward, args, kwargs)) is NOT_TRACED:
             result = self._tracing_if_needed(entrance, ran, forward, args, kwargs)
-        if ran and all(ran):
+        if ran and not any(ran):
             self.planned_calls += 1
         else:
-            self.count_fallback(OTHER_PATH)
+            self.count_fallback(next(filter(None, ran), OTHER_PATH))
         return result
 
-    def _tracing_if_needed(self, entrance: Entrance, ran: list[bool], *call: Any) -> Any:
+    def _tracing_if_needed(self, entrance: Entrance, ran: list[str | None], *call: Any) -> Any:
         with contextlib.ExitStack() as settings:
             self._this_call.set((ran, settings))
             # They cost too much for every call, so only for those that Dynamo is likely to trace.
@@ -155,7 +156,7 @@ class Dispatcher:
                 settings.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
             settings.callback(lambda: entrance.were_whole.add(len(ran) == 1 and not self._breaks))
             result = entrance.tracing(*call)
-        if ran and all(ran):
+        if ran and not any(ran):
             self._modes.add(mode)
         return result
 
@@ -195,15 +196,13 @@ class Dispatcher:
             flags = getattr(torch.backends.cuda if kind == "matmul" else torch.backends.cudnn, kind)
             if flags.fp32_precision != "tf32":
                 return f"the plan uses TF32 for {kind}, which is now off"
-        if self.updates_inputs and len(tensors) > 1:
-            storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-            if len(storages) < len(tensors):
-                return "the model updates tensors in place, and its inputs share memory"
         newest_hook = torch.utils.hooks.RemovableHandle.next_id
         if self._hooks_checked.get(module) != newest_hook:
-            if count_hooks(module) != self.hooks:
+            counts = hook_counts(module)
+            hooked = [at for at, count in enumerate(counts) if count]
+            if sum(counts) != self.hooks or self._hooked not in (None, hooked):
                 return "hooks were added or removed"
-            self._hooks_checked[module] = newest_hook
+            self._hooked, self._hooks_checked[module] = hooked, newest_hook
         return None
 
     def _misfit(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
@@ -238,10 +237,15 @@ class Dispatcher:
         return fits
 
     def _backend(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        overlaps = overlap_test(module.graph, inputs)
         function, is_planned = self.compiled(module, inputs)
+        reason = None if is_planned else OTHER_PATH
 
         def run(*given: Any) -> Any:
-            self._this_call.get()[0].append(is_planned)
+            if overlaps and overlaps(given):
+                self._this_call.get()[0].append(SHARED_MEMORY)
+                return call_traced(module.forward, given)
+            self._this_call.get()[0].append(reason)
             return call_traced(function, given)
 
         is_whole = self._traced.is_tracing_all()

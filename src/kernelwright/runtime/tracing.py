@@ -60,7 +60,9 @@ def describe_tensor(tensor: torch.Tensor) -> str:
     # Comparing a symbolic size would add a guard.
     pairs = zip(shape, tensor.stride(), strict=True)
     strides = [0 if isinstance(size, int) and size <= 1 else step for size, step in pairs]
-    return f"{str(tensor.dtype).removeprefix('torch.')}{shape} with strides {strides}"
+    # PyTorch leaves these for an operator to apply as it reads, which a kernel would not.
+    deferred = ", negated" * tensor.is_neg() + ", conjugated" * tensor.is_conj()
+    return f"{str(tensor.dtype).removeprefix('torch.')}{shape} with strides {strides}{deferred}"
 
 
 def describe_inputs(tensors: Sequence[torch.Tensor]) -> str:
