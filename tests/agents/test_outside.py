@@ -180,7 +180,7 @@ def test_an_equal_kernel_is_answered_from_the_record(submit, scripted):
     task, source = small_task(), module(0.5)
     saved = f"# größer\n{source}".replace("\n", "\r\n")
     _, (first,) = submit(task, saved.encode("utf-8-sig"))
-    status, again = submit(task, source, saved.encode("utf-16"), f"```python\n{source}```")
+    status, again = submit(task, source, saved.encode(), f"```python\n{source}```")
     assert scripted.sources == scripted.rematched == [f"# größer\n{source}"]
     assert status == 0 and not first["is_from_record"]
     assert all(each["is_from_record"] and each["afresh"] == first["afresh"] for each in again)

@@ -85,9 +85,9 @@ def test_any_value_gives_a_config_or_a_refusal(tmp_path):
         ("chats", {"messages": [TURNS[0] | {"content": "\ud800"}]}, "messages.0.content holds"),
         ("chats", {"messages": TURNS, "weight": 0}, "weight must be a number above 0"),
         ("chats", {"messages": TURNS, "language": "go"}, "language must be one of"),
-        ("chats", {"messages": TURNS, "format": 2}, "format must be 1"),
+        ("chats", {"messages": TURNS, "format": 2}, "it is from a newer Kernelwright"),
         ("forecasts", {"messages": TURNS[:1], "speedup": float("nan")}, "speedup must be"),
-        ("tasks", {"task": {"key": "a"}}, "task is none"),
+        ("tasks", {"task": {"key": "a"}}, "task.name is missing"),
     ],
 )
 def test_a_bad_record_is_refused_by_line_before_a_run_starts(name, record, message, given):

@@ -68,8 +68,7 @@ def lines_of(entries: Iterable[Entry]) -> str:
 
 def _entries(path: Path) -> Iterator[tuple[Record, dict[str, Any]]]:
     for record in read_lines(path, LARGEST):
-        if record.get("format", int, FORMAT) != FORMAT:
-            raise record.refuse("format", f"must be {FORMAT}; it may be from a newer Kernelwright")
+        record.check_format(FORMAT, default=FORMAT)
         named = {key: record.get(key, str, "") for key in ("program", "kind")}
         yield record, named | {"where": record.source}
 
@@ -89,10 +88,7 @@ def _messages(record: Record, last: str) -> Messages:
         fitting = {None: ("system", "user"), "user": ("assistant",)}.get(before, ("user",))
         if role not in fitting:
             raise message.refuse("role", f"must be {' or '.join(fitting)}, not {role[:40]!r}")
-        content = message.get("content", str)
-        if content.encode(errors="replace").decode() != content:
-            raise message.refuse("content", "holds half of a surrogate pair")
-        found.append((role, content))
+        found.append((role, message.get("content", str)))
     if not found or found[-1][0] != last:
         raise record.refuse("messages", f"must end with one of the {last}")
     return found
@@ -118,16 +114,16 @@ def read_questions(path: Path) -> list[Question]:
 def read_exercises(path: Path) -> list[Exercise]:
     found = {}
     for record, common in _entries(path):
-        said = record.get("task", dict)
+        task = record.record("task").built(Task)
         try:
-            task = Task(**said)
-            prompts.task_text(task)
+            prompts.task_text(task).encode()
+            _ = task.device
             compile(task.reference, "reference", "exec")
             sizes = (spec.reach for spec in task.inputs.values())
             if not (task.name.isidentifier() and math.isfinite(sum(sizes) + task.flops)):
                 raise ValueError("its name or its sizes cannot be used")
             found[task.id] = Exercise(**common, task=task)
-        except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        except Exception as error:  # its region is free JSON, and its reference any text
             raise record.refuse("task", f"is none: {describe(error)}") from error
     return [*found.values()]
 

@@ -1,6 +1,5 @@
 """The step that judges, tunes and records what an outside agent has written."""
 
-import codecs
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,19 +21,14 @@ from kernelwright.agents.parents import BROKEN
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import read_text
+from kernelwright.judge.source import LARGEST_FILE
 from kernelwright.judge.workers import WorkerError, WorkerStopped
 
 
 def read_kernel(path: Path) -> str:
     """One that is no valid Python is read too, since that is for the evaluator to say."""
-    try:
-        content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if is_wide else "utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not text in UTF-8") from None
+    return read_text(path, LARGEST_FILE)
 
 
 def as_module(text: str) -> str:
