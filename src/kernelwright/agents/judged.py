@@ -43,22 +43,15 @@ _CANDIDATE = """\
 import torch
 
 from kernelwright.runtime.program import Program
+from kernelwright.runtime.strides import with_strides
 
 STRIDES = {strides!r}
 run = Program({name!r}, {launcher!r}).load()
 {more}
 
-def as_stated(tensor, strides):
-    if tensor.stride() == strides:
-        return tensor
-    from kernelwright.runtime.operators import with_strides  # only now, since it imports Dynamo
-
-    return with_strides(tensor, strides)
-
-
 class ModelNew(torch.nn.Module):
     def forward(self, *inputs):
-        return list(run(*map(as_stated, inputs, STRIDES)))
+        return list(run(*map(with_strides, inputs, STRIDES)))
 """
 
 

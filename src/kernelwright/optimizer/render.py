@@ -14,6 +14,7 @@ from kernelwright.runtime.program import TRITON_IMPORTS, device_functions
 RUNTIME_FILES = (
     "recurrent.py",
     "tracing.py",
+    "strides.py",
     "operators.py",
     "sizes.py",
     "edits.py",

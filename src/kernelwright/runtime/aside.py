@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.fx
 
-from kernelwright.runtime.operators import with_strides
+from kernelwright.runtime.strides import with_strides
 
 MOST_UNDER_WAY = 4  # each keeps its inputs in memory
 MOST_FACTORS = 3

@@ -11,19 +11,8 @@ from typing import Any
 
 import torch
 
+from kernelwright.runtime.strides import with_strides
 from kernelwright.runtime.tracing import describe_tensor
-
-
-def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    actual = tensor.stride()
-    if actual == strides or all(
-        a == b or size == 1 for size, a, b in zip(tensor.shape, actual, strides, strict=True)
-    ):
-        return tensor
-    copy = tensor.new_empty_strided(tensor.shape, strides)
-    once = tuple(slice(None if step else 1) for step in strides)  # a broadcast cannot be written
-    copy[once] = tensor[once]
-    return copy
 
 
 def packed_with(pack: Callable[..., Any], weight: torch.Tensor, strides: Sequence[int]) -> Any:
