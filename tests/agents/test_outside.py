@@ -14,6 +14,7 @@ from kernelwright.agents.outside import problems
 from kernelwright.agents.outside.records import Profiled, keep
 from kernelwright.agents.skills.library import Library
 from kernelwright.agents.skills.skill import Scope, Skill
+from kernelwright.base.reading import checksum
 from kernelwright.cli.main import app
 from kernelwright.judge.workers import WorkerError
 from kernelwright.measure.timer import Estimate
@@ -64,7 +65,7 @@ def submit(tmp_path):
 def profiled(tmp_path):
     def recorded(name, *tasks, time=0.0):
         (path := tmp_path / f"{name}.py").write_text("# a model\n")
-        files, options = {str(path): problems._checksum(path)}, asdict(Options(7, frozen=True))
+        files, options = {str(path): checksum(path)}, asdict(Options(7, frozen=True))
         ids = [task.id for task in tasks]
         keep(
             Ledger(), str(path), Profiled(name, str(path), files, "cpu", False, options, ids, time)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kernelwright.agents.ledger import Attempt, Ledger
 from kernelwright.agents.task import Task
+from kernelwright.base.errors import BadInput
 
 
 class Direction(NamedTuple):
@@ -26,6 +27,11 @@ DIRECTIONS = {
 }
 FAILED_GAIN, REMEMBERED, FADING = -0.2, 3, 0.7
 MATCH_WEIGHT, CURIOSITY, EDGE_PRIOR = 0.3, 0.2, 2
+
+
+def check_direction(direction: str | None) -> None:
+    if direction not in (None, *DIRECTIONS):
+        raise BadInput(f"direction must be one of {', '.join(DIRECTIONS)}, not {direction!r}")
 
 
 def history(attempt: Attempt, known: Mapping[str, Attempt]) -> list[str]:

@@ -1,6 +1,5 @@
 """The steps that load the user's model. They change PyTorch's flags, so they need a process."""
 
-import hashlib
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +14,7 @@ from kernelwright.agents.outside.standings import standing
 from kernelwright.agents.source import stored_offers
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
+from kernelwright.base.reading import checksum
 from kernelwright.base.target import resolve_device
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.named import Example
@@ -24,14 +24,6 @@ from kernelwright.optimizer.problems import opened, optimize_problem
 from kernelwright.optimizer.report import Report
 from kernelwright.optimizer.sources import resolve_source
 from kernelwright.search.workshop import Workshop
-
-
-def _checksum(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
 def profile(
@@ -46,7 +38,7 @@ def profile(
     source = resolve_source(problem, chosen, example)
     path = source.problem.absolute()
     watched = [path, *[Path(problem)] * source.is_archive]
-    files = {str(each.resolve()): _checksum(each) for each in watched}
+    files = {str(each.resolve()): checksum(each) for each in watched}
     with (
         Workshop() as workshop,
         opened(path, chosen, tf32) as (_, job),
@@ -67,8 +59,8 @@ def profile(
 
 def export(out: Path, problem: str | None) -> Export:
     found = profiled(ledger := Ledger(), problem)
-    for file, checksum in found.files.items():
-        if _checksum(Path(file)) != checksum:
+    for file, before in found.files.items():
+        if checksum(Path(file)) != before:
             advice = "profile it again, which keeps the kernels of unchanged regions"
             raise BadInput(f"{file} has changed since it was profiled; {advice}")
     device, options = resolve_device(found.device), Options(**found.options)

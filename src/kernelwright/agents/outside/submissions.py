@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from kernelwright.agents import form
-from kernelwright.agents.directions import DIRECTIONS
+from kernelwright.agents.directions import check_direction
 from kernelwright.agents.evaluator import Evaluator, leads
 from kernelwright.agents.ledger import OUTSIDE, Attempt, Evaluation, Ledger
 from kernelwright.agents.outside.records import Handout, keep, kept
@@ -19,11 +19,10 @@ from kernelwright.agents.outside.standings import (
 )
 from kernelwright.agents.parents import BROKEN
 from kernelwright.agents.task import Task
-from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
 from kernelwright.base.reading import read_text
 from kernelwright.judge.source import LARGEST_FILE
-from kernelwright.judge.workers import WorkerError, WorkerStopped
+from kernelwright.judge.workers import WorkerError
 
 
 def read_kernel(path: Path) -> str:
@@ -96,8 +95,7 @@ def submit(
     direction: str | None,
     trials: int,
 ) -> Submission:
-    if direction not in (None, *DIRECTIONS):
-        raise BadInput(f"direction must be one of {', '.join(DIRECTIONS)}, not {direction!r}")
+    check_direction(direction)
     task = (ledger := Ledger()).task(task_id)
     task.check_card()
     blank, attempts, known = _blank(ledger, task, direction), {}, set()
@@ -113,8 +111,6 @@ def submit(
     try:
         if best and best in attempts.values():
             _rematch(ledger, task, best, evaluator)
-    except WorkerStopped:
-        raise
     except WorkerError as error:
         failure = f"it could not be timed afresh, so no gain is claimed: {error}"
     kernels = [

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from kernelwright.agents.directions import DIRECTIONS
+from kernelwright.agents.directions import check_direction
 from kernelwright.agents.ledger import Ledger
 from kernelwright.agents.skills.retrieval import are_alike, matching
 from kernelwright.agents.skills.shipped import shipped
@@ -78,8 +78,7 @@ class Library:
         most: int = 20,
     ) -> list[Skill]:
         """The usable skills in scope that share a word with the query, the best first."""
-        if direction not in (None, *DIRECTIONS):
-            raise BadInput(f"direction must be one of {', '.join(DIRECTIONS)}, not {direction!r}")
+        check_direction(direction)
         return [
             each
             for each in matching(query, self.usable())
