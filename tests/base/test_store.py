@@ -3,9 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from kernelwright.base.database import FORMAT
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import home, write_atomically
-from kernelwright.base.store import FORMAT, Example, Store, Trial
+from kernelwright.base.store import Example, Store, Trial
 
 
 def test_trials_outlive_the_store_and_stay_with_their_machine():

@@ -24,7 +24,7 @@ from kernelwright.agents.outside.records import kept as handed_out
 from kernelwright.agents.settings import LLM
 from kernelwright.agents.skills.library import Library
 from kernelwright.apps.mixture import IVFIndex, index_files
-from kernelwright.base import store
+from kernelwright.base import database, store
 from kernelwright.base.files import home, import_file
 from kernelwright.decode.schedule import tasks as schedules
 from kernelwright.decode.schedule.validator import flaws
@@ -46,7 +46,7 @@ from tests.stored.subjects import SAMPLES, Layer, copy_of, filled, values, wide_
 
 
 def test_the_present_version_of_each_format_has_a_sample():
-    names = [f"store-{store.FORMAT}.sql", f"export-{saved.FORMAT}", f"training-{records.FORMAT}"]
+    names = [f"store-{database.FORMAT}.sql", f"export-{saved.FORMAT}", f"training-{records.FORMAT}"]
     names += [f"table-{table_files.FORMAT}.table", f"index-{index_files.FORMAT}.ivf"]
     names += [f"{each}-{model_files.FORMAT}.safetensors" for each in FORMATS]
     names += [f"schedule-{schedules.FORMAT}.json", f"lineage-{lineages.FORMAT}.json"]
@@ -57,11 +57,12 @@ def test_the_present_version_of_each_format_has_a_sample():
     assert [name for name in names if not (SAMPLES / name).exists()] == []
 
 
-def test_a_store():
+@pytest.mark.parametrize("names", [["store-4", "store-4-agents"], ["store-5"]])
+def test_a_store(names):
     home().mkdir()
     with closing(sqlite3.connect(home() / "store.sqlite")) as connection:
-        connection.executescript((SAMPLES / "store-4.sql").read_text())
-        connection.executescript((SAMPLES / "store-4-agents.sql").read_text())
+        for name in names:
+            connection.executescript((SAMPLES / f"{name}.sql").read_text())
     kept, ledger = store.Store("a machine"), Ledger()
     assert kept.trials("a region") == {"warps(8)": store.Trial("warps(8)", "verified", 0.5, 64)}
     assert kept.search("a region") == (2.0, True) and kept.reading("copy") == {"value": 3.0}

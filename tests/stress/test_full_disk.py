@@ -7,7 +7,7 @@ import torch
 import typer
 
 from kernelwright import ops
-from kernelwright.base.errors import NoRoom, describe, tells_of_no_room
+from kernelwright.base.errors import BadInput, NoRoom, describe, tells_of_no_room
 from kernelwright.base.files import import_source, replacing
 from kernelwright.base.room import require_room
 from kernelwright.base.store import Store, Trial
@@ -52,7 +52,7 @@ def code(disk, text):
     import_source(f"# {text}", anew=True)
 
 
-@pytest.mark.parametrize("write", [export, table, trial, code])
+@pytest.mark.parametrize("write", [export, table, weights, trace, trial, code])
 def test_a_full_disk_is_named_and_costs_nothing_that_was_there(write, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELWRIGHT_HOME", str((disk := tmp_path / "disk") / "home"))
     monkeypatch.setattr("kernelwright.optimizer.export.optimize_page", lambda *_: "a page")
@@ -63,7 +63,7 @@ def test_a_full_disk_is_named_and_costs_nothing_that_was_there(write, tmp_path, 
         write(disk, "old")
         before = contents(disk)
         for pages in range(5):
-            with filled(disk, pages * PAGE), pytest.raises(NoRoom, match="make room"):
+            with filled(disk, pages * PAGE), pytest.raises(BadInput, match="No space left"):
                 write(disk, "new" * 2 * PAGE)
             assert contents(disk) == before
         write(disk, "new" * 2 * PAGE)

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
-from kernelwright.base.database import FORMAT, Database, Table
+from kernelwright.base.database import Database, Table
 from kernelwright.base.files import home
-
-__all__ = ["FORMAT", "Example", "Outcome", "Store", "Trial"]
 
 Outcome = Literal["timed", "verified", "wrong", "pruned", "failed", "timeout", "crashed"]
 

@@ -41,8 +41,7 @@ def probe(
             readings_path: tables.readings_csv(readings, about),
             layouts_path: tables.layouts_csv(probed.fragments),
         }
-        with writing_to(out):
-            write_atomically(files)
+        write_atomically(files)
         rows = [asdict(each) for each in readings]
         wrote = f"Wrote {readings_path.name} and {layouts_path.name} to {out}"
         show(

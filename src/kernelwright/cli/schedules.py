@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from kernelwright.base.errors import KernelwrightError
-from kernelwright.base.files import refuse_folders, write_atomically, writing_to
+from kernelwright.base.files import refuse_folders, write_atomically
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device, LanguageModel, Weights
 
@@ -45,8 +45,7 @@ def decode_schedule(
         known = [trial.candidate for trial in records.ranked(shape, card, runtime)]
         name = known[0] if known else records.default_name(shape, card, runtime or "persistent")
         certify(schedule := records.schedule_named(name, shape), card)
-        with writing_to(out.parent):
-            write_atomically({out: schedule.text()})
+        write_atomically({out: schedule.text()})
         fields = {"name": name, "tasks": len(schedule.tasks), "out": str(out)}
         show(fields, f"Wrote the {len(schedule.tasks):,} tasks of {name} to {out}")
 

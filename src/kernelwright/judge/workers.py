@@ -5,7 +5,6 @@ run the user's script again in each of them.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import queue
@@ -22,6 +21,7 @@ from typing import IO, Any
 import psutil
 
 from kernelwright.base.errors import KernelwrightError, describe
+from kernelwright.base.lifeline import TiedProcess
 from kernelwright.base.memory import import_for_good
 from kernelwright.base.room import require_room
 
@@ -73,31 +73,16 @@ def _await_end(processes: list[psutil.Process]) -> None:
                 time.sleep(0.005)
 
 
-def _kill_when_closed(pipe: int, group: int) -> None:
-    """The system does it, which no thread can while a compiler hangs with Python's lock."""
-    with contextlib.suppress(OSError):  # in a sandbox that refuses, the worker's thread is left
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    os.close(pipe)
-
-
 class _Process:
     def __init__(self, module: str, environment: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        lifeline, held_end = os.pipe()
-        self._lifeline = os.fdopen(held_end, "wb")
-        self.child = subprocess.Popen(
+        self.child = TiedProcess(
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            text=True,
             env=child_environment(environment),
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-            pass_fds=[lifeline],
         )
-        _kill_when_closed(lifeline, self.child.pid)
         self.messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -118,17 +103,15 @@ class _Process:
 
     def kill(self) -> int:
         assert self.child.stdin
+        descendants = []
         if self.child.returncode is None:
-            descendants = []
             with contextlib.suppress(psutil.Error):
                 descendants = psutil.Process(self.child.pid).children(recursive=True)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.child.pid, signal.SIGKILL)  # with its compilers
-            _await_end(descendants)  # those in other groups end when they find it gone
+        status = self.child.kill_group()  # with its compilers
+        _await_end(descendants)  # those in other groups end when they find it gone
         with contextlib.suppress(BrokenPipeError):
             self.child.stdin.close()
-        self._lifeline.close()
-        return self.child.wait()
+        return status
 
 
 class Worker:

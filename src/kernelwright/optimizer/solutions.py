@@ -110,10 +110,7 @@ class Solver:
             f"Written by Kernelwright {VERSION} for {len(rows)} workload(s) on {hardware}."
         )
         text = json.dumps(solution.to_json(AUTHOR, description, hardware), indent=2)
-        try:
-            write_atomically({out: f"{text}\n"})
-        except OSError as error:
-            raise BadInput(f"cannot write {out}: {error.strerror}") from error
+        write_atomically({out: f"{text}\n"})
         return {"format": FORMAT, "solution": solution.name, "out": str(out), "rows": rows}
 
     def _origin(self) -> Origin:

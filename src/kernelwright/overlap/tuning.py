@@ -14,7 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelwright.base.errors import BadInput, KernelwrightError, tells_of_no_memory
+from kernelwright.base.errors import (
+    BadInput,
+    KernelwrightError,
+    tells_of_no_memory,
+    tells_of_no_room,
+)
 from kernelwright.base.files import digest, package_digest
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Store, Trial
@@ -176,9 +181,10 @@ class Search:
             key, fresh = self._key(settings, name), any(each[2] for each in heard)
             recalled = self._recalled(key, settings) if key and not fresh else None
             tuning = recalled or self._searched(settings, budget)
-            # A search that was cut short, by time or by a lack of memory, settles nothing.
+            # A search that was cut short, by time or by a lack of memory or room, settles nothing.
             is_whole = len(tuning.ms) + len(tuning.dropped) == len(settings)
-            if key and is_whole and not any(map(tells_of_no_memory, tuning.dropped.values())):
+            causes = " ".join(tuning.dropped.values())
+            if key and is_whole and not (tells_of_no_memory(causes) or tells_of_no_room(causes)):
                 self._together(partial(_remember, key, tuning))
         progress(f"overlap: {tuning.setting}: {tuning.reason}")
         return tuning

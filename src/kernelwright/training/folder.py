@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import replacing, writing_to
+from kernelwright.base.files import flush, replacing, writing_to
 from kernelwright.base.reading import checksum
 from kernelwright.base.records import Record, read_record
 from kernelwright.training.config import Config
@@ -44,8 +44,7 @@ def step_of(checkpoint: Path) -> int:
 
 def _flushed(folder: Path) -> None:
     for path in (each for each in folder.rglob("*") if each.is_file()):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        flush(path)
 
 
 class RunFolder:

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from kernelwright.base.errors import BadInput, KernelwrightError
-from kernelwright.base.files import write_atomically, writing_to
+from kernelwright.base.files import write_atomically
 from kernelwright.base.progress import progress
 from kernelwright.optimizer.dataset import TEST, TRAIN
 from kernelwright.training import config as configs
@@ -99,8 +99,7 @@ class Run:
             if not (chats := chats_of(exercises, answers, self.course, config.keep)):
                 raise KernelwrightError("no sample was right; begin with the recipe sft")
             kept = {self.folder.path / records.CHATS: records.lines_of(chats)}
-            with writing_to(self.folder.path):
-                self.folder.team.first(lambda: write_atomically(kept))
+            self.folder.team.first(lambda: write_atomically(kept))
             return self._imitating(chats)(policy) | {"samples": evaluation(exercises, answers)}
 
         return work

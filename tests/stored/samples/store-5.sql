@@ -2,12 +2,16 @@ BEGIN TRANSACTION;
 CREATE TABLE attempts (name TEXT PRIMARY KEY, owner TEXT, record TEXT, checksum INTEGER);
 INSERT INTO "attempts" VALUES('run/1.0','bdd9fb7ef2','{"state": "correct", "detail": "", "source": "636fd3aa5c16d76f8ad95ce3", "ms": 0.25, "parameters": {}, "feedback": {}, "bottleneck": null, "id": "run/1.0", "task": "bdd9fb7ef2", "run": "run", "language": "triton", "origin": "model", "parent": null, "round": 0, "direction": null, "skills": [], "plan": "", "tokens": 0, "is_study": false}',237661416);
 CREATE TABLE calls (name TEXT PRIMARY KEY, owner TEXT, record TEXT, checksum INTEGER);
+INSERT INTO "calls" VALUES('00000000000000000000000000000000','run','{"label": "run/1.0", "role": "writer", "model": "a/b", "system": "Write.", "prompt": "A task.", "temperature": 0.7, "reply_limit": 100, "outcome": "answered", "error": "", "reply": "A reply.", "finish_reason": "stop", "answered_by": "", "requests": 1, "prompt_tokens": 30, "reply_tokens": 12, "estimated_tokens": 0, "cost": null, "seconds": 0.0, "time": 0.0, "id": "00000000000000000000000000000000"}',1126229966);
 CREATE TABLE examples (
     region TEXT, machine TEXT, candidate TEXT, ms REAL, features TEXT, checksum INTEGER,
     PRIMARY KEY (region, machine, candidate));
 INSERT INTO "examples" VALUES('a region','a machine','warps(8)',0.5,'{"rows": 3.0}',730112682);
 CREATE TABLE forecasts (name TEXT PRIMARY KEY, owner TEXT, record TEXT, checksum INTEGER);
+INSERT INTO "forecasts" VALUES('run/1.0','bdd9fb7ef2','{"attempt": "run/1.0", "batch": "run/1", "model": "a/b", "parent_ms": 0.5, "tokens": 42, "answer": "sure", "probabilities": [0, 0, 0, 0, 0, 0.5, 0.5, 0], "raw_sum": 1.0, "decision": "shortlisted"}',3281944877);
 CREATE TABLE outside (name TEXT PRIMARY KEY, owner TEXT, record TEXT, checksum INTEGER);
+INSERT INTO "outside" VALUES('Profiled/layer.py','Profiled','{"name": "layer", "path": "layer.py", "files": {"layer.py": "0000000000000000000000000000000000000000000000000000000000000000"}, "device": "cpu", "tf32": null, "options": {"budget": 1.0}, "tasks": ["bdd9fb7ef2"], "time": 0.0}',2944614568);
+INSERT INTO "outside" VALUES('Handout/bdd9fb7ef2','Handout','{"parent": "run/1.0", "language": "triton", "skills": ["kept"], "round": 1}',2641080323);
 CREATE TABLE readings (
     machine TEXT, name TEXT, record TEXT, checksum INTEGER, PRIMARY KEY (machine, name));
 INSERT INTO "readings" VALUES('a machine','copy','{"value":3.0}',2975798619);

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kernelwright.agents.skills.shipped import CARDS as SHIPPED
 from kernelwright.agents.skills.skill import Effect, Skill
-from kernelwright.base.files import home, write_atomically, writing_to
+from kernelwright.base.files import home, write_atomically
 from kernelwright.base.records import read_record
 from kernelwright.optimizer.criteria import LEAST_GAIN
 
@@ -55,8 +55,7 @@ class Lineage:
 
     def write(self, folder: Path) -> None:
         text = json.dumps(self.to_json(), indent=1) + "\n"
-        with writing_to(folder):
-            write_atomically({folder / f"{self.name}.json": text})
+        write_atomically({folder / f"{self.name}.json": text})
 
     @classmethod
     def read(cls, path: Path) -> "Lineage":

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.files import write_atomically, writing_to
+from kernelwright.base.files import flocked, write_atomically, writing_to
 from kernelwright.base.progress import progress
 from kernelwright.base.reading import LARGEST_TEXT
 from kernelwright.judge.formats.candidate import candidate_text
@@ -144,8 +144,13 @@ class TraceFile:
         self._append(f"{json.dumps(trace)}\n".encode())
 
     def _append(self, line: bytes) -> None:
-        with writing_to(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
-                file.seek(max(file.tell() - 1, 0))
-                file.write(line if file.read() in (b"", b"\n") else b"\n" + line)
+        """Whole or not at all, since half a line would spoil the file for its readers."""
+        with flocked(self.path) as file, writing_to(self.path):
+            size = os.fstat(file.fileno()).st_size
+            try:
+                with self.path.open("a+b") as traces:
+                    traces.seek(max(size - 1, 0))
+                    traces.write(line if traces.read() in (b"", b"\n") else b"\n" + line)
+            except OSError:
+                file.truncate(size)
+                raise

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.base.files import drafting
 from kernelwright.judge.checksums import CHECKSUMS, files_in
 
 MOST_FOLDERS = 4096
@@ -80,9 +81,8 @@ def unpack(artefacts: Artefacts, folder: Path) -> None:
         if path.name.startswith("__grp__"):  # Triton's index of a kernel holds absolute paths
             old, new = (json.dumps(str(each))[:-1].encode() for each in (artefacts.folder, folder))
             content = content.replace(old, new)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.chmod(mode)
-        os.utime(draft, ns=(modified_ns, modified_ns))
-        draft.replace(path)
+        with drafting(path) as drafts:
+            (draft := drafts / "draft").write_bytes(content)
+            draft.chmod(mode)
+            os.utime(draft, ns=(modified_ns, modified_ns))
+            draft.replace(path)

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import torch
 
 from kernelwright.base.files import toolkit_program
+from kernelwright.base.lifeline import TiedProcess
 from kernelwright.optimizer.profiling.attribution import Launch
 from kernelwright.optimizer.profiling.rows import Counters
 
@@ -65,14 +65,8 @@ def _run(command: Sequence[str]) -> list[str]:
     environment = os.environ | {"LC_ALL": "C.UTF-8", "PYTHONPATH": search_path}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = TiedProcess(command, env=environment, **streams)
         except OSError as error:
             raise NoCounters(f"ncu cannot be started: {error.strerror}") from error
         try:
@@ -80,9 +74,7 @@ def _run(command: Sequence[str]) -> list[str]:
         except subprocess.TimeoutExpired:
             raise NoCounters(f"ncu did not finish within {MOST_SECONDS} s") from None
         finally:
-            with contextlib.suppress(ProcessLookupError):  # with the process that it profiles
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.kill_group()  # with the process that it profiles
         output.seek(0)
         return output.read().splitlines()
 

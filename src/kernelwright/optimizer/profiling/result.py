@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kernelwright.base.files import refuse_folders, write_atomically, writing_to
+from kernelwright.base.files import refuse_folders, write_atomically
 from kernelwright.optimizer.export import check_destination
-from kernelwright.optimizer.pages import profile_page, write_page
+from kernelwright.optimizer.pages import PAGE_FILE, profile_page, write_page
 from kernelwright.optimizer.report import table
 
 FORMAT = 1
@@ -79,6 +79,6 @@ def check_folder(folder: Path) -> None:
 
 def write_profile(folder: Path, profile: Profile, trace: dict[str, Any]) -> None:
     texts = json.dumps(profile, indent=2) + "\n", json.dumps(trace)
-    with writing_to(folder):
-        write_atomically({folder / name: text for name, text in zip(FILES, texts, strict=True)})
+    files = {folder / name: text for name, text in zip(FILES, texts, strict=True)}
+    write_atomically({**files, folder / PAGE_FILE: None})
     write_page(folder, lambda: profile_page(profile))
