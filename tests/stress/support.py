@@ -16,7 +16,7 @@ from kernelwright.optimizer.plan import Guards, Plan
 from kernelwright.optimizer.saved import Saved
 
 SEEDS = int(os.environ.get("KERNELWRIGHT_TEST_SEEDS", "0"))
-_FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "fcntl.flock"}
+FILE_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "fcntl.flock"}
 _NEW_USER_AND_MOUNTS = 0x10000000 | 0x20000
 _NO_NAMESPACES = 77
 
@@ -39,14 +39,14 @@ def status_of(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def killed_before_step(step, work):
-    """Counts the operations on files. False if the work took no more steps than that."""
+def killed_before_step(step, events, work):
+    """Counts Python's audit ``events``. False if the work took no more steps than that."""
 
     def doomed():
         steps = itertools.count()
 
         def hook(event, _):
-            if event in _FILE_EVENTS and next(steps) == step:
+            if event in events and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(hook)

@@ -19,7 +19,15 @@ from kernelwright.search.candidates import library_candidates
 from kernelwright.search.tuner import Tuner
 from kernelwright.search.workshop import Workshop
 from tests.judge.pool_jobs import eventually, is_gone
-from tests.stress.support import SEEDS, contents, forked, killed_before_step, saved, status_of
+from tests.stress.support import (
+    FILE_EVENTS,
+    SEEDS,
+    contents,
+    forked,
+    killed_before_step,
+    saved,
+    status_of,
+)
 from tests.support import STRICT, region_of
 
 
@@ -39,14 +47,16 @@ def write_one_file(folder, name):
 
 
 @pytest.mark.parametrize(
-    "write",
+    ("write", "events"),
     [
-        write_export,
-        pytest.param(write_one_file, marks=pytest.mark.long),
-        pytest.param(write_a_package, marks=pytest.mark.long),
+        (write_export, {"os.rename", "os.remove"}),
+        *(
+            pytest.param(write, FILE_EVENTS, marks=pytest.mark.long)
+            for write in (write_export, write_one_file, write_a_package)
+        ),
     ],
 )
-def test_a_kill_at_any_step_mixes_no_files_and_the_next_writer_tidies(write, tmp_path, monkeypatch):
+def test_a_kill_mixes_no_files_and_the_next_writer_tidies(write, events, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "optimize_page", lambda report, _: report["model"])
     for name in ("old", "new"):
         write(tmp_path / name, name)
@@ -54,7 +64,7 @@ def test_a_kill_at_any_step_mixes_no_files_and_the_next_writer_tidies(write, tmp
     for step in itertools.count():
         shutil.rmtree(out, ignore_errors=True)
         shutil.copytree(tmp_path / "old", out)
-        if not killed_before_step(step, lambda: write(out, "new")):
+        if not killed_before_step(step, events, lambda: write(out, "new")):
             break
         left = {name: text for name, text in contents(out).items() if name[0] != "."}
         assert left and (left.items() <= old.items() or left.items() <= new.items()), step
