@@ -283,6 +283,20 @@ def test_only_our_own_key_may_leave_the_machine_in_clear_text(url, is_sent, monk
     assert Key(url).value == "ours"
 
 
+@pytest.mark.parametrize("is_private", [True, False])
+def test_the_clients_own_variables_follow_the_shared_key(is_private, monkeypatch):
+    monkeypatch.setenv(OWN, "ours")
+    monkeypatch.setenv("OPENAI_ORG_ID", SECRET)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: {SECRET}\nX-Gateway: {SECRET}")
+    monkeypatch.setattr(client, "is_private", lambda _: is_private)
+    with serving(["a"]) as server:
+        assert ask(endpoint_of(server)).text == "a"
+    headers = server.requests[0].headers
+    told = {name for name, value in headers.items() if SECRET in value}
+    assert told == ({"openai-organization", "x-gateway"} if is_private else set())
+    assert headers["authorization"] == "Bearer ours"
+
+
 def test_a_key_that_no_header_can_hold_is_refused_unquoted(monkeypatch):
     monkeypatch.setenv(OWN, f"{SECRET}\nmore")
     with pytest.raises(BadInput, match=f"^{OWN} holds a character that no key has$"):

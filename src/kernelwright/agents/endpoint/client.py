@@ -7,7 +7,7 @@ import openai
 
 from kernelwright.agents.chat import EndpointError, PromptTooLong, Reply
 from kernelwright.agents.endpoint.account import Account, Call, Spent, Tokens
-from kernelwright.agents.endpoint.keys import Key, is_loopback
+from kernelwright.agents.endpoint.keys import Key, is_loopback, is_private
 from kernelwright.agents.endpoint.responses import Answer, Refusal, answer_in, refusal_in
 from kernelwright.agents.settings import LLM
 from kernelwright.base.progress import progress
@@ -18,6 +18,7 @@ PROBE, PROBE_TOKENS = "Reply with OK.", 16
 TEMPLATE_TOKENS = 256  # allowed for what a server's chat template adds to a prompt
 LEAST_REPLY_TOKENS = 512  # fewer would hold no kernel
 MOST_QUOTED = 400
+_OWN_HEADERS = ("accept", "authorization", "content-", "host", "user-agent", "x-stainless-")
 
 
 def _most_tokens(call: Call) -> Tokens:
@@ -35,9 +36,13 @@ class _MeteredHttp(openai.DefaultHttpxClient):
     def __init__(self, url: str, account: Account, call: Call) -> None:
         # A proxy from the environment would get a local server's key in clear text.
         super().__init__(follow_redirects=False, trust_env=not is_loopback(url))
-        self.account, self.call = account, call
+        self.account, self.call, self._is_private = account, call, is_private(url)
 
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        # The client adds headers from the environment, which were set for another endpoint.
+        for name in [] if self._is_private else [*request.headers]:
+            if not name.startswith(_OWN_HEADERS):
+                del request.headers[name]
         most, nothing = _most_tokens(self.call), Tokens(0, 0)
         self.account.reserve(self.call, most)
         try:
@@ -113,10 +118,11 @@ class Endpoint:
         body: dict[str, Any] = {"model": call.model, self._limit_name: call.reply_limit}
         body["messages"] = [{"role": role, "content": text} for role, text in texts.items() if text]
         body |= {} if call.temperature is None else {"temperature": call.temperature}
-        seconds = self.llm.timeout
+        seconds, key = self.llm.timeout, self._key.value or "none"
         try:
             with openai.OpenAI(
-                api_key=self._key.value or "none",  # or the client would look for one itself
+                api_key=key,  # or the client would look for one itself
+                default_headers={"Authorization": f"Bearer {key}"},  # over OPENAI_CUSTOM_HEADERS
                 base_url=self._url,
                 timeout=openai.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS)),
                 max_retries=retries,

@@ -20,6 +20,10 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
+def is_private(url: str) -> bool:
+    return urlsplit(url).scheme == "https" or is_loopback(url)
+
+
 def _spellings(key: str) -> set[str]:
     """As a server may echo it."""
     in_json = json.dumps(key)[1:-1]
@@ -32,8 +36,7 @@ class Key:
     def __init__(self, url: str) -> None:
         own, shared = (os.environ.get(name, "").strip() for name in KEY_VARIABLES)
         # The shared one is often set for other programs, with no thought of this endpoint.
-        is_private = urlsplit(url).scheme == "https" or is_loopback(url)
-        self.value = own or (shared if is_private else "")
+        self.value = own or (shared if is_private(url) else "")
         variable = OWN_VARIABLE if own else SHARED_VARIABLE
         if not (self.value.isascii() and self.value.isprintable()):
             raise BadInput(f"{variable} holds a character that no key has")
