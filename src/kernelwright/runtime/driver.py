@@ -58,8 +58,8 @@ class TensorMap(ctypes.Structure):
 def tensor_map(matrix: torch.Tensor, rows: int) -> TensorMap:
     """For copying boxes of ``rows`` by 128 bytes, swizzled, from a row-major matrix or to it."""
     torch.cuda.set_device(matrix.device)  # a thread's first call gives it the context
-    space = ctypes.create_string_buffer(3 * 64)
-    aligned = TensorMap.from_buffer(space, -ctypes.addressof(space) % 64)
+    space = ctypes.create_string_buffer(2 * 128)
+    aligned = TensorMap.from_buffer(space, -ctypes.addressof(space) % 128)  # as cuda.h declares it
     longs, ints, size = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2, matrix.itemsize
     _call(
         "cuTensorMapEncodeTiled",

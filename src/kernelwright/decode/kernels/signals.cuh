@@ -81,10 +81,17 @@ DEVICE bool is_filler() {
 DEVICE void begin_page(unsigned barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+// On sm_120, a copy to a cluster's memory compiles to a call into the driver. The other name is
+// newer than some toolkits for sm_90.
+#if __CUDA_ARCH__ >= 1200
+#define OWN_MEMORY "shared::cta"
+#else
+#define OWN_MEMORY "shared::cluster"
+#endif
 // What is read once must not push the activations and the tasks out of L2.
 DEVICE void copy_piece(unsigned to, const char* from, int bytes, unsigned barrier) {
     constexpr unsigned long long EVICT_FIRST = 0x12F0000000000000;
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    asm volatile("cp.async.bulk." OWN_MEMORY ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4;"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(EVICT_FIRST) : "memory");
 }
