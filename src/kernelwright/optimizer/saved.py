@@ -23,7 +23,9 @@ from kernelwright.optimizer.job import Arguments, Job
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.proof import Prover
 from kernelwright.optimizer.report import Report
+from kernelwright.runtime.build import compile_kernel
 from kernelwright.search.lab import software
+from kernelwright.search.trials import hazard_in
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
@@ -146,11 +148,21 @@ class Saved:
                 first = [plan, *(other for other in self.plans if other is not plan)]
                 prover = Prover(sized, lambda _, first=first: build(first))  # type: ignore[misc]
                 try:
-                    errors.append(prover.verified(plan, prover.started(plan)).errors)
+                    built = prover.started(plan)
+                    _refuse_hazards(plan)
+                    errors.append(prover.verified(plan, built).errors)
                 except Rejected as reason:
                     message = f"the plan failed its check here, so optimize again: {reason}"
                     raise KernelwrightError(message) from reason
         return replace(self, report=Report(self.report, errors=errors[0]))
+
+
+def _refuse_hazards(plan: Plan) -> None:
+    """The search read other machine code, and a race shows in few runs."""
+    programs = [each.program for each in plan.operators] if plan.guards.capability else []
+    for kernel in {kernel for program in programs for kernel in program.kernels}:
+        if hazard := hazard_in(compile_kernel(kernel, plan.guards.capability)):
+            raise Rejected(f"{kernel.name} {hazard}")
 
 
 def _outline(value: Any) -> Any:
