@@ -92,14 +92,14 @@ def _interpreter() -> str:
 def _cards() -> str:
     import torch
 
-    from kernelwright.base.target import Target
+    from kernelwright.base.target import Target, require_nvidia
 
     if not torch.cuda.is_available():
         is_built = torch.version.cuda
         raise KernelwrightError("torch sees none" if is_built else "this torch is without CUDA")
     cards = []
     for device in map(partial(torch.device, "cuda"), range(torch.cuda.device_count())):
-        with torch.cuda.device(device):
+        with torch.cuda.device(require_nvidia(device)):
             _triton(str(device))
         cards.append(f"{device} is {(card := Target.of(device)).name} (sm_{card.capability})")
     return "; ".join(cards)

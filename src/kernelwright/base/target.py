@@ -27,7 +27,7 @@ _ARCHITECTURES = {
 @dataclass(frozen=True)
 class Target:
     name: str
-    capability: int = 0  # 0 is the CPU
+    capability: int = 0  # 0 is the CPU, or a card that is not NVIDIA's
     shared_bytes: int = 0
     multiprocessors: int = 0
     tf32_gain: float | None = None  # the rate of TF32 products over that of float32, if measured
@@ -46,6 +46,8 @@ class Target:
         if device.type != "cuda":
             return cls(f"{platform.machine()} CPU, {torch.get_num_threads()} threads")
         card = torch.cuda.get_device_properties(device)
+        if torch.version.hip:  # it numbers AMD's cards alike: gfx90a would pass for sm_90
+            return cls(card.name)
         capability = card.major * 10 + card.minor
         shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.name, capability, shared, card.multi_processor_count)
@@ -56,6 +58,14 @@ def software() -> dict[str, str]:
     installed = {"torch": str(torch.__version__), "kernelwright": VERSION}
     triton = next(iter(metadata.distributions(name="triton")), None)
     return installed | ({"triton": triton.version} if triton else {})
+
+
+def require_nvidia(card: torch.device) -> torch.device:
+    """Under ROCm, torch calls AMD's cards cuda too."""
+    if torch.version.hip:
+        name = Target.of(card).name
+        raise BadInput(f"{card} is the {name}, and only NVIDIA's cards are supported; use cpu")
+    return card
 
 
 def resolve_device(name: str | None) -> torch.device:
@@ -70,11 +80,11 @@ def resolve_device(name: str | None) -> torch.device:
         raise BadInput(f"device {name!r} is not supported; use cpu, cuda or cuda:N")
     if (device.index or 0) >= torch.cuda.device_count():
         raise BadInput(f"device {name!r} is not in this machine")
-    return torch.device("cuda", device.index or 0)
+    return require_nvidia(torch.device("cuda", device.index or 0))
 
 
 def device_or_current(device: torch.device | str | None) -> torch.device:
     """For the library's objects: without an index, the current card."""
     if (device is None or str(device) == "cuda") and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        return require_nvidia(torch.device("cuda", torch.cuda.current_device()))
     return resolve_device(None if device is None else str(device))

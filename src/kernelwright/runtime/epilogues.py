@@ -31,7 +31,8 @@ if not hasattr(torch.ops.kernelwright, "linear_relu"):
 
 def epilogue_keeps_nan(device: torch.device) -> bool:
     """cuBLAS does not promise it. This is where it has been seen, and verification looks again."""
-    is_recent = device.type == "cuda" and int(str(torch.version.cuda).partition(".")[0]) >= 13
+    version = torch.version.cuda or "0"  # ROCm has none
+    is_recent = device.type == "cuda" and int(version.partition(".")[0]) >= 13
     return is_recent and torch.cuda.get_device_capability(device) == (9, 0)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.base.errors import BadInput
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, require_nvidia
 from kernelwright.decode.sampling.memory import Memory
 from kernelwright.decode.sampling.reference import Reference
 from kernelwright.decode.sampling.settings import Sampling, check_integer
@@ -36,7 +36,7 @@ class Sampler:
         if self.device.type == "cuda":
             from kernelwright.decode.sampling.launching import Launcher  # which needs Triton
 
-            self.choose = Launcher(sampling, self.memory, Target.of(self.device))
+            self.choose = Launcher(sampling, self.memory, Target.of(require_nvidia(self.device)))
 
     def start(self, prompt: Sequence[int], seed: int) -> None:
         """Begins a sequence. A graph that was captured earlier stays valid."""
