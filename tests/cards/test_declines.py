@@ -16,6 +16,9 @@ from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.decode.choosing import engine_for
 from kernelwright.decode.sampling import sampler
 from kernelwright.decode.sampling.settings import Sampling
+from kernelwright.measure.hardware.formats import FORMATS
+from kernelwright.measure.hardware.mma import WarpProduct
+from kernelwright.measure.hardware.tl_dot import TritonProduct
 from kernelwright.ops import settings
 from kernelwright.ops.attention.problems import Dense
 from kernelwright.ops.attention.routes import dense_route
@@ -23,6 +26,7 @@ from kernelwright.optimizer import saved
 from kernelwright.optimizer.criteria import Rejected
 from kernelwright.optimizer.plan import Guards, Operator, Plan
 from kernelwright.overlap import gemm
+from kernelwright.runtime import dispatch
 from kernelwright.runtime.epilogues import epilogue_keeps_nan
 from tests.compiler.test_hazards import left_factors
 from tests.support import TF32, region_of
@@ -80,6 +84,19 @@ def test_whatever_chooses_a_device_names_an_amd_card(card, monkeypatch):
         with pytest.raises(BadInput, match=f"cuda:0 is the {card}, and only NVIDIA's"):
             choose()
     assert resolve_device("cpu").type == "cpu" and Target.of(CARD) == Target(card)
+
+
+def test_a_plan_for_sm_90_runs_the_original_code(card, monkeypatch):
+    monkeypatch.setattr(dispatch, "main_device", lambda _: CARD)
+    dispatcher = dispatch.Dispatcher({}, device_type="cuda", inputs="", capability=90)
+    assert dispatcher._misfit(torch.nn.Identity(), []) == "the kernels were built for sm_90"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("route", [TritonProduct, WarpProduct])
+def test_a_type_that_a_card_lacks_raises_what_the_probe_records(route):
+    with pytest.raises(Exception, match=r"fp8e4nv not supported|requires \.target sm_89"):
+        route(FORMATS["float8_e4m3fn"], torch.device("cpu"), Target.named("sm_80")).machine_code()
 
 
 @pytest.mark.long

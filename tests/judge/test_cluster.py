@@ -161,6 +161,14 @@ def test_a_cluster_that_cannot_be_used_is_refused():
         Pool("cuda:1", ray="")
 
 
+def test_a_missing_ray_client_is_named(monkeypatch):
+    monkeypatch.setattr("ray.client_builder.get_ray_client_dependency_error", ImportError)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"ray://127.0.0.1:{server.getsockname()[1]}"
+        with pytest.raises(BadInput, match=r"cannot join .*ray\[client\]"):
+            Pool(ray=address)
+
+
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "kernelwright.judge.pool.cluster", raising=False)

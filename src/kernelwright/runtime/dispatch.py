@@ -216,7 +216,8 @@ class Dispatcher:
         if self.capability:
             if device not in self._cards:
                 major, minor = torch.cuda.get_device_capability(device)
-                self._cards[device] = 10 * major + minor
+                # ROCm numbers AMD's cards alike.
+                self._cards[device] = 0 if torch.version.hip else 10 * major + minor
             if self._cards[device] != self.capability:
                 return f"the kernels were built for sm_{self.capability}"
         if device == of_inputs and _are_plain(tensors):

@@ -163,15 +163,14 @@ def _last_words(error: BaseException) -> str:
 
 
 def _join(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and int(port) < 2**16):
+        raise BadInput(f"a Ray address is HOST:PORT or auto, not {address!r}")
     try:
-        if address != "auto":
-            host, _, port = address.removeprefix("ray://").rpartition(":")
-            if not (host and port.isdecimal() and int(port) < 2**16):
-                raise BadInput(f"a Ray address is HOST:PORT or auto, not {address!r}")
-            # Ray would keep trying for many minutes.
+        if address != "auto":  # Ray would keep trying for many minutes
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, UnicodeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:  # the last if ray:// lacks ray[client]
         raise BadInput(f"cannot join a Ray cluster at {address}: {describe(error)}") from error
 
 
