@@ -78,11 +78,11 @@ def sparse_attention(queries, depth, dtype, target):
     new = partial(empty, dtype=dtype)
     index = new(2, 4, queries, depth), new(2, TOKENS, depth), None, None
     scoring = Selection.of(*index, 128, 16, 1)
-    picks = selection.launch(scoring, selection.choices(scoring, target)[0], *index)
+    picks = selection.launch(scoring, selection.choice_for(scoring, target), *index)
     k = new(2, 4, TOKENS, depth)
     given = new(2, 64, queries, depth), k, k, picks, None, None
     sizes = Sparse.of(*given, 128)
-    sparse.launch(sizes, sparse.choices(sizes, target)[0], *given, 0.1)
+    sparse.launch(sizes, sparse.choice_for(sizes, target), *given, 0.1)
 
 
 def linear(format, tokens, target, dtype=BF16):

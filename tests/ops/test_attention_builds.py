@@ -26,11 +26,11 @@ def exact(target, queries, dtype=torch.bfloat16, mask=None):
 def minimax(target, queries):
     index = empty(2, 4, queries, 128), empty(2, TOKENS, 128), None, None
     scoring = Selection.of(*index, 128, 16, 1)
-    picks = selection.launch(scoring, selection.choices(scoring, target)[0], *index)
+    picks = selection.launch(scoring, selection.choice_for(scoring, target), *index)
     k = empty(2, 4, TOKENS, 128)
     given = empty(2, 64, queries, 128), k, k, picks, None, None
     problem = Sparse.of(*given, 128)
-    sparse.launch(problem, sparse.choices(problem, target)[0], *given, 0.1)
+    sparse.launch(problem, sparse.choice_for(problem, target), *given, 0.1)
 
 
 CALLS = {

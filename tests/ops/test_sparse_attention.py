@@ -87,16 +87,15 @@ def test_selection(device, dtype, queries, keys, block_size, local_blocks):
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
-def test_selection_in_chunks_with_any_choice(device, is_padded):
+def test_selection_in_chunks(device, is_padded):
     q, k = index_tensors(device, HALF, 5, 67, heads=1, batch=2)
     k[1, 3, 0], k[1, 20] = torch.nan, -k[1, 20].abs()
     positions = padding_and_start(device, 5, 67).values() if is_padded else (None, None)
     problem = Selection.of(q, k, *positions, 16, 4, 1)
     expected = reference.select_blocks(q, k, *positions, 16, 4, 1)
-    for choice in selection.choices(problem, target_of(device))[:2]:
-        with kernels_on(device):
-            got = selection.launch(problem, choice | {"tokens": 3, "programs": 4}, q, k, *positions)
-        assert torch.equal(got, expected), choice
+    choice = selection.choice_for(problem, target_of(device)) | {"tokens": 3, "programs": 4}
+    with kernels_on(device):
+        assert torch.equal(selection.launch(problem, choice, q, k, *positions), expected)
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -153,9 +152,9 @@ def test_prefill_holds_blocks_and_decode_splits_them():
     target = target_of(torch.device("cpu"))
     for queries, keys in (2**17, 2**17), (2**20, 2**20):
         problem = Sparse(1, 64, 4, queries, keys, 128, 128, BFLOAT)
-        choice = sparse.choices(problem, target)[0]
+        choice = sparse.choice_for(problem, target)
         assert choice["key_outer"] and choice["chunk"] * 16 * 16 * 264 <= sparse.SCRATCH_BYTES
-    assert sparse.choices(Sparse(8, 64, 4, 1, 2**17, 128, 128, BFLOAT), target)[0]["splits"] > 1
+    assert sparse.choice_for(Sparse(8, 64, 4, 1, 2**17, 128, 128, BFLOAT), target)["splits"] > 1
 
 
 @pytest.mark.parametrize(
@@ -216,7 +215,7 @@ def test_the_module_compiles_whole_and_refuses_a_backward_pass(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("queries", [1, 700])
-def test_every_choice_and_a_cuda_graph_at_the_published_sizes(queries):
+def test_both_orders_and_a_cuda_graph_at_the_published_sizes(queries):
     device, keys, results = torch.device("cuda:0"), 5000, []
     q, k, v = tensors(device, BFLOAT, queries, keys, (32, 2), 128, batch=2)
     index = index_tensors(device, BFLOAT, queries, keys, depth=128, batch=2)
@@ -225,12 +224,11 @@ def test_every_choice_and_a_cuda_graph_at_the_published_sizes(queries):
     graph.replay()
     picks = reference.select_blocks(*index, None, None, 128, 16, 1)
     assert sparse_failure(results[-1], q, k, v, picks, 128) is None
-    scoring = Selection.of(*index, None, None, 128, 16, 1)
-    for choice in selection.choices(scoring, target_of(device)):
-        assert torch.equal(selection.launch(scoring, choice, *index, None, None), picks), choice
+    assert torch.equal(select_blocks(*index), picks)
     given = q, k, v, picks, None, None
     problem = Sparse.of(*given, 128)
-    for choice in sparse.choices(problem, target_of(device)):
+    for choose in sparse.choice_for, sparse.query_outer_choice:
+        choice = choose(problem, target_of(device))
         got = sparse.launch(problem, choice, *given, 128**-0.5)
         assert sparse_failure(got, q, k, v, picks, 128) is None, choice
 

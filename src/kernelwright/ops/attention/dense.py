@@ -53,6 +53,11 @@ def choices(problem: Dense, target: Target) -> list[Choice]:
     return [*({"tma": 1, **dict(zip(names, tile, strict=True))} for tile in tiles), general[0]]
 
 
+def choice_for(problem: Dense, target: Target) -> Choice:
+    """Outside of a search."""
+    return choices(problem, target)[0]
+
+
 def _general_tiles(problem: Dense, target: Target) -> list[tuple[int, ...]]:
     """Rows, keys, warps, stages, and the programs per multiprocessor that splitting aims at."""
     vectors, head = problem.queries * problem.group, max(problem.depth, problem.width)

@@ -25,10 +25,10 @@ from kernelwright.ops.settings import Choice, launched_on
 
 
 @functools.lru_cache(maxsize=64)  # a model's layers repeat the same call
-def _first_choice(
-    choices: Callable[[Any, Target], list[Choice]], problem: Hashable, device: torch.device
+def _choice(
+    choose: Callable[[Any, Target], Choice], problem: Hashable, device: torch.device
 ) -> Choice:
-    return choices(problem, target_of(device))[0]
+    return choose(problem, target_of(device))
 
 
 def _at_given_precision(device: torch.device) -> torch.autocast:
@@ -55,7 +55,7 @@ def _attention(
     route, scale = dense_route(problem, q.device, force), scale_for(q, scale)
     if route.name == "kernel":
         with launched_on(q):
-            choice = _first_choice(dense.choices, problem, q.device)
+            choice = _choice(dense.choice_for, problem, q.device)
             return dense.launch(problem, choice, q, k, v, mask, scale)
     with _at_given_precision(q.device):
         if route.name == "library":
@@ -81,7 +81,7 @@ def _select_blocks(
     problem = Selection.of(*tensors, block_size, top_k, local_blocks)
     if kernel_route(problem, q.device, force).name == "kernel":
         with launched_on(q):
-            choice = _first_choice(selection.choices, problem, q.device)
+            choice = _choice(selection.choice_for, problem, q.device)
             return selection.launch(problem, choice, *tensors)
     with _at_given_precision(q.device):
         return reference.select_blocks(*tensors, block_size, top_k, local_blocks)
@@ -102,7 +102,7 @@ def _block_sparse_attention(
     problem, scale = Sparse.of(*tensors, block_size), scale_for(q, scale)
     if kernel_route(problem, q.device, force).name == "kernel":
         with launched_on(q):
-            choice = _first_choice(sparse.choices, problem, q.device)
+            choice = _choice(sparse.choice_for, problem, q.device)
             return sparse.launch(problem, choice, *tensors, scale)
     with _at_given_precision(q.device):
         return _laid_out(reference.block_sparse_attention(*tensors, block_size, scale), q, v)

@@ -6,7 +6,7 @@ from torch import Tensor
 from kernelwright.base.rounding import ceil_div, padded
 from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.index import pick_blocks, score_blocks
-from kernelwright.ops.attention.launching import distinct, fitted, packed, row_bytes
+from kernelwright.ops.attention.launching import fitted, packed, row_bytes
 from kernelwright.ops.attention.problems import Selection
 from kernelwright.ops.settings import Choice
 
@@ -14,37 +14,22 @@ SCRATCH_BYTES = 2**28  # of block scores
 LEAST_PADDED_BLOCKS = 256  # each size is compiled apart
 
 
-def choices(problem: Selection, target: Target) -> list[Choice]:
+def choice_for(problem: Selection, target: Target) -> Choice:
     """``rows`` by ``keys`` is a tile of token scores. Scoring is cut into about ``programs``, and
     takes ``tokens`` queries at a time. In the top-k, a warp holds ``per_warp`` block scores.
     """
     size, vectors = problem.dtype.itemsize, problem.queries * problem.heads
     if size > 2:
-        tiles = [(16, 64, 4, 2, 8, 1024), (32, 64, 4, 2, 8, 1024)]
+        rows, keys, warps, stages, waves, per_warp = 16, 64, 4, 2, 8, 1024
     elif vectors <= 32:  # one wave of programs streams the keys, and the top-k is all latency
-        tiles = [
-            (32, 128, 4, 3, 2, 256),
-            (32, 128, 4, 3, 3, 1024),
-            (32, 128, 4, 4, 2, 128),
-            (32, 128, 4, 2, 4, 512),
-            (32, 64, 4, 4, 4, 256),
-        ]
+        rows, keys, warps, stages, waves, per_warp = 32, 128, 4, 3, 2, 256
     else:  # with 128 rows, a tile of keys takes longer to come from L2 than to multiply
-        tiles = [
-            (256, 128, 8, 3, 16, 1024),
-            (256, 128, 16, 3, 16, 1024),
-            (256, 128, 8, 2, 32, 512),
-            (128, 128, 4, 2, 32, 1024),
-            (128, 128, 8, 2, 32, 1024),
-        ]
+        rows, keys, warps, stages, waves, per_warp = 256, 128, 8, 3, 16, 1024
+    rows, keys = min(rows, padded(vectors)), min(keys, padded(problem.block_size))
+    depth, programs = padded(problem.depth), waves * target.multiprocessors
+    tile = fitted(rows, keys, warps, stages, row_bytes(depth, 0, size), depth * size, target)
     tokens = max(SCRATCH_BYTES // (4 * problem.batch * problem.heads * problem.blocks), 1)
-    depth, found = padded(problem.depth), []
-    for rows, keys, warps, stages, waves, per_warp in tiles:
-        rows, keys = min(rows, padded(vectors)), min(keys, padded(problem.block_size))
-        tile = fitted(rows, keys, warps, stages, row_bytes(depth, 0, size), depth * size, target)
-        programs = waves * target.multiprocessors
-        found.append(tile | {"programs": programs, "tokens": tokens, "per_warp": per_warp})
-    return distinct(found)
+    return tile | {"programs": programs, "tokens": tokens, "per_warp": per_warp}
 
 
 def launch(

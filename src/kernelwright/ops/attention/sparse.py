@@ -8,7 +8,6 @@ from kernelwright.base.target import Target
 from kernelwright.ops.attention.kernels.key_outer import attend_by_block, count_picks, fill_lists
 from kernelwright.ops.attention.kernels.query_outer import attend_by_query
 from kernelwright.ops.attention.launching import (
-    distinct,
     fitted,
     head_sizes,
     merge_parts,
@@ -23,60 +22,44 @@ from kernelwright.ops.settings import Choice
 SCRATCH_BYTES = 2**30  # of partial results
 LEAST_SHARING = 4  # picks per block, below which holding a block saves less than its parts cost
 PICKS_PER_PROGRAM = 256
+HELD_ROWS, TILES_PER_JOB = 64, 32  # two such programs fit a multiprocessor, and fill their waits
+SPLIT_WAVES = 2  # programs for each multiprocessor, that splitting aims at
+WARPS = 4
 
 
-def choices(problem: Sparse, target: Target) -> list[Choice]:
+def choice_for(problem: Sparse, target: Target) -> Choice:
     """With ``key_outer``, a program holds a block for up to ``span`` picks, ``rows`` heads at a
     time, and ``chunk`` rows are merged together. Otherwise a program holds ``rows`` heads of one
     token, whose blocks are shared among ``splits`` programs.
     """
-    by_query = _query_outer_choices(problem, target)
     is_shared = problem.queries * problem.slots >= LEAST_SHARING * problem.blocks
-    if not (is_shared and problem.rows >= 4 * target.multiprocessors):
-        return by_query
-    return [*_key_outer_choices(problem, target), *by_query[:2]]
+    pays = is_shared and problem.rows >= 4 * target.multiprocessors
+    return (pays and _key_outer_choice(problem, target)) or query_outer_choice(problem, target)
 
 
-def _key_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
+def _key_outer_choice(problem: Sparse, target: Target) -> Choice | None:
     size, keys = problem.dtype.itemsize, padded(problem.block_size)
     depth, width = padded(problem.depth), padded(problem.width)
     if size > 2 or keys > 128:  # the scores, or float32's halves, would not fit in registers
-        return []
+        return None
     most_rows = SCRATCH_BYTES // (problem.slots * problem.group * (problem.width * size + 8))
-    most_rows, found = padded(most_rows + 1, 2) // 2, []
-    # Rows, warps, stages, tiles per job, and how many chunks share the scratch memory's size.
-    for rows, warps, stages, tiles, chunks in [
-        (64, 4, 3, 32, 1),  # two programs fit a multiprocessor, and fill each other's waits
-        (128, 8, 3, 32, 1),
-        (64, 4, 2, 32, 1),
-        (64, 4, 3, 16, 2),
-        (64, 4, 3, 64, 1),
-    ]:
-        held = keys * (depth + width) + rows * (min(stages, 3) * depth + width)
+    span, chunk = ceil_div(TILES_PER_JOB * HELD_ROWS, problem.group), padded(most_rows + 1, 2) // 2
+    for stages in (3, 2):
+        held = keys * (depth + width) + HELD_ROWS * (stages * depth + width)
         if held * size < target.shared_bytes:
-            choice = {"key_outer": 1, "rows": rows, "warps": warps, "stages": stages}
-            span, chunk = ceil_div(tiles * rows, problem.group), max(most_rows // chunks, 1)
-            found.append(choice | {"span": span, "chunk": chunk})
-    return found
+            tile = {"rows": HELD_ROWS, "warps": WARPS, "stages": stages}
+            return {"key_outer": 1, **tile, "span": span, "chunk": chunk}
+    return None
 
 
-def _query_outer_choices(problem: Sparse, target: Target) -> list[Choice]:
+def query_outer_choice(problem: Sparse, target: Target) -> Choice:
     size, depth, width = problem.dtype.itemsize, padded(problem.depth), padded(problem.width)
-    rows, found = min(padded(problem.group), 32), []
-    # Keys, warps, stages, and the programs for each multiprocessor that splitting aims at.
-    for keys, warps, stages, waves in [
-        (128, 4, 2, 2),
-        (64, 4, 3, 2),
-        (128, 4, 3, 1),
-        (128, 4, 2, 4),
-        (64, 4, 2, 4),
-    ]:
-        keys = min(keys if size == 2 else 32, padded(problem.block_size))
-        sizes = row_bytes(depth, keys, size), (depth + width) * size
-        tile = fitted(rows, keys, warps, stages, *sizes, target)
-        share = ceil_div(problem.slots, max(waves * target.multiprocessors // problem.rows, 1))
-        found.append({"key_outer": 0, **tile, "splits": ceil_div(problem.slots, share)})
-    return distinct(found)
+    rows = min(padded(problem.group), 32)
+    keys = min(128 if size == 2 else 32, padded(problem.block_size))
+    sizes = row_bytes(depth, keys, size), (depth + width) * size
+    tile = fitted(rows, keys, WARPS, 2, *sizes, target)
+    share = ceil_div(problem.slots, max(SPLIT_WAVES * target.multiprocessors // problem.rows, 1))
+    return {"key_outer": 0, **tile, "splits": ceil_div(problem.slots, share)}
 
 
 def launch(

@@ -43,7 +43,7 @@ def traffic_of(problem: Dense, mask: Tensor | None, target: Target) -> Traffic:
     compulsory = once_each(min(problem.keys, problem.queries + problem.reach))
     materialized = once_each(problem.keys) + SCORE_PASSES * vectors * problem.keys * size
 
-    choice = dense.choices(problem, target)[0]
+    choice = dense.choice_for(problem, target)
     together = 1 if choice["tma"] else problem.group  # heads in one tile
     tiled, packed = vectors * token_bytes, problem.queries * together
     for first in range(0, packed, choice["rows"]):
