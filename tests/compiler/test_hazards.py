@@ -1,4 +1,4 @@
-"""Factors that tensor cores read from registers must not be overwritten meanwhile."""
+"""The compilers' faults that are looked for in machine code."""
 
 from dataclasses import asdict, replace
 
@@ -6,11 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernelwright.base.errors import KernelwrightError
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
-from kernelwright.runtime.hazards import early_write
+from kernelwright.runtime import hazards
+from kernelwright.runtime.build import compiled_for_launch
+from kernelwright.runtime.hazards import early_write, unset_read
 from kernelwright.search.trials import compile_program
 from tests.compiler.patterns_support import H100
+from tests.ops.build_support import compiled_in_place_of_launched
 from tests.support import TF32, region_of
 
 PRODUCT = "HGMMA.64x128x8.F32.TF32 R24, R{}, gdesc[UR4], R24, gsb0"
@@ -40,6 +44,49 @@ def test_a_write_races_with_the_products_that_the_last_turn_left(write, unfinish
     loop = write, PRODUCT.format(8), PRODUCT.format(12), WAIT.format(unfinished)
     assert early_write(listing(*loop, AGAIN, "EXIT")) == (write if races else None)
     assert early_write(listing(*loop, "EXIT", AGAIN)) is None
+
+
+@pytest.mark.parametrize(
+    ("last", "is_unset"),
+    [
+        ("UIADD3 UR12, UP0, UR10, 0x80, URZ", True),
+        ("UIADD3 UR10, UP0, UR10, 0x2, URZ", True),
+        ("UIADD3 UR10, UP0, UR7, 0x2, URZ", False),
+        ("R2UR P0, UR10, R4", False),
+        (PRODUCT.format(8), False),  # its left factor is in registers
+        ("HGMMA.64x64x16.F32 R24, gdesc[UR4], R24", True),
+    ],
+)
+def test_a_uniform_register_must_be_set_before_it_is_read(last, is_unset):
+    assert unset_read(listing("ULDC.64 UR6, c[0x0][0x208]", last)) == (last if is_unset else None)
+
+
+def miscompiled_program():
+    """On an H100 its results are wrong."""
+    given = (torch.empty(shape).half() for shape in ((1, 13, 14, 32), (33, 13, 3, 3)))
+    region, _ = region_of(lambda x, w: F.conv2d(x, w, None, (1, 2)), [*given])
+    program = generate(region, Schedule.parse("tile(256,64,64) pipeline(1) resident(8)"))
+    return replace(program, kernels=program.kernels[-1:])
+
+
+def test_a_kernel_is_pruned_if_its_assembler_has_dropped_a_move():
+    from triton import knobs
+
+    found = flaw(miscompiled_program())
+    assert "left unset" in found if knobs.nvidia.ptxas.version == "12.8" else found is None
+
+
+def test_a_kernel_of_the_library_is_refused_then_on_every_call(monkeypatch):
+    [kernel] = miscompiled_program().kernels
+    function = hazards.refused_if_miscompiled(kernel.load())
+    compiled_in_place_of_launched(monkeypatch, H100)
+    monkeypatch.setattr(hazards, "may_drop_moves", lambda _: True)
+    monkeypatch.setattr(hazards, "machine_code", lambda _: listing("UMOV UR4, UR5"))
+    function.device_caches.clear()
+    for _ in range(2):
+        with pytest.raises(KernelwrightError, match="TRITON_PTXAS_PATH"):
+            compiled_for_launch(function, kernel)
+    del function._do_compile  # the loaded module is shared
 
 
 def flaw(program):

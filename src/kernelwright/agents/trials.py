@@ -12,9 +12,10 @@ from triton.runtime import JITFunction
 
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
+from kernelwright.runtime.hazards import hazard_in
 from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs
-from kernelwright.search.trials import Json, enter, hazard_in, load, time_program, verify_program
+from kernelwright.search.trials import Json, enter, load, time_program, verify_program
 
 __all__ = ["profile_program", "time_program", "time_written", "verify_program"]
 

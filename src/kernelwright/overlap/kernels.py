@@ -5,6 +5,8 @@
 import triton
 import triton.language as tl
 
+from kernelwright.runtime.hazards import refused_if_miscompiled
+
 
 @triton.jit
 def _store(out, sums, part, row, column, bias, outputs):
@@ -14,6 +16,7 @@ def _store(out, sums, part, row, column, bias, outputs):
     out.store([part, row, column], sums.to(out.dtype).reshape(1, sums.shape[0], sums.shape[1]))
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["parts", "rows", "outputs", "steps"])
 def kernelwright_shaped_product(
     out,

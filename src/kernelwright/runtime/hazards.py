@@ -1,10 +1,16 @@
-"""Reads a kernel's machine code for a race that verification would catch only by luck.
+"""Reads a kernel's machine code for compilers' faults that verification would catch only by luck.
 
 On sm_90, tensor cores read a left factor from registers some time after the instruction. Triton may
-write the next one there too early (its issue 9433), which spoils a few tiles in some runs.
+write the next one there too early (its issue 9433), which spoils a few tiles in some runs. And
+ptxas 12.8 may drop the move that puts a factor's address into a uniform register. The product then
+reads wherever the last kernel's leftovers point.
 """
 
 import re
+from typing import Any
+
+from kernelwright.base.errors import KernelwrightError
+from kernelwright.runtime.build import machine_code
 
 FACTOR_REGISTERS = 4
 MOST_GROUPS = 16  # that are told apart; older ones count as one
@@ -14,13 +20,68 @@ _PRODUCT = re.compile(r"[HIQ]GMMA\S* R\w+, (?:R(\d+),)?")
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)")
 _JUMP = re.compile(r"BRA.*`\((\S+)\)")
 _WRITE = re.compile(r"(?:((?:SHFL|LOP3|ATOM)\S*) P\w+,|(\S+)) R(\d+)")
+_UNIFORM_WRITE = re.compile(r"((?:U|S2UR|R2UR|VOTEU|REDUX|SYNCS)\S*) (?:U?P\w+, )?UR(\d+)")
 _WIDTHS = {r"\.128|^LDSM.*\.4$": 4, r"\.64|\.WIDE|^LDSM.*\.2$|^CS2R$": 2, "": 1}
 # The registers that unfinished products read: by group, oldest first. The last is still open.
 Pending = tuple[frozenset[int], ...]
 
 
+def hazard_in(compiled: Any) -> str | None:
+    """Listing the machine code takes half a second, so the PTX first says whether to."""
+    ptx = compiled.asm["ptx"]
+    # LLVM packs small indices in pairs, and ptxas 12.8 has dropped the constant of such a sum.
+    if re.search(r"\.[su]16x2\b", ptx):
+        return "adds pairs of 16-bit integers, which ptxas can get wrong"
+    races, drops = may_race(ptx), may_drop_moves(ptx)
+    listing = machine_code(compiled) if races or drops else ""
+    if races and (write := early_write(listing)):
+        return f"overwrites a factor that tensor cores may be reading: {write}"
+    if drops and (read := unset_read(listing)):
+        return f"reads a register that ptxas 12.8 has left unset: {read}"
+    return None
+
+
+def refused_if_miscompiled(kernel: Any) -> Any:
+    """For a Triton kernel with products that no search verifies. Launches cost nothing more."""
+    compile_anew = getattr(kernel, "_do_compile", None)  # an interpreted one has none
+
+    def compile_and_check(*args: Any, **keywords: Any) -> Any:
+        assert compile_anew
+        compiled = compile_anew(*args, **keywords)
+        if may_drop_moves(compiled.asm.get("ptx", "")) and unset_read(machine_code(compiled)):
+            kernel.device_caches.clear()  # or the next call would launch it
+            raise KernelwrightError(
+                f"ptxas 12.8 has miscompiled {compiled.name} for these sizes: upgrade Triton, or "
+                "set TRITON_PTXAS_PATH to the ptxas of CUDA 12.9 or later"
+            )
+        return compiled
+
+    kernel._do_compile = compile_and_check
+    return kernel
+
+
+def may_drop_moves(ptx: str) -> bool:
+    """Triton writes the newest PTX that its assembler takes, and 12.9 brought version 8.8."""
+    return "wgmma.mma_async" in ptx and bool(re.search(r"^\.version 8\.[0-7]$", ptx, re.M))
+
+
+def unset_read(listing: str) -> str | None:
+    """An instruction that reads a uniform register which none above it has written."""
+    written: set[int] = set()
+    for _, _, instruction in _INSTRUCTION.findall(listing):
+        write = _UNIFORM_WRITE.match(instruction)
+        read = {int(n) for n in re.findall(r"UR(\d+)", instruction[write.end() if write else 0 :])}
+        if product := _PRODUCT.match(instruction):  # two descriptors, or only the right factor's
+            read = {first + at for first in read for at in range(2 * bool(product[1]), 4)}
+        if not read <= written:
+            return str(instruction)
+        if write:
+            written.update(_registers(write[1], int(write[2])))
+    return None
+
+
 def may_race(ptx: str) -> bool:
-    """Listing the machine code takes half a second, so only a read that outlasts a branch does."""
+    """Whether a product's read of registers outlasts a branch."""
     between_waits = re.split(r"wgmma\.wait_group\S* 0;", ptx)
     reads = (re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", part) for part in between_waits)
     return any(read and re.search(r"\sbra\b", read.string[read.end() :]) for read in reads)
@@ -29,7 +90,10 @@ def may_race(ptx: str) -> bool:
 def _written(instruction: str) -> range:
     if not (found := _WRITE.match(instruction)):
         return range(0)
-    name, first = found[1] or found[2], int(found[3])
+    return _registers(found[1] or found[2], int(found[3]))
+
+
+def _registers(name: str, first: int) -> range:
     return range(first, first + next(n for form, n in _WIDTHS.items() if re.search(form, name)))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import re
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
@@ -19,8 +18,8 @@ from kernelwright.judge.workers import report_wait
 from kernelwright.measure.hardware import ceilings
 from kernelwright.measure.lock import DeviceLock, load_libraries
 from kernelwright.measure.timer import Call, peak_memory, time_calls, time_replays
-from kernelwright.runtime.build import compile_kernel, machine_code, preload, resources
-from kernelwright.runtime.hazards import early_write, may_race
+from kernelwright.runtime.build import compile_kernel, preload, resources
+from kernelwright.runtime.hazards import hazard_in
 from kernelwright.runtime.interpreter import interpreted
 from kernelwright.runtime.operators import Frozen, FusedOperator
 from kernelwright.runtime.program import Program
@@ -66,16 +65,6 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
             return f"{kernel.name} spills {used.spilled_bytes} bytes"
         if hazard := hazard_in(compiled):
             return f"{kernel.name} {hazard}"
-    return None
-
-
-def hazard_in(compiled: Any) -> str | None:
-    """The compiler's known faults, which a test may not show."""
-    # LLVM packs small indices in pairs, and ptxas 12.8 has dropped the constant of such a sum.
-    if re.search(r"\.[su]16x2\b", compiled.asm["ptx"]):
-        return "adds pairs of 16-bit integers, which ptxas can get wrong"
-    if may_race(compiled.asm["ptx"]) and (write := early_write(machine_code(compiled))):
-        return f"overwrites a factor that tensor cores may be reading: {write}"
     return None
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kernelwright.ops.attention.kernels.tiles import HIDDEN, hide_beyond, normalized, shift_for
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 
 @triton.jit
@@ -23,6 +24,7 @@ def _weights(scores, peak, total, log2_scale):
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["all_heads", "heads", "group", "section", "tiles", "keys", "reach"])
 def attend_with_tma(
     q_desc,

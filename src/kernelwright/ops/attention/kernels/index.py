@@ -12,6 +12,7 @@ from kernelwright.ops.attention.kernels.tiles import (
     product,
 )
 from kernelwright.runtime.device_functions import max_nan
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 # Float32's bit patterns, in the order of `_ranks`.
 UNAVAILABLE, INFINITY, NOT_A_NUMBER = (
@@ -20,6 +21,7 @@ UNAVAILABLE, INFINITY, NOT_A_NUMBER = (
 SIZES = ["samples", "heads", "queries", "keys", "first_token", "tokens", "blocks"]
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=[*SIZES, "span"])
 def score_blocks(
     q_ptr,

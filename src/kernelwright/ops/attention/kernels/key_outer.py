@@ -19,6 +19,7 @@ from kernelwright.ops.attention.kernels.tiles import (
     shift_for,
     store_part,
 )
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 SIZES = ["first_row", "queries", "blocks", "slots"]
 
@@ -87,6 +88,7 @@ def fill_lists(
     tl.store(jobs_ptr + job * 2 + 1, place, leads)
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["first_row", "key_heads", "queries", "keys", "span"])
 def attend_by_block(
     q_ptr,

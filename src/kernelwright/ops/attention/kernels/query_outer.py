@@ -15,8 +15,10 @@ from kernelwright.ops.attention.kernels.tiles import (
     store_part,
     store_vectors,
 )
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["key_heads", "group", "queries", "keys", "slots", "splits"])
 def attend_by_query(
     q_ptr,

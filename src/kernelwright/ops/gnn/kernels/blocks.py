@@ -9,6 +9,7 @@ import triton.language as tl
 
 from kernelwright.ops.gnn.kernels.attention import LOG2_E
 from kernelwright.ops.gnn.kernels.pieces import INFINITY, LOWEST, store_piece
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 
 @triton.jit
@@ -40,6 +41,7 @@ def _report(spoilt, values):
         tl.store(spoilt, 1)
 
 
+@refused_if_miscompiled
 @triton.jit
 def attend(
     q,
@@ -86,6 +88,7 @@ def attend(
     store_piece(logarithms, partial_logarithms, i, slot, head, head < HEADS, logarithm, HEADS)
 
 
+@refused_if_miscompiled
 @triton.jit
 def targets_gradient(
     q,
@@ -135,6 +138,7 @@ def targets_gradient(
     store_piece(out, partial, i, slot, within, inside, sums * scale, WIDTH)
 
 
+@refused_if_miscompiled
 @triton.jit
 def sources_gradient(
     q,

@@ -10,6 +10,7 @@ from kernelwright.base.rounding import rounded_up
 from kernelwright.base.target import Target
 from kernelwright.ops.linear.formats import GROUP
 from kernelwright.ops.settings import Choice, aligned
+from kernelwright.runtime.hazards import refused_if_miscompiled
 
 BAND_OF_TILES = 8  # rows of tiles that run together, and so share the weight in L2
 
@@ -25,6 +26,7 @@ def _store(out, sums, token, row, token_scales, row_scales, bias, rows, WIDTH: t
     out.store([token, row], y.to(out.dtype))
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["tokens"])
 def kernelwright_int8_product(
     out,

@@ -16,6 +16,8 @@ have the norm, which is half the row's square.
 import triton
 import triton.language as tl
 
+from kernelwright.runtime.hazards import refused_if_miscompiled
+
 FEATURE_RANGE = tl.constexpr(2.0**14)
 WEIGHT_RANGE = tl.constexpr(2.0**15)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -159,6 +161,7 @@ def pack_components(
     tl.store(biases + own, bias.to(tl.float32))
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["first_row", "rows", "components"])
 def score_rows(
     x,
@@ -252,6 +255,7 @@ def _added(sums, weights, rows):
     return added
 
 
+@refused_if_miscompiled
 @triton.jit(do_not_specialize=["tiles"])
 def sum_moments(
     features,
