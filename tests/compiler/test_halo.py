@@ -213,6 +213,22 @@ def test_with_swap_a_product_takes_a_row_and_stores_whole_sectors(name, device):
     assert f"add_product<{cells}>" in source and ("store_sectors" in source) == delays
 
 
+@pytest.mark.parametrize("steps", ["merge(2,2)", "merge(1,2) staged"])
+def test_lanes_that_have_folded_together_share_out_the_rest_of_the_tail(steps, device):
+    region, inputs = convolution(device, (1, 3, 19, 36), 14, lambda h: h.logsumexp(1).tanh())
+    program = check(region, inputs, f"tile(256,16,8) warps(8) halo(32) {steps}", TF32)
+    assert "own_exps" in halo_source(program)
+
+
+def test_reductions_that_need_no_other_cross_the_warps_together(device):
+    def pooled_beside_variance(h):
+        return h.mean((2, 3)) * h.amax((2, 3)) / h.var((2, 3))
+
+    region, inputs = convolution(device, (2, 3, 19, 36), 14, pooled_beside_variance)
+    program = check(region, inputs, "tile(128,16,8) warps(8) halo(16)", TF32)
+    assert halo_source(program).count("sync_group(group)") == 2 * 2
+
+
 def test_a_pool_that_spans_warps_is_folded_in_batches(device):
     region, inputs = convolution(device, (1, 3, 18, 34), 64, lambda h: F.max_pool2d(h, 4))
     program = check(region, inputs, "tile(512,64,8) warps(8) halo(32)", TF32)

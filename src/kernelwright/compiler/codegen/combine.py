@@ -17,15 +17,18 @@ from kernelwright.compiler.graph.ir import Map, Reduce, Value, ancestry
 from kernelwright.compiler.schedule.passes import Pass, is_map_of
 from kernelwright.compiler.schedule.tile import power_of_two
 
-ELEMENTS_PER_STEP = 2048
+ELEMENTS_PER_WARP = 512  # in each step
+# A step waits for memory, and a batch norm's few programs may have 32,768 partial results each.
+LEAST_WARPS, MOST_WARPS = 4, 16
 
 
 def write_combine(writer: Writer, group: tuple[Reduce, ...], step: Pass, memory: Memory) -> Launch:
     first, parts = group[0], step.tile.parts(group[0])
     results = first.numel
-    part_block = min(power_of_two(parts), ELEMENTS_PER_STEP)
+    part_block = min(power_of_two(parts), MOST_WARPS * ELEMENTS_PER_WARP)
+    warps = max(part_block // ELEMENTS_PER_WARP, LEAST_WARPS)
     # Few results to a program: there are seldom enough of them to fill the card.
-    result_block = min(power_of_two(results), max(ELEMENTS_PER_STEP // 4 // part_block, 1))
+    result_block = min(power_of_two(results), max(ELEMENTS_PER_WARP // part_block, 1))
     lanes = f"{writer.arange(result_block)}[:, None]"
     index = writer.let("result", total([times(writer.program_id(), result_block), lanes]))
     live: Count = results
@@ -83,4 +86,4 @@ def write_combine(writer: Writer, group: tuple[Reduce, ...], step: Pass, memory:
             address = f"{writer.pointer(place.buffer)} + {index if dense else total(summands)}"
             writer.line(f"tl.store({address}, {merged[value]}{masked(in_range)})")
     summary = f"Merges {parts} partial results into each {' and '.join(r.name for r in group)}."
-    return writer.finish(summary, blocks(live, result_block))
+    return writer.finish(summary, blocks(live, result_block), warps)

@@ -54,6 +54,12 @@ class Registers:
         lanes = {dim: number_of(own) for dim, own in bits.items() if own}
         self.indexer = Indexer(writer, tile, axes, numbers, lanes)
 
+    def moved(self, moves: dict[Bit, Bit]) -> "Registers":
+        """The same tile, with other bits in the place of some."""
+        bits = {dim: [moves.get(bit, bit) for bit in own] for dim, own in self.bits.items()}
+        indexer = self.indexer
+        return Registers(self.writer, indexer.tile, indexer.axes, indexer.numbers, bits)
+
     def bits_of(self, dims: Iterable[Dim]) -> list[Bit]:
         return [bit for dim in dims for bit in self.bits[dim]]
 

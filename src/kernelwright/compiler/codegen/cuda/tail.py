@@ -7,19 +7,15 @@ shuffles, and those of warps through shared memory.
 import functools
 
 from kernelwright.base.errors import IllegalSchedule
+from kernelwright.compiler.codegen.cuda.folds import Fold, fold_threads
 from kernelwright.compiler.codegen.cuda.registers import (
-    GROUP,
     REGISTER,
-    SCRATCH,
-    WARP,
     mask_of,
     number_of,
 )
 from kernelwright.compiler.codegen.cuda.stores import Stores
 from kernelwright.compiler.codegen.tail import NEUTRAL, Memory, Place, combined
-from kernelwright.compiler.codegen.writer import times, total
 from kernelwright.compiler.graph.ir import UNIFORM, Map, Operand, Reduce, Value, ancestry
-from kernelwright.compiler.schedule.halo import SCRATCH_UNITS, UNIT_BYTES, Bit
 from kernelwright.compiler.schedule.passes import Pass
 
 
@@ -29,6 +25,8 @@ class CudaTail:
         self.registers, self.writer, self.indexer = stores.registers, stores.writer, stores.indexer
         self.partial = [reduction for group in step.partials for reduction in group]
         self._held: dict[Value, str] = {}  # the element of an array that belongs to a register
+        self._folds: dict[Value, Fold] = {}
+        self._unfinished: list[Fold] = []  # which have yet to cross threads
         self._counts: dict[Value, str] = {}  # by the sum that they go with
 
     def write(self, anchor: Value, accumulator: str) -> None:
@@ -36,10 +34,14 @@ class CudaTail:
         # Stores come first, so that they drain while the reductions run.
         for value in self.step.stores:
             self._reduce_behind(value)
+            self._finish_folds()
+            tail = self._dealt(value)
             for place in self.memory.places[value]:
-                self.stores.write(place, value.spans, functools.partial(self._element, value))
-        for reduction in self.partial:
+                tail.stores.write(place, value.spans, functools.partial(tail._element, value))
+        # Those that need another's result come last.
+        for reduction in sorted(self.partial, key=lambda each: len(each.args)):
             self._reduce_behind(reduction)
+        self._finish_folds()
         for reduction in self.partial:
             self._store_partial(reduction)
 
@@ -70,8 +72,12 @@ class CudaTail:
         for value in ancestry([root], self._is_leaf):
             if isinstance(value, Reduce) and not self._is_leaf(value):
                 if value.kind == "squares" and value in self.partial:
-                    self._counts[value.args[1]] = self._fold(value, counts=True)
-                self._held[value] = self._fold(value)
+                    self._counts[value.args[1]] = self._fold(value, counts=True).result
+                needed = (self._folds.get(each) for each in ancestry([value], self._is_leaf))
+                if value.kind == "squares" or any(each in self._unfinished for each in needed):
+                    self._finish_folds()
+                self._folds[value] = self._fold(value)
+                self._held[value] = self._folds[value].result
 
     def _term(self, reduction: Reduce) -> str:
         source, *centres = map(self._element, reduction.args)
@@ -86,8 +92,8 @@ class CudaTail:
         deviation = self.writer.let("deviation", f"{source} - {centres[0]} * {share}")
         return f"{deviation} * {deviation}"
 
-    def _fold(self, reduction: Reduce, counts: bool = False) -> str:
-        """Every thread ends with the results, or the ``counts`` of terms, that it took part in."""
+    def _fold(self, reduction: Reduce, counts: bool = False) -> Fold:
+        """Begins with each thread's own terms, or with the ``counts`` of those."""
         writer, dims = self.writer, self.step.tile.dims
         kind = reduction.kind if reduction.kind in NEUTRAL else "sum"
         folded = self.registers.bits_of(dim for dim in dims if dim.reduced_by(reduction))
@@ -104,37 +110,40 @@ class CudaTail:
             term = writer.let("term", term)
             writer.line(f"if (!({REGISTER} & {mask_of(folded, False)})) {result} = {term};")
             writer.line(f"else {result} = {combined(kind, result, term)};")
-        threads = [bit for bit in folded if bit.of_thread]
-        if lanes := [bit for bit in threads if bit.weight < WARP]:
-            with self.registers.each(kept):
-                for bit in lanes:
-                    other = f"shuffle_xor({result}, {bit.weight})"
-                    writer.assign(result, combined(kind, result, other))
-        if warps := [bit for bit in threads if bit not in lanes]:
-            self._fold_warps(kind, result, kept, warps)
-        return result
+        self._unfinished.append(Fold(kind, result, kept, folded))
+        return self._unfinished[-1]
 
-    def _fold_warps(self, kind: str, result: str, kept: list[Bit], warps: list[Bit]) -> None:
-        """In as many batches as the scratch needs."""
-        writer, count = self.writer, 1 << len(warps)
-        # Lanes come first, so that they meet in no bank.
-        ordered = sorted(kept, key=lambda bit: (not bit.of_thread, bit.weight))
-        fitting = (SCRATCH_UNITS * UNIT_BYTES // (4 * count)).bit_length() - 1
-        within, batches = ordered[:fitting], ordered[fitting:]
-        first = total([SCRATCH, times(number_of(within), 4 * count)])
-        with self.registers.each(batches, "batch"):
-            with self.registers.each(within, start="batch"):
-                address = total([first, times(number_of(warps), 4)])
-                writer.call(
-                    f"store_shared({address}, {result})", self.registers.is_first([*kept, *warps])
-                )
-            writer.call(f"sync_group({GROUP})")
-            with self.registers.each(within, start="batch"):
-                at = writer.let("at", first)
-                writer.assign(result, f"load_shared({at})")
-                for warp in range(1, count):
-                    writer.assign(result, combined(kind, result, f"load_shared({at} + {4 * warp})"))
-            writer.call(f"sync_group({GROUP})")
+    def _finish_folds(self) -> None:
+        fold_threads(self.registers, self._unfinished)
+        self._unfinished.clear()
+
+    def _dealt(self, value: Value) -> "CudaTail":
+        """Lanes that have folded together would all compute the same from the results.
+
+        In the tail that this returns, each takes some of those that a thread holds.
+        """
+        writer, bits = self.writer, self.registers.bits_of(self.indexer.dims_of(value.spans))
+        held = [each for each in ancestry([value], self._is_leaf) if each in self._held]
+        if not held or any(each not in self._folds for each in held):
+            return self
+        lanes = set.intersection(*(set(self._folds[each].lanes) for each in held)) - set(bits)
+        # The lowest stays, since a thread may store neighbours at once.
+        spare = sorted(bit for bit in bits if not bit.of_thread)[:0:-1]
+        if not (moves := dict(zip(spare, sorted(lanes), strict=False))):
+            return self
+        stores = Stores(self.registers.moved(moves), self.stores.room)
+        tail, moved = CudaTail(stores, self.step, self.memory), mask_of(moves, False)
+        mask = mask_of(bits, False) - moved
+        is_mine = f"{number_of([*moves])} == {number_of([*moves.values()])}"
+        writer.section("Each lane goes on with its own share of the results.")
+        for each in held:
+            name = writer.names.fresh(f"own_{each.name}")
+            tail._held[each] = own = f"{name}[{REGISTER} & {mask}]"
+            writer.line(f"float {name}[{mask + 1}];")
+            with self.registers.each(bits):
+                condition = writer.condition(f"(({REGISTER} & {moved}) == 0) | ({is_mine})")
+                writer.line(f"{condition}{own} = {self._held[each]};")
+        return tail
 
     def _store_partial(self, reduction: Reduce) -> None:
         parts = [dim for dim in self.step.tile.dims if dim.reduced_by(reduction)]
