@@ -23,6 +23,13 @@ def _passed(argument: Argument) -> ctypes.Structure | int:
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0
 
 
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
 def _checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if status.value:
@@ -59,6 +66,7 @@ class CudaKernel:
         self.capability = capability or CUDA_CAPABILITY
         self._prelude = "" if capability else HOPPER_INSTRUCTIONS + HOPPER_HELPERS
         self._functions: dict[int, int] = {}  # by card
+        self._types: tuple[Any, ...] = ()
 
     def binary(self) -> bytes:
         """Needs no card. Binaries are kept in Triton's cache, where other processes find them."""
@@ -85,8 +93,7 @@ class CudaKernel:
         return self._functions[card]
 
     def _load(self, card: int) -> int:
-        from cuda.bindings import driver
-
+        driver = _driver()
         if torch.cuda.get_device_capability(card) != divmod(self.capability, 10):
             advice = f"optimize again for the {torch.cuda.get_device_name(card)}"
             raise RuntimeError(f"{self.name} runs on sm_{self.capability} alone: {advice}")
@@ -112,19 +119,21 @@ class CudaKernel:
 
         One that ``cooperates`` starts only when all of its blocks can run at once.
         """
-        from cuda.bindings import driver
-
+        driver, card = _driver(), torch.cuda.current_device()
         if not int(_checked(driver.cuCtxGetCurrent())):  # a thread that has not used the card yet
-            torch.cuda.set_device(torch.cuda.current_device())
-        values = tuple(map(_passed, given))
-        arguments = values, tuple(ctypes.c_void_p if isinstance(v, int) else None for v in values)
+            torch.cuda.set_device(card)
+        function = self._functions.get(card) or self.loaded()
+        values = tuple([each if type(each) is int else _passed(each) for each in given])
+        if len(self._types) != len(values):  # those of a kernel's parameters never change
+            self._types = tuple(ctypes.c_void_p if isinstance(v, int) else None for v in values)
+        arguments = values, self._types
         sizes = programs, 1, 1, 32 * num_warps, 1, 1, self.shared_bytes
-        stream = torch.cuda.current_stream().cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(card)  # a Stream takes as long as the launch
         if cooperates:
-            _checked(driver.cuLaunchCooperativeKernel(self.loaded(), *sizes, stream, arguments))
+            _checked(driver.cuLaunchCooperativeKernel(function, *sizes, stream, arguments))
             return
         if not overlaps:
-            _checked(driver.cuLaunchKernel(self.loaded(), *sizes, stream, arguments, 0))
+            _checked(driver.cuLaunchKernel(function, *sizes, stream, arguments, 0))
             return
         early, how = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -132,4 +141,4 @@ class CudaKernel:
         how.gridDimX, how.gridDimY, how.gridDimZ = sizes[:3]
         how.blockDimX, how.blockDimY, how.blockDimZ, how.sharedMemBytes = sizes[3:]
         how.hStream, how.attrs, how.numAttrs = stream, [early], 1
-        _checked(driver.cuLaunchKernelEx(how, self.loaded(), arguments, 0))
+        _checked(driver.cuLaunchKernelEx(how, function, arguments, 0))

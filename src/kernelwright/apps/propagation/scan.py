@@ -44,6 +44,8 @@ def line_scan(x: Tensor, gates: Tensor, scale: Tensor, *, chunk: int | None = No
     if chunk is not None:
         check_count("chunk", chunk)
     dtype = torch.promote_types(torch.promote_types(x.dtype, gates.dtype), scale.dtype)
-    x = x.to(dtype) if x.dim() == 5 else x.to(dtype).unsqueeze(1)
+    x, gates, scale = (
+        each if each.dtype == dtype else each.to(dtype) for each in (x, gates, scale)
+    )
     length = UNCHUNKED if chunk is None else min(chunk, UNCHUNKED)
-    return operators.line_scan(x, gates.to(dtype), scale.to(dtype), length)
+    return operators.line_scan(x if x.dim() == 5 else x.unsqueeze(1), gates, scale, length)

@@ -11,6 +11,7 @@ from kernelwright.ops.propagation import plans
 from kernelwright.ops.propagation.kernels import cuda
 from kernelwright.ops.propagation.layouts import (
     among_whole_vectors,
+    dense_strides,
     has_vectors,
     is_channels_last,
     laid_out,
@@ -18,7 +19,7 @@ from kernelwright.ops.propagation.layouts import (
     with_channel_vectors,
 )
 from kernelwright.ops.propagation.plans import Plan, Scan
-from kernelwright.ops.propagation.reference import DIRECTIONS
+from kernelwright.ops.propagation.reference import DIRECTIONS, NEIGHBOURS
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -52,7 +53,8 @@ def _readable(plan: Plan, maps: Tensor) -> Tensor:
 
 def _inputs(plan: Plan, x: Tensor, gates: Tensor, *others: Tensor) -> list[Tensor]:
     """If the directions share ``x``, they share its copy too."""
-    x = _readable(plan, x if x.stride(1) else x[:, :1]).expand(-1, DIRECTIONS, -1, -1, -1)
+    x = _readable(plan, x if x.stride(1) else x[:, :1])
+    x = x if x.shape[1] == DIRECTIONS else x.expand(-1, DIRECTIONS, -1, -1, -1)
     gates = among_whole_vectors(gates) if plan.variant.shares_gates else _readable(plan, gates)
     return [x, gates, *(_readable(plan, each) for each in others)]
 
@@ -64,7 +66,7 @@ def _launch(plan: Plan, tensors: Sequence[Tensor]) -> None:
 
 
 def _summed_directions(parts: Tensor, in_pixels: bool) -> Tensor:
-    sums = new_maps(parts[:, :1], in_pixels)
+    sums = new_maps(parts, in_pixels, shape=(parts.shape[0], 1, *parts.shape[2:]))
     with settings.current(parts.device):
         cuda.sum_directions(parts, sums, settings.target_of(parts.device).capability)
     return sums
@@ -72,10 +74,11 @@ def _summed_directions(parts: Tensor, in_pixels: bool) -> Tensor:
 
 def _like(given: Tensor, channels_last: bool, result: Tensor) -> Tensor:
     """``result`` as the operator promises it, without the channels that filled up a vector."""
-    in_order = result.movedim((-2, -1), (1, 2)) if channels_last else result
-    if in_order.is_contiguous() and (result.shape, result.dtype) == (given.shape, given.dtype):
+    if result.shape != (shape := given.shape):
+        result = result[..., : shape[-3], :, :]
+    elif (result.stride(), result.dtype) == (dense_strides(shape, channels_last), given.dtype):
         return result
-    return laid_out(result[..., : given.shape[-3], :, :], channels_last, given.dtype)
+    return laid_out(result, channels_last, given.dtype)
 
 
 def scan(plan: Plan, x: Tensor, gates: Tensor, scale: Tensor) -> Tensor:
@@ -89,16 +92,18 @@ def gradients(plan: Plan, x: Tensor, gates: Tensor, *others: Tensor) -> list[Ten
     """``others`` are the scale, h and its gradient. Shared gates' gradient comes in parts."""
     inputs, in_pixels = _inputs(plan, x, gates, *others), not plan.variant.is_planar
     of_x, of_scale = (new_maps(inputs[0], in_pixels) for _ in range(2))
+    batch, _, channels, *sides = of_x.shape
     if plan.variant.shares_gates:
         # A block's three values lie side by side, and apart from all other blocks'.
-        shape = *gates.shape[:2], plan.problem.slabs, *gates.shape[-2:], gates.shape[2]
+        shape = batch, DIRECTIONS, plan.problem.slabs, *sides, NEIGHBOURS
         of_gates = gates.new_empty(shape, dtype=torch.float32).movedim(-1, 2)
     else:
-        of_gates = new_maps(inputs[1].expand(-1, -1, -1, of_x.shape[2], -1, -1), in_pixels)
+        of_gates = new_maps(x, in_pixels, shape=(batch, DIRECTIONS, NEIGHBOURS, channels, *sides))
     _launch(plan, [*inputs, of_x, of_gates, of_scale])
     if gates.shape[-3] < x.shape[-3] and of_gates.shape[-3] > 1:
         of_gates = of_gates.sum(-3, keepdim=True)
     if x.shape[1] < DIRECTIONS:
         of_x = _summed_directions(of_x, in_pixels)
     pairs = (x, of_x), (gates, of_gates), (others[0], of_scale)
-    return [_like(given, is_channels_last(x), result) for given, result in pairs]
+    channels_last = is_channels_last(x)
+    return [_like(given, channels_last, result) for given, result in pairs]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelwright.ops.propagation import launching, reference
-from kernelwright.ops.propagation.layouts import is_channels_last, laid_out, new_maps
+from kernelwright.ops.propagation.layouts import empty_maps, is_channels_last, laid_out
 
 
 def _widened(maps: Tensor) -> Tensor:
@@ -19,18 +19,18 @@ def _widened(maps: Tensor) -> Tensor:
 @torch.library.custom_op("kernelwright::line_scan", mutates_args=())
 def line_scan(x: Tensor, gates: Tensor, scale: Tensor, chunk: int) -> Tensor:
     if not x.numel():
-        return new_maps(scale, is_channels_last(x))
+        return empty_maps(scale, is_channels_last(x))
     if plan := launching.plan_for(x, gates, chunk, is_backward=False):
         return launching.scan(plan, x, gates, scale)
     h = reference.line_scan(_widened(x), _widened(gates), _widened(scale), chunk)
     return laid_out(h, is_channels_last(x), x.dtype)
 
 
-line_scan.register_fake(lambda x, gates, scale, chunk: new_maps(scale, is_channels_last(x)))
+line_scan.register_fake(lambda x, gates, scale, chunk: empty_maps(scale, is_channels_last(x)))
 
 
 def _empty_gradients(x: Tensor, gates: Tensor, scale: Tensor, *_: object) -> list[Tensor]:
-    return [new_maps(each, is_channels_last(x)) for each in (x, gates, scale)]
+    return [empty_maps(each, is_channels_last(x)) for each in (x, gates, scale)]
 
 
 @torch.library.custom_op("kernelwright::line_scan_backward", mutates_args=())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelwright.base.rounding import ceil_div
 from kernelwright.ops.linear.kernels.cuda import TYPES, headers
-from kernelwright.ops.propagation.layouts import VECTOR_BYTES
+from kernelwright.ops.propagation.layouts import VECTOR_BYTES, Sizes
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 MOST_THREADS = 512  # which leaves each 128 registers
@@ -115,11 +115,13 @@ def _kernel(variant: Variant, warps: int, capability: int) -> CudaKernel:
     return CudaKernel(name, variant.shared_bytes(warps), source, capability)
 
 
-def _described(maps: Tensor) -> list[Tensor | int]:
-    strides = [stride * maps.itemsize for stride in maps.stride()]
-    if maps.shape[-3] == 1:  # shared gates
-        strides[-3] = 0
-    return [maps, *strides[:2], *[0] * (len(STRIDES) - len(strides)), *strides[2:]]
+@functools.lru_cache(maxsize=1024)
+def _in_bytes(strides: Sizes, itemsize: int, channels: int) -> Sizes:
+    """As ``STRIDES`` names them."""
+    steps = [stride * itemsize for stride in strides]
+    if channels == 1:  # shared gates
+        steps[-3] = 0
+    return *steps[:2], *[0] * (len(STRIDES) - len(steps)), *steps[2:]
 
 
 def launch(
@@ -127,7 +129,9 @@ def launch(
 ) -> None:
     """``tensors`` are those of ``FORWARD_MAPS`` or ``BACKWARD_MAPS``."""
     blocks = tensors[0].shape[:2].numel() * problem.spans * problem.slabs
-    given = [each for maps in tensors for each in _described(maps)]
+    given: list[Tensor | int] = []
+    for maps in tensors:
+        given += maps, *_in_bytes(maps.stride(), maps.itemsize, maps.shape[-3])
     _kernel(variant, warps, capability)[blocks,](
         *given, *problem, warps * variant.warp_bytes, num_warps=warps
     )
