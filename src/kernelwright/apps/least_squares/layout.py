@@ -1,6 +1,8 @@
 """Checks a problem's numbers on the device, orders its factors, and traces their residuals."""
 
 import copy
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +67,11 @@ def _flattened(result: Any) -> list[Expr]:
     return [*(result.quaternion if isinstance(result, Rotation) else vector(result))]
 
 
+def _all_within(values: Tensor, least: float, most: float) -> bool:
+    ends = torch.stack(values.aminmax()).tolist() if values.numel() else []
+    return all(least <= end <= most for end in ends)
+
+
 def _traced(factor: Factor, slots: Sequence[Slot]) -> tuple[list[Expr], Any]:
     try:
         result = factor._residual(*(slot.block.kind.shown(slot.values()) for slot in slots))
@@ -108,15 +115,16 @@ class Layout:
             return self.blocks[variables]
         number, kind, flags = len(self.blocks), variables._kind, variables._fixed
         table = variables._table.to(self.device, self.dtype, copy=bool(kind.quaternions()))
-        if not (is_finite := table.isfinite()).all():
+        # A finite sum shows the same in one launch, where the exact test takes five.
+        if not math.isfinite(table.sum()) and not (is_finite := table.isfinite()).all():
             row, column = (~is_finite).nonzero()[0].tolist()
             value, where = variables._table[row, column].item(), f"row {row}, column {column}"
             too_large = f", too large for {dtype_name(self.dtype)}," * bool(np.isfinite(value))
             raise BadInput(f"{place} has {value}{too_large} in {where}")
         for stored in kind.quaternions():
             norms = table[:, stored].norm(dim=1, keepdim=True)
-            if not (is_rotation := (norms > 0) & norms.isfinite()).all():
-                row = int((~is_rotation).nonzero()[0, 0])
+            if not _all_within(norms, math.ulp(0), sys.float_info.max):
+                row = int((~((norms > 0) & norms.isfinite())).nonzero()[0, 0])
                 raise BadInput(f"{place} has a quaternion of no usable length in row {row}")
             table[:, stored] /= norms
         self.tables[f"values_{number}"], self.counts[f"variables_{number}"] = table, len(table)
@@ -129,8 +137,8 @@ class Layout:
         if argument.indices is None:
             return None
         indices, count = argument.indices.to(self.device, torch.int64), len(argument.variables)
-        if (is_outside := (indices < 0) | (indices >= count)).any():
-            at = int(is_outside.nonzero()[0])
+        if not _all_within(indices, 0, count - 1):
+            at = int(((indices < 0) | (indices >= count)).nonzero()[0])
             found = f"the index {int(indices[at])} in row {at}"
             raise BadInput(f"{place} has {found}, but there are {count} variables")
         return indices.int()
@@ -157,7 +165,8 @@ class Layout:
         ]
         order = None
         if sorts and shared and (keys := indices[min(shared)[1]]) is not None:
-            order = keys.argsort(stable=True)
+            is_short = min(shared)[0] <= 2**15  # a radix sort takes a pass for each byte
+            order = (keys.short() if is_short else keys).argsort(stable=True)
         slots = [
             self._slot(f"index_{number}_{at}", argument, blocks[at], indices[at], order, count)
             for at, argument in enumerate(arguments)
@@ -183,9 +192,10 @@ class Layout:
         if len(argument.variables) == 1:
             return Slot(block, FIRST, has_runs=True)
         if order is not None and argument.is_private:
-            # Indexing would give each short row a whole block of threads.
+            # Indexing and gather give a row of 16 bytes a whole block of threads.
             table = self.tables[values := f"values_{block.number}"]
-            self.tables[values] = table.gather(0, order[:, None].expand_as(table))
+            columns = torch.arange(width := table.shape[1], device=self.device)
+            self.tables[values] = table.take(columns.add(order[:, None], alpha=width))
             return Slot(block)
         if indices is None and order is None:
             return Slot(block)

@@ -36,8 +36,8 @@ LAUNCHES = {
     "finish": ("move", "multiply_eliminated", "move_eliminated", "judge"),
 }
 MOST_WARPS = {
-    torch.float32: {"prepare": 12, "iterate": 24, "finish": 24},
-    torch.float64: {"prepare": 8, "iterate": 16, "finish": 16},
+    torch.float32: {"prepare": 12, "iterate": 16, "finish": 24},
+    torch.float64: {"prepare": 8, "iterate": 12, "finish": 16},
 }
 Frozen = tuple[tuple[str, tuple[Pass, ...]], ...]
 

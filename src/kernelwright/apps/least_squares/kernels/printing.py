@@ -3,12 +3,13 @@
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelwright.apps.least_squares.symbolic.expressions import CONDITIONS, Expr, ordered
 from kernelwright.apps.least_squares.symbolic.passes import FIRST, OWN, Pass, Row
 
+MOST_READ_AHEAD = 8  # values, which each hold registers for a whole round
 FORMS = {
     "add": "{} + {}",
     "multiply": "{} * {}",
@@ -77,6 +78,34 @@ def _arithmetic(each: Pass, names: dict[Expr, str]) -> Iterator[str]:
         yield f"{kind} {names[node]} = {form.format(*(names[x] for x in node.operands))};"
 
 
+def _reads(read: Sequence[Row], added: Iterable[Row]) -> tuple[list[str], list[str]]:
+    """Lines for before a loop, and for the start of each round.
+
+    A row's load waits for its index's. So indices are loaded two rounds ahead, and narrow rows one.
+    """
+    indices = dict.fromkeys(r.place for r in (*read, *added) if r.place not in (OWN, FIRST))
+    early = [row for row in read if row.place != FIRST and not row.has_runs]
+    if sum(row.width for row in early) > MOST_READ_AHEAD:
+        early = []
+    before, body = list[str](), ["int item = items.item();"]
+    for index in indices:
+        before += [f"int next_{index} = {index}[items.item()];"]
+        before += [f"int later_{index} = {index}[items.item(1)];"]
+        body += [f"int at_{index} = next_{index};"]
+        body += [f"next_{index} = later_{index}, later_{index} = {index}[items.item(2)];"]
+    for row in read:
+        name, load = _name(row), f"Row<{row.width}>::read({row.array}"
+        if row in early:
+            first, later = ("items.item()", "items.item(1)")
+            if row.place != OWN:
+                first = later = f"next_{row.place}"
+            before.append(f"auto next_{name} = {load}, {first});")
+            body += [f"auto {name} = next_{name};", f"next_{name} = {load}, {later});"]
+        else:
+            body.append(f"auto {name} = {load}, {_place(row)});")
+    return before, body
+
+
 def _loop(each: Pass) -> Iterator[str]:
     names: dict[Expr, str] = {}
     arithmetic, read = [*_arithmetic(each, names)], each.reads()
@@ -85,10 +114,7 @@ def _loop(each: Pass) -> Iterator[str]:
     def listed(row: Row, values: Sequence[Expr]) -> str:
         return f"Row<{row.width}>{{{{{', '.join(names[value] for value in values)}}}}}"
 
-    body = ["int item = items.item();"]
-    indices = dict.fromkeys(r.place for r in (*read, *each.adds) if r.place not in (OWN, FIRST))
-    body += [f"int at_{index} = {index}[item];" for index in indices]
-    body += [f"auto {_name(r)} = Row<{r.width}>::read({r.array}, {_place(r)});" for r in read]
+    before, body = _reads(read, each.adds)
     body += arithmetic
     for row, values in each.adds.items():
         target, added = f"{row.array}, {_place(row)}, items.is_live()", listed(row, values)
@@ -98,10 +124,12 @@ def _loop(each: Pass) -> Iterator[str]:
     body += [f"{listed(r, values)}.store({r.array}, item);" for r, values in each.stores.items()]
     body += [f"{name} += {names[value]};" for name, value in each.sums.items()]
 
-    yield f"{{  // {re.sub(r'[^A-Za-z0-9_]+', ' ', each.title)}"
+    title = re.sub(r"[^A-Za-z0-9_]+", " ", each.title)
+    yield f"if (Items items{{{each.count}, warps}}) {{  // {title}"
+    yield from (f"    {line}" for line in before)
     yield from (f"    Runs<{row.width}> to_{_name(row)};" for row in runs)
     yield "#pragma unroll 1"
-    yield f"    for (Items items({each.count}, warps); items; ++items) {{"
+    yield "    for (; items; ++items) {"
     yield from (f"        {line}" for line in body)
     yield "    }"
     yield from (f"    to_{_name(row)}.flush({row.array});" for row in runs)

@@ -94,7 +94,11 @@ struct Items {
     DEVICE operator bool() const { return first < end; }
     DEVICE void operator++() { first += 32; }
     DEVICE bool is_live() const { return first + (int)(threadIdx.x % 32) < end; }
-    DEVICE int item() const { return is_live() ? first + threadIdx.x % 32 : end - 1; }
+    // Past the end, it is the last one.
+    DEVICE int item(int rounds_ahead = 0) const {
+        int wanted = first + 32 * rounds_ahead + threadIdx.x % 32;
+        return wanted < end ? wanted : end - 1;
+    }
 };
 
 DEVICE double as_double(long long bits) {
