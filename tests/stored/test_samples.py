@@ -15,7 +15,6 @@ import torch
 
 import kernelwright as kw
 from kernelwright import ops
-from kernelwright.agents.endpoint.account import Account
 from kernelwright.agents.forecasts import Forecast
 from kernelwright.agents.ledger import Ledger
 from kernelwright.agents.lineages import record as lineages
@@ -71,6 +70,9 @@ def test_a_store(names):
     [attempt] = ledger.ranked(task.id)
     assert attempt.ms == 0.25 and "@triton.jit" in attempt.source
     assert Library(ledger).named("kept").body == "Its body."
+    pytest.importorskip("openai")
+    from kernelwright.agents.endpoint.account import Account
+
     (account := Account(LLM("a/b", "http://127.0.0.1/v1"))).resume("run")
     assert (account.settled("run/1.0").reply, account.spent.tokens) == ("A reply.", 42)
     assert [Forecast(**each).expected_bin for each in kept.records("forecasts")] == [5.5]
