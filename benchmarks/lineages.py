@@ -13,13 +13,12 @@ from torch import Tensor
 from benchmarks.markdown import provenance, table
 from benchmarks.request import Request, Result, require_every_row
 from kernelwright.agents.lineages.record import SHIPPED, Lineage, lineages_in
-from kernelwright.agents.lineages.regions import ABSENT_CARD
 from kernelwright.agents.lineages.removals import Removals
 from kernelwright.agents.lineages.rungs import Compiling, Measuring, Settles
 from kernelwright.agents.lineages.schedules import walk
 from kernelwright.base.errors import BadInput
 from kernelwright.base.settings import Settings
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, card_for
 from kernelwright.cli.console import reporting
 from kernelwright.compiler.graph.capture import to_aten
 from kernelwright.compiler.graph.regions import Region, find_regions
@@ -182,9 +181,10 @@ def section(results: list[Result]) -> list[str]:
 
 def main() -> None:
     with reporting(as_json=False), Workshop() as workshop:
-        settler = Compiling(Target.named(ABSENT_CARD), SETTINGS, workshop)
+        host = torch.device("cpu")
+        settler = Compiling(card_for(host), SETTINGS, workshop)
         untimed = [name for name in PROBLEMS if name not in _measured()]
-        _write(untimed, torch.device("cpu"), settler, workshop)
+        _write(untimed, host, settler, workshop)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,15 @@ def software() -> dict[str, str]:
     return installed | ({"triton": triton.version} if triton else {})
 
 
+def card_for(device: torch.device, absent: str | None = None) -> Target:
+    """The card that kernels are written for: the device, or on the CPU one that is not here."""
+    if device.type == "cpu":
+        return Target.named(absent or "sm_90")
+    if absent:
+        raise BadInput("target is for an absent card, so the device must be the CPU")
+    return Target.of(device)
+
+
 def require_nvidia(card: torch.device) -> torch.device:
     """Under ROCm, torch calls AMD's cards cuda too."""
     if torch.version.hip:

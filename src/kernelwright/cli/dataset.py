@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from kernelwright.base.errors import BadInput
 from kernelwright.cli.console import reporting
 from kernelwright.cli.options import AsJson, Device, Tf32
 
@@ -27,7 +26,7 @@ def steps(
 ) -> None:
     """Write single steps of schedules, each with its reasoning and its measured change."""
     with reporting(as_json) as show:
-        from kernelwright.base.target import Target, resolve_device
+        from kernelwright.base.target import card_for, resolve_device
         from kernelwright.optimizer.bench import problems_in
         from kernelwright.optimizer.dataset import StepDataset
         from kernelwright.optimizer.job import Options
@@ -35,9 +34,7 @@ def steps(
 
         Options(budget, target=target)  # refuses what optimize would
         chosen = resolve_device(device or (target and "cpu"))
-        if target and chosen.type != "cpu":
-            raise BadInput("target is for an absent card, so the device must be the CPU")
-        card = Target.named(target or "sm_90") if chosen.type == "cpu" else Target.of(chosen)
+        card = card_for(chosen, target)
         paths = [p for each in problems for p in (problems_in(each) if each.is_dir() else [each])]
         with Workshop() as workshop:
             summary = StepDataset(chosen, card, workshop, budget, tf32).write(paths, out, per_step)

@@ -14,7 +14,7 @@ from kernelwright.agents.lineages.schedules import walk
 from kernelwright.agents.skills.library import Library
 from kernelwright.base.errors import BadInput, KernelwrightError
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, card_for
 from kernelwright.compiler.codegen.generate import program_name
 from kernelwright.compiler.graph.regions import Region
 from kernelwright.optimizer.problems import regions_of
@@ -23,8 +23,6 @@ from kernelwright.search.tuner import Tuner
 from kernelwright.search.unmeasured import MOST_ATTEMPTS
 from kernelwright.search.work import region_size
 from kernelwright.search.workshop import Workshop
-
-ABSENT_CARD = "sm_90"
 
 
 def keep(lineage: Lineage) -> None:
@@ -63,7 +61,7 @@ def lineages_of(
             tuner = Tuner(device, settings, workshop, force=True, device_time=True)
             settler, starts = Measuring(tuner), _winners(tuner, regions, budget)
         else:
-            settler = Compiling(Target.named(ABSENT_CARD), settings, workshop)
+            settler = Compiling(card_for(device), settings, workshop)
             starts = {region: _favourites(region, settler.target) for region in regions}
         walks = (
             walk(

@@ -12,7 +12,7 @@ import torch
 from kernelwright.agents.task import Task
 from kernelwright.base.errors import BadInput
 from kernelwright.base.progress import progress
-from kernelwright.base.target import Target
+from kernelwright.base.target import card_for
 from kernelwright.judge.workers import Worker, WorkerError
 from kernelwright.search.workshop import usable_cores
 from kernelwright.training.config import Data
@@ -21,14 +21,6 @@ from kernelwright.training.data import solving
 INTERPRETED_ELEMENTS, CARD_ELEMENTS = 2**11, 2**22
 SECONDS, MOST_WORKERS, TASKS_PER_WORKER = 300.0, 16, 16
 REPORT_EVERY = 100
-
-
-def _target(config: Data, device: torch.device) -> Target:
-    if device.type == "cpu":
-        return Target.named(config.target or "sm_90")
-    if config.target:
-        raise BadInput("target is for an absent card, so the device must be the CPU")
-    return Target.of(device)
 
 
 def synthesized(
@@ -40,11 +32,8 @@ def synthesized(
     if draws and not config.families:
         raise BadInput("families is empty, so no task can be drawn")
     elements = config.elements or (INTERPRETED_ELEMENTS if device.type == "cpu" else CARD_ELEMENTS)
-    common = {
-        "elements": elements,
-        "target": asdict(_target(config, device)),
-        "device": str(device),
-    }
+    card = asdict(card_for(device, config.target))
+    common = {"elements": elements, "target": card, "device": str(device)}
     count = min(usable_cores(), MOST_WORKERS, 1 + len(draws) // TASKS_PER_WORKER)
     workers, idle = [Worker(solving.__name__) for _ in range(count)], queue.SimpleQueue[Worker]()
     for worker in workers:
