@@ -14,6 +14,7 @@ from kernelwright.compiler.codegen.cuda.registers import (
     number_of,
 )
 from kernelwright.compiler.codegen.cuda.stores import Stores
+from kernelwright.compiler.codegen.cuda.translation import expression_in_cpp
 from kernelwright.compiler.codegen.tail import NEUTRAL, Memory, Place, combined
 from kernelwright.compiler.graph.ir import UNIFORM, Map, Operand, Reduce, Value, ancestry
 from kernelwright.compiler.schedule.passes import Pass
@@ -105,11 +106,13 @@ class CudaTail:
         writer.line(f"float {name}[{mask + 1}];")
         with self.registers.each([*kept, *folded]):
             term = "1.0" if counts else self._term(reduction)
-            if member := self.indexer.members(reduction):
-                term = f"tl.where({member}, {term}, {NEUTRAL[kind]})"
-            term = writer.let("term", term)
-            writer.line(f"if (!({REGISTER} & {mask_of(folded, False)})) {result} = {term};")
-            writer.line(f"else {result} = {combined(kind, result, term)};")
+            term, member = writer.let("term", term), self.indexer.members(reduction)
+            first = f"tl.where({member}, {term}, {NEUTRAL[kind]})" if member else term
+            is_first = f"!({REGISTER} & {mask_of(folded, False)})"
+            writer.line(f"if ({is_first}) {result} = {expression_in_cpp(first)};")
+            # One predicated instruction, where choosing a neutral term would take another.
+            folding = f"{result} = {combined(kind, result, term)};"
+            writer.line(f"else {writer.condition(member)}{folding}")
         self._unfinished.append(Fold(kind, result, kept, folded))
         return self._unfinished[-1]
 
