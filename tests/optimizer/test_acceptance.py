@@ -59,7 +59,6 @@ def optimized(monkeypatch):
             "winners",
             lambda _, regions, guess: {r: library_candidates(r)[0] for r in regions},
         )
-        monkeypatch.setattr(Tuner, "floor", lambda *_: None)
         model = model or ConvBn().eval()
         return kw.optimize(model, images(), budget=0, **options)
 
@@ -394,7 +393,6 @@ def test_wrong_kernels_are_never_returned(monkeypatch):
 
     monkeypatch.setattr(candidates, "generate", with_min_for_max)
     monkeypatch.setattr(peers, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
-    monkeypatch.setattr(Tuner, "floor", lambda *_: None)
     report = kw.report(kw.optimize(Mlp(), rows(), force=True))
     assert "worst error" in report["rejected"][pipeline.GENERATED]
     assert "ZeroDivisionError" in report["rejected"][COMPILE]

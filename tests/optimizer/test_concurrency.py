@@ -24,7 +24,6 @@ from kernelwright.optimizer.planner import _can_replay
 from kernelwright.runtime import build, replay
 from kernelwright.runtime.capturing import captured_into
 from kernelwright.runtime.program import Kernel
-from kernelwright.search.tuner import Tuner
 from tests.optimizer.models import Mlp, Pair, Residual, images, rows
 from tests.support import Function
 
@@ -226,7 +225,6 @@ def test_cuda_graphs_are_chosen_on_whole_model_time(replayer, monkeypatch, repla
     monkeypatch.setattr(accept.Acceptance, "_measure", measure)
     monkeypatch.setattr(api, "build_drop_in", build)
     monkeypatch.setattr(peers, "compile_apart", lambda f, **_: compile_apart(f, backend="eager"))
-    monkeypatch.setattr(Tuner, "floor", lambda *_: None)
     model = Mlp().eval()
     pair = Pair(kw.optimize(model, rows(), budget=0), model)
     report = kw.report(pair.fast)

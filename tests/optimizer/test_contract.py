@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 import kernelwright as kw
-from kernelwright.search.tuner import Tuner
 
 BATCH, WIDTH, HIDDEN, VOCAB = 16, 48, 72, 50
 FP32_TOL, BF16_TOL = 1e-4, 5e-2
@@ -180,9 +179,7 @@ def flags() -> dict[str, object]:
 
 
 @pytest.fixture(params=[True, False], ids=["forced", "unforced"])
-def env(request, device, monkeypatch):
-    if device.type == "cpu":  # only the report needs it, and it would start a worker each time
-        monkeypatch.setattr(Tuner, "floor", lambda *_: None)
+def env(request, device):
     optimize = partial(kw.optimize, force=request.param, budget=0)
     return Env(optimize, device, flags())
 

@@ -67,7 +67,6 @@ def untraced(monkeypatch):
     """Tracing PyG takes most of the time, and the swap does not depend on it."""
     monkeypatch.setattr(pipeline, "capture", lambda *_: Capture())
     monkeypatch.setattr(accept.Acceptance, "_peers", lambda *_, **__: {})
-    monkeypatch.setattr(pipeline, "work", lambda *_: {})  # so no floor is probed
 
 
 def forced(model, example, **options):

@@ -12,7 +12,6 @@ import kernelwright as kw
 from kernelwright.optimizer import peers, pipeline
 from kernelwright.optimizer.job import Job
 from kernelwright.search import candidates
-from kernelwright.search.tuner import Tuner
 from tests.optimizer.models import (
     ConvBn,
     Encoder,
@@ -139,9 +138,9 @@ def test_outputs_beside_a_loss_have_their_gradients_verified():
     assert "apart from the loss" in job.verify(wrong).failure
 
 
-def _train_on_one_rank(rank, folder, device):
+def _train_on_one_rank(rank, ranks, folder, device):
     torch.distributed.init_process_group(
-        "gloo", f"file://{folder}/meeting", rank=rank, world_size=2
+        "gloo", f"file://{folder}/meeting", rank=rank, world_size=ranks
     )
     torch.manual_seed(0)
     eager = Mlp().to(device)
@@ -152,16 +151,22 @@ def _train_on_one_rank(rank, folder, device):
     def parallel(module):  # with buckets so small that Dynamo would cut the graph
         return nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1e-4)
 
-    torch.testing.assert_close(train(fast, batches, parallel), train(eager, batches, parallel))
+    try:
+        torch.testing.assert_close(train(fast, batches, parallel), train(eager, batches, parallel))
+    finally:
+        torch.distributed.destroy_process_group()
     assert kw.report(fast)["calls"] == {"planned": 5, "fallbacks": {}}
-    torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_of_distributed_data_parallel(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_distributed_data_parallel(ranks, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     pair = Pair.of(Mlp().to(device), rows().to(device), backward=True, budget=0)
     kw.export(pair.fast, tmp_path)
-    torch.multiprocessing.spawn(_train_on_one_rank, (tmp_path, device), nprocs=2)
+    if ranks == 1:
+        _train_on_one_rank(0, ranks, tmp_path, device)
+    else:
+        torch.multiprocessing.spawn(_train_on_one_rank, (ranks, tmp_path, device), nprocs=ranks)
 
 
 def test_a_wrong_backward_kernel_is_never_returned(monkeypatch):
@@ -176,7 +181,6 @@ def test_a_wrong_backward_kernel_is_never_returned(monkeypatch):
 
     monkeypatch.setattr(candidates, "generate", halved_in_backward)
     monkeypatch.setattr(peers, "compile_apart", lambda f, **_: lambda *_: 1 / 0)
-    monkeypatch.setattr(Tuner, "floor", lambda *_: None)
     report = kw.report(kw.optimize(Mlp(), rows(), force=True, backward=True, budget=0))
     assert "['gradients']['linear']" in report["rejected"][pipeline.GENERATED]
     assert report["plan"] == "eager"
