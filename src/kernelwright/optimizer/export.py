@@ -1,12 +1,8 @@
 """The export: the user's source, the plans and ``ModelNew`` in one file, beside the report."""
 
-import ast
-import builtins
 import contextlib
-import inspect
 import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +12,13 @@ import torch
 from kernelwright.base.errors import BadInput
 from kernelwright.base.files import digest, import_source, refuse_folders, write_atomically
 from kernelwright.base.version import VERSION
-from kernelwright.compiler.graph.printer import Names
 from kernelwright.optimizer.copies import duplicate
 from kernelwright.optimizer.dropin import Built
-from kernelwright.optimizer.origin import Origin, names_bound
+from kernelwright.optimizer.origin import Origin
 from kernelwright.optimizer.pages import PAGE_FILE, optimize_page, write_page
 from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.render import heading, render
+from kernelwright.optimizer.rewording import apart_from, without_refused_words
 from kernelwright.optimizer.saved import PLAN_FILE, Saved
 
 FORMAT = 1
@@ -31,7 +27,6 @@ _HEADER = f"""\
 # Written by Kernelwright {VERSION} (export format {FORMAT}).
 # The original source comes first, then the kernels, and ModelNew at the end.
 """
-_REFUSED_WORDS = re.compile(r"\b(pass|try|except)\b")
 _ORIGINAL = "ORIGINAL_CLASS"
 _MODEL_NEW = f'''\
 class ModelNew({_ORIGINAL}):
@@ -55,75 +50,9 @@ ModelNew.forward.__wrapped__ = ModelNew.__base__.forward
 
 def export_text(origin: Origin, plans: list[Plan]) -> str:
     ours = f"{render(plans, ['late_gradients.py'])}\n\n{_MODEL_NEW}"
-    ours = _apart_from(origin.names, ours).replace(f"({_ORIGINAL}):", f"({origin.class_name}):")
+    ours = apart_from(origin.names, ours).replace(f"({_ORIGINAL}):", f"({origin.class_name}):")
     text = f"{_HEADER}\n{origin.source.strip()}\n\n\n{heading('Added by Kernelwright')}\n{ours}"
-    return _without_refused_words(text)
-
-
-def _without_refused_words(source: str) -> str:
-    """KernelBench takes some words for a bypass anywhere outside comments, even in a docstring's
-    "forward pass". Such docstrings become comments, and ``pass`` becomes ``...``."""
-    lines = source.encode().splitlines(keepends=True)  # columns count bytes
-    edits = []  # first line, last line, first column, last column, text
-    for parent in ast.walk(ast.parse(source)):
-        for node in ast.iter_child_nodes(parent):
-            match node:
-                case ast.Pass():
-                    text = "..."
-                case ast.Expr(ast.Constant(str(words))) if _REFUSED_WORDS.search(words):
-                    margin = lines[node.lineno - 1][: node.col_offset].decode()
-                    after = lines[(node.end_lineno or 0) - 1][node.end_col_offset :]
-                    if margin.strip() or after.strip():
-                        continue  # it shares its line
-                    cleaned = inspect.cleandoc(words).replace("\0", "").splitlines()
-                    comments = [f"# {line}".rstrip() for line in cleaned]
-                    is_needed = any(value == [node] for _, value in ast.iter_fields(parent))
-                    text = f"\n{margin}".join(comments + ["..."] * is_needed)
-                case _:
-                    continue
-            last = node.end_lineno or node.lineno
-            edits.append((node.lineno, last, node.col_offset, node.end_col_offset, text))
-    for first, last, start, end, text in sorted(edits, reverse=True):
-        lines[first - 1 : last] = [lines[first - 1][:start] + text.encode() + lines[last - 1][end:]]
-    return b"".join(lines).decode()
-
-
-def _apart_from(taken: Mapping[str, Any], source: str) -> str:
-    """Renames whatever would clash with the user's globals, such as a ``gelu`` of their own."""
-    tree = ast.parse(source)
-    imports = [node for node in tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
-    imported: dict[str, Any] = {}
-    exec(compile(ast.Module(list(imports), []), "<imports>", "exec"), imported)
-    bound = {name for statement in tree.body for name in names_bound(statement)} - {"ModelNew"}
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    borrowed = {name for name in used - bound if hasattr(builtins, name) and name[0] != "_"}
-    meanings = vars(builtins) | imported
-    fresh = Names([*taken, *used, *bound]).fresh
-    renamed = {
-        name: fresh(name)
-        for name in sorted(bound | borrowed)
-        if name in taken and (name not in meanings or taken[name] is not meanings[name])
-    }
-    edits = []  # line, first column, last column, text
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.Name, ast.arg)):
-            name, start = node.id if isinstance(node, ast.Name) else node.arg, node.col_offset
-        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node in tree.body:
-            name, start = node.name, len("def " if isinstance(node, ast.FunctionDef) else "class ")
-        elif isinstance(node, ast.alias):
-            if (name := node.asname or node.name) in renamed:
-                text = f"{node.name} as {renamed[name]}"
-                edits.append((node.lineno, node.col_offset, node.end_col_offset, text))
-            continue
-        else:
-            continue
-        if name in renamed:
-            edits.append((node.lineno, start, start + len(name), renamed[name]))
-    lines = source.encode().splitlines(keepends=True)  # columns count bytes
-    for line, first, last, text in sorted(edits, reverse=True):
-        lines[line - 1] = lines[line - 1][:first] + text.encode() + lines[line - 1][last:]
-    restored = [f"from builtins import {n} as {renamed[n]}\n" for n in renamed if n in borrowed]
-    return "".join(restored) + b"".join(lines).decode()
+    return without_refused_words(text)
 
 
 def build_export(model: torch.nn.Module, origin: Origin, plans: list[Plan]) -> Built:
