@@ -17,9 +17,8 @@ from kernelwright.base.files import digest, drafting, flush, home, package_diges
 from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.progress import progress
 from kernelwright.base.store import Store
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.optimizer.bench import ROW_FILE, Row
-from kernelwright.search.tuner import software
 
 MARK = b"Kernelwright benchmark state, format 1"
 STORE = "store.sqlite"

@@ -17,12 +17,11 @@ from benchmarks.resume import carried_in
 from kernelwright import BadInput, KernelwrightError
 from kernelwright.base.files import home, write_atomically
 from kernelwright.base.store import Store, Trial
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.judge.problem import Problem
 from kernelwright.judge.values import tensors_within
 from kernelwright.optimizer.bench import Bench
 from kernelwright.optimizer.plan import PEERS
-from kernelwright.search.tuner import software
 
 LEVEL3 = whole.FIGURES["level3"]
 SPEEDUPS = {"1_MLP": 1.0, "35_LSTM": 16.0, "48_Mamba2": 4.0}

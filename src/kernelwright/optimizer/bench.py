@@ -19,7 +19,7 @@ from kernelwright.base.finished import finished, keep_finished
 from kernelwright.base.memory import release_unused_memory
 from kernelwright.base.progress import progress, progress_shown
 from kernelwright.base.room import require_room
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.judge.formats.scores import fast_p, geometric_mean
 from kernelwright.judge.source import read_source
 from kernelwright.judge.workers import Worker, WorkerError, WorkerStopped
@@ -29,7 +29,6 @@ from kernelwright.optimizer.export import check_destination, export_digest
 from kernelwright.optimizer.job import Options
 from kernelwright.optimizer.problems import optimize_problem
 from kernelwright.optimizer.report import table
-from kernelwright.search.tuner import software
 from kernelwright.search.workshop import Lane, Workshop, usable_cores
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from kernelwright.base.errors import BadInput, KernelwrightError, describe
 from kernelwright.base.files import digest
 from kernelwright.base.progress import progress
 from kernelwright.base.reading import check_format, read_bytes
-from kernelwright.base.target import Target
+from kernelwright.base.target import Target, software
 from kernelwright.base.tensors import TensorSpec
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.values import storage
@@ -24,7 +24,6 @@ from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.proof import Prover
 from kernelwright.optimizer.report import Report
 from kernelwright.runtime.build import compile_kernel
-from kernelwright.search.lab import software
 from kernelwright.search.trials import hazard_in
 
 FORMAT = 1

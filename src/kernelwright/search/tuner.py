@@ -14,11 +14,9 @@ from kernelwright.compiler.graph.regions import Region
 from kernelwright.judge.workers import Worker
 from kernelwright.search.campaign import Campaign
 from kernelwright.search.candidates import Candidate, candidate_named, is_library
-from kernelwright.search.lab import VERIFY_TIMEOUT, Lab, announce, compile_trial, software
+from kernelwright.search.lab import Lab, announce
 from kernelwright.search.prospects import baseline_name
 from kernelwright.search.workshop import Errand
-
-__all__ = ["VERIFY_TIMEOUT", "Tuner", "compile_trial", "software"]
 
 MOST_VERIFICATIONS = 3  # per region
 VERIFICATION_SECONDS = 60.0  # for all regions that can do without a new kernel
