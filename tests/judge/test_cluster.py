@@ -161,6 +161,7 @@ def test_a_cluster_that_cannot_be_used_is_refused():
         Pool("cuda:1", ray="")
 
 
+@needs_ray
 def test_a_missing_ray_client_is_named(monkeypatch):
     monkeypatch.setattr("ray.client_builder.get_ray_client_dependency_error", ImportError)
     with socket.create_server(("127.0.0.1", 0)) as server:
