@@ -90,5 +90,6 @@ def excesses(kernel, target):
         "resident blocks": (kernel.cooperating, target.multiprocessors),
     }
     found = [f"{kernel.name} needs {n} {what}" for what, (n, most) in needs.items() if n > most]
-    calls_driver = b"__cuda_syscall" in kernel.compiled.asm.get("cubin", b"")
+    # Only ours are held to this: on sm_120, Triton 3.6 makes the same slow call for descriptors.
+    calls_driver = bool(kernel.source) and b"__cuda_syscall" in kernel.compiled.asm["cubin"]
     return found + [f"{kernel.name} calls the driver"] * calls_driver

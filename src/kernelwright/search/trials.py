@@ -26,6 +26,7 @@ from kernelwright.runtime.program import Program
 from kernelwright.search.samples import random_inputs
 
 MOST_SPILLED_BYTES = 400  # per thread; a few spills in a long tail cost little
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100, where it holds the accumulators
 MOST_REPLAYED_CALLS, MOST_REPLAYED_BYTES = 10, 2**28  # of one graph, and of its calls' inputs
 Json = dict[str, Any]
 
@@ -61,6 +62,8 @@ def compile_program(program: Json, capability: int, shared_bytes: int) -> str | 
         used = resources(compiled := compile_kernel(kernel, capability))
         if used.shared_bytes > shared_bytes:
             return f"{kernel.name} needs {used.shared_bytes} bytes of shared memory"
+        if (columns := getattr(compiled.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
+            return f"{kernel.name} needs {columns} columns of tensor memory"
         if used.spilled_bytes > MOST_SPILLED_BYTES and not kernel.seldom_runs:
             return f"{kernel.name} spills {used.spilled_bytes} bytes"
         if hazard := hazard_in(compiled):
