@@ -84,7 +84,7 @@ FEATURES = {
         "profile speaker --batch 1 --length 4",
         "generate speaker --prompt the --max-new-tokens 2",
         "calibrate-reset speaker --prompts prompts.txt --max-new-tokens 2",
-        "decode-schedule speaker --out step.json --target sm_90",
+        "decode-schedule speaker --out step.json --target sm_90 --weights bf16",
         "decode-floor speaker --contexts 16 --processes 1",
         "tasks capture vit --small --out captured",
         "\nfrom kernelwright.decode import ReSETLogitsProcessor",
@@ -167,8 +167,10 @@ def test_the_commands_of_the_main_job_need_no_extra(environments):
     checks = json.loads(output_of(core, "doctor --json"))["checks"]
     missing = {each["name"] for each in checks if not each["works"]}
     assert missing - {"GPU", "nvcc", "ncu"} == {f"extra {name}" for name in EXTRAS}
-    report = json.loads(output_of(core, "optimize problem.py --out out --budget 30 --json"))
-    assert report["verified"] and "<svg" in Path("out/report.html").read_text(encoding="utf-8")
+    report = json.loads(output_of(core, "optimize problem.py --out out --budget 1 --json"))
+    assert report["verified"] and Path("out/report.html").exists()
+    output_of(core, "profile problem.py --out profiled")
+    assert "<svg" in Path("profiled/report.html").read_text(encoding="utf-8")
     verdict = json.loads(output_of(core, "check problem.py out/model_new.py --json"))
     assert verdict["verdict"] == "accepted"
 
