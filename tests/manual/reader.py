@@ -59,11 +59,11 @@ def command_named(words):
     return command, words
 
 
-def kernelwright(line):
+def kernelwright(line, budget=BUDGET):
     """In this process, which has imported torch already. Gives what it printed."""
     words = shlex.split(line)
     if any(each.name == "budget" for each in command_named(words)[0].params):
-        words += ["--budget", str(BUDGET)]
+        words += ["--budget", str(budget)]
     result = CliRunner().invoke(app, words, catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.output}"
     return result.stdout
@@ -84,7 +84,7 @@ class Reader:
     """Any endpoint that the docs name becomes ``url``. Without a card, cuda becomes the CPU."""
 
     def __init__(self, device, url, monkeypatch):
-        self.device, self.waiting = device, []
+        self.device, self.waiting, self.budget = device, [], BUDGET
         self._url, self._monkeypatch = url, monkeypatch
         self._names = {"torch": torch, "kw": kw}  # as the README imports them
 
@@ -121,4 +121,4 @@ class Reader:
             return None
         if program == "export":
             return self._monkeypatch.setenv(*rest.split("=", 1))
-        return kernelwright(rest) if program == "kernelwright" else _shell(command)
+        return kernelwright(rest, self.budget) if program == "kernelwright" else _shell(command)

@@ -47,6 +47,7 @@ def test_endpoints(reader, endpoint):
 def test_your_own_agent(reader):
     pytest.importorskip("bm25s")
     stand_ins.problem("model.py")
+    reader.budget = 30  # since a task needs a timed rival
     reader.run({"TASK": next_task})
     assert json_in("fast/report.json")["verified"]
 

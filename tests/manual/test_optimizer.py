@@ -123,6 +123,8 @@ def test_probe(reader):
 
 @follows("search.md", "dataset steps")
 def test_the_step_dataset(reader):
+    if reader.device.type == "cuda":
+        reader.budget = 30  # since a step needs two timed schedules
     reader.run()
     assert any(path.read_text() for path in Path("out/steps").glob("*.jsonl"))
 

@@ -15,7 +15,7 @@ import typer
 import kernelwright as kw
 from benchmarks.__main__ import main as benchmarks_main
 from benchmarks.figures import BENCHMARKS
-from tests.install.project import EXTRAS
+from tests.install.project import EXTRAS, SOURCE
 from tests.manual.blocks import BLOCKS, FENCE, NOT_RUN, PAGES, ROOT, command_in, words_of
 from tests.manual.reader import FOLLOWED, command_named, quoted
 
@@ -62,6 +62,10 @@ def check_command(words, is_whole=True):
     assert not [path for path in paths if not (ROOT / path).exists()]
 
 
+def spans_of(page):
+    return re.findall(r"`([^`\n]+)`", FENCE.sub("", page.read_text(encoding="utf-8")))
+
+
 def public_calls(tree):
     """Each call of a name that the block imports from us or of one in ``kw``, with its callee."""
     names = {"kw": kw}
@@ -105,7 +109,7 @@ def test_a_block_fits_the_code(block):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_in_prose_fit_the_code(page):
-    for span in re.findall(r"`([^`\n]+)`", FENCE.sub("", page.read_text(encoding="utf-8"))):
+    for span in spans_of(page):
         if span.partition(" ")[0] in PROGRAMS:
             check_command(words_of(command_in(span)), is_whole=False)
 
@@ -124,3 +128,29 @@ def test_the_commands_in_prose_fit_the_code(page):
 def test_a_wrong_command_is_noticed(command):
     with pytest.raises(Exception, match=r"optimise|out|--seconds|absent|level9|everything"):
         check_command(words_of(command))
+
+
+def options_of(command):
+    for parameter in command.params:
+        yield from (*parameter.opts, *parameter.secondary_opts)
+    for each in getattr(command, "commands", {}).values():
+        yield from options_of(each)
+
+
+def test_the_flags_in_prose_exist():
+    known = {*options_of(command_named([])[0]), *options_of(benchmarks_command())}
+    known |= {"--help", "--long"}
+    named = [(page.name, span) for page in PAGES for span in spans_of(page) if span[:2] == "--"]
+    assert not [each for each in named if not {*re.findall(r"--[\w-]+", each[1])} <= known]
+
+
+def test_the_source_files_in_prose_exist():
+    """A path is ours if it starts in one of these folders, or in one of the package."""
+    ours = [ROOT / name for name in ("benchmarks", "docs", "examples", "src", "tests")]
+    folders, missing = [*ours, *SOURCE.iterdir()], []
+    for page in PAGES:
+        for span in (each for each in spans_of(page) if re.fullmatch(r"\w+/[a-z\d_/.]+", each)):
+            paths = [each.parent / span for each in folders if span.startswith(f"{each.name}/")]
+            if paths and not any(p.exists() or p.with_suffix(".py").exists() for p in paths):
+                missing.append((page.name, span))
+    assert not missing
