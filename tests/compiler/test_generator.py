@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -44,6 +45,21 @@ def test_random_regions_with_random_schedules(seed, device):
             check(region, inputs, schedule, settings)
             return
     pytest.fail(f"no schedule fits {region.operations}")
+
+
+@pytest.mark.parametrize(("scale", "kept"), [(1e6, "float32"), (1e-9, "float32"), (None, None)])
+def test_a_value_waits_in_16_bits_only_if_eager_narrows_it(scale, kept, device):
+    def function(x, weight):
+        h = F.conv2d(x, weight).float()
+        if scale is None:
+            return (h / h.abs().mean((2, 3), keepdim=True)).half()
+        wide = h * scale
+        return (wide / (h.abs().mean((2, 3), keepdim=True) * scale)).half()
+
+    region, inputs = region_of(function, [each.half() for each in convolution(device)])
+    launcher = check(region, inputs, "tile(16,16,16) split").launcher
+    buffer = re.search(r"kept = .*torch\.(\w+)", launcher)
+    assert (buffer and buffer[1]) == kept
 
 
 def convolution(device, transposed=False):

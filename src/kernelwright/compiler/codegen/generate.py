@@ -135,7 +135,6 @@ def _allocate(
                 spec = TensorSpec.dense((parts,), "float32")
                 memory.counts[group[0]] = Buffer(names.fresh("counts"), spec)
         for value in (value for value in step.stores if value not in memory.places):
-            # Only the anchor's own size is worth narrowing, and eager narrows it as well.
             dtype = anchor.output.dtype if _is_like_anchor(value, computation) else "float32"
             place = scratch("kept", value, "bool" if _is_boolean(value) else dtype)
             memory.places[value] = [_overwritten_by(value, place, passes, memory, outputs) or place]
@@ -147,8 +146,10 @@ def _is_boolean(value: Value) -> bool:
 
 
 def _is_like_anchor(value: Value, computation: Computation) -> bool:
+    """Only the anchor's own size is worth narrowing, and only if eager narrows that value too."""
     same_dtype = all(r.spec.dtype == computation.anchor.output.dtype for r in computation.results)
-    return same_dtype and value.numel == computation.anchor.numel
+    is_large = value.numel == computation.anchor.numel
+    return same_dtype and is_large and value in computation.of_anchors_type
 
 
 def _overwritten_by(

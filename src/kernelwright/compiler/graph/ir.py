@@ -177,6 +177,7 @@ class Computation:
     inputs: dict[str, TensorSpec]
     results: tuple[Result, ...]
     tf32: bool
+    of_anchors_type: frozenset[Value]  # those that eager holds in it too
 
     @functools.cached_property
     def values(self) -> list[Value]:

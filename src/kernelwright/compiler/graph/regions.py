@@ -20,7 +20,7 @@ from kernelwright.compiler.graph.destinations import Destination, destination_of
 from kernelwright.compiler.graph.einsum import expand_einsums
 from kernelwright.compiler.graph.growth import Admission, Growth, absorb, admit_all
 from kernelwright.compiler.graph.inlining import MOVES
-from kernelwright.compiler.graph.ir import Computation, Result
+from kernelwright.compiler.graph.ir import Computation, Result, Value
 from kernelwright.compiler.graph.printer import Names, Printer, as_tuple
 from kernelwright.compiler.graph.statistics import split_norm_before
 
@@ -95,7 +95,12 @@ class Region:
             view = builder.views[node]
             terms = views.terms_of(view.dims, spec.shape, spec.strides)
             results.append(Result(view.value, spec, terms))
-        return Computation(anchor, self.inputs, tuple(results), self.tf32)
+        alike: set[Value] = {anchor}
+        for node, view in builder.views.items():
+            is_widened = operation(node) == "_to_copy" and alike.issuperset(view.value.args)
+            if is_widened or tensor_of(node).dtype == tensor_of(start).dtype:
+                alike.add(view.value)
+        return Computation(anchor, self.inputs, tuple(results), self.tf32, frozenset(alike))
 
 
 @dataclass(frozen=True, eq=False)
