@@ -32,6 +32,7 @@ def is_converted(model):
 
 @follows("README.md", "ops.convert(")
 def test_the_readmes_conversion(reader):
+    pytest.importorskip("safetensors")
     model = nn.Sequential(nn.Linear(128, 64)).to(reader.device)
     reader.run(SMALL_LAYERS, model=model, calls=[torch.randn(64, 128, device=reader.device)])
     assert is_converted(model) and Path("model.safetensors").exists()
