@@ -114,6 +114,12 @@ def _optimized(
             "Kernelwright leaves a graph to Inductor: it traces differently", stacklevel=2
         )
         function = torch.compile(graph.forward, dynamic=False, options={"fallback_random": True})
-    if not (overlaps := overlap_test(graph.graph, inputs)):
-        return function
-    return lambda *given: (graph.forward if overlaps(given) else function)(*given)
+    overlaps = overlap_test(graph.graph, inputs)
+
+    def run(*given: torch.Tensor) -> Any:
+        """With the two checks that Dynamo's guards lack."""
+        if reason := dispatcher.tf32_refusal():
+            dispatcher.count_fallback(reason)
+        return (graph.forward if reason or (overlaps and overlaps(given)) else function)(*given)
+
+    return run if overlaps or dispatcher.tf32 else function

@@ -192,10 +192,8 @@ class Dispatcher:
             return reason
         if autocast_dtype(self.device_type) != self.autocast:
             return "autocast differs from the plan's"
-        for kind in self.tf32:
-            flags = getattr(torch.backends.cuda if kind == "matmul" else torch.backends.cudnn, kind)
-            if flags.fp32_precision != "tf32":
-                return f"the plan uses TF32 for {kind}, which is now off"
+        if self.tf32 and (reason := self.tf32_refusal()):
+            return reason
         newest_hook = torch.utils.hooks.RemovableHandle.next_id
         if self._hooks_checked.get(module) != newest_hook:
             counts = hook_counts(module)
@@ -203,6 +201,12 @@ class Dispatcher:
             if sum(counts) != self.hooks or self._hooked not in (None, hooked):
                 return "hooks were added or removed"
             self._hooked, self._hooks_checked[module] = hooked, newest_hook
+        return None
+
+    def tf32_refusal(self) -> str | None:
+        for kind in self.tf32:
+            if torch._C._get_fp32_precision_getter("cuda", kind) != "tf32":
+                return f"the plan uses TF32 for {kind}, which is now off"
         return None
 
     def _misfit(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:

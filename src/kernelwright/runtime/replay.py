@@ -34,6 +34,12 @@ class Recording:
         self.graph.replay()
 
 
+def cudnn_precisions() -> tuple[str, str]:
+    """A recording keeps the kernels that these chose. Dynamo guards only the flag for matmul."""
+    precision_of = torch._C._get_fp32_precision_getter
+    return precision_of("cuda", "conv"), precision_of("cuda", "rnn")
+
+
 def _fill(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copies the second of each pair into the first, in few launches."""
     if len(pairs) <= FEW_OUTPUTS:
@@ -108,7 +114,7 @@ class Replayer:
     def _run(self, inputs: list[Any]) -> Any:
         moving = [inputs[at] for at in self.moving]
         layouts = [(v.shape, v.stride()) if isinstance(v, torch.Tensor) else v for v in moving]
-        form = torch.is_inference_mode_enabled(), *layouts
+        form = torch.is_inference_mode_enabled(), cudnn_precisions(), *layouts
         if form not in self._buffers:
             tensors = {at: inputs[at] for at in self.moving if torch.is_tensor(inputs[at])}
             overlaps = any(0 in t.stride() and not t.is_contiguous() for t in tensors.values())

@@ -15,7 +15,7 @@ import torch._dynamo.convert_frame
 import torch.multiprocessing.reductions
 
 from kernelwright.runtime.aside import lowered_with_errands
-from kernelwright.runtime.replay import Recording, fresh_copies
+from kernelwright.runtime.replay import Recording, cudnn_precisions, fresh_copies
 
 Stage = Callable[[list[Any]], Any]  # it empties the list, so that each input can be freed early
 MOST_STEP_RECORDINGS, STEPS_PER_RECORDING = 16, 50  # replays must pay for any more
@@ -157,10 +157,8 @@ class StepReplayer:
             return Recording(recorded, (), *step.memory)
 
     def _forth(self, stage: Stage, inputs: list[Any], weights: Collection[int]) -> Any:
-        step, key = (
-            self._step,
-            [(inputs[at].data_ptr(), inputs[at].storage_offset()) for at in weights],
-        )
+        places = [(inputs[at].data_ptr(), inputs[at].storage_offset()) for at in weights]
+        step, key = self._step, (places, cudnn_precisions())
         # A hook could keep a saved tensor past the backward pass, which overwrites them.
         if (step and step.is_lent) or torch._C._autograd._top_saved_tensors_default_hooks(True):
             return None
