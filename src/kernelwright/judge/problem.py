@@ -11,13 +11,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelwright.base.errors import BadInput, describe, is_out_of_memory
 from kernelwright.base.files import digest, import_file
 from kernelwright.judge.probes import private_rng
 from kernelwright.judge.shapes import Shape
 from kernelwright.judge.source import read_source
+from kernelwright.judge.values import with_tensors
 from kernelwright.judge.workers import report_wait
 from kernelwright.measure.lock import DeviceLock
 
@@ -119,4 +119,4 @@ class Problem:
         # The lock's holder may be using all of the card's memory, or timing something.
         lock = DeviceLock(device, report_wait)
         with lock.held(), blamed_on_user(f"moving the model and its inputs to {device}"):
-            return model.to(device), tree_map_only(torch.Tensor, lambda t: t.to(device), inputs)
+            return model.to(device), with_tensors(inputs, lambda t: t.to(device))
