@@ -9,6 +9,7 @@ import torch
 from kernelwright.apps.least_squares.kernels import launching
 from kernelwright.base.target import Target
 from kernelwright.ops import settings
+from kernelwright.ops.templates import headers_beside
 from kernelwright.runtime.cuda_kernel import CudaKernel
 from tests.compiler import emulation
 
@@ -40,7 +41,8 @@ DEVICE unsigned arrivals(const unsigned* counter) { return usleep(5), __atomic_l
 
 
 def _emulated(kernel, *given, **options):
-    source = kernel.source.replace(launching._header("instructions.cuh"), INSTRUCTIONS)
+    own = headers_beside(launching.__file__, "instructions.cuh")
+    source = kernel.source.replace(own, INSTRUCTIONS)
     stand_in = CudaKernel(kernel.name, kernel.shared_bytes, source, kernel.capability)
     emulation._launch((), stand_in, *given, **options)
 

@@ -10,6 +10,7 @@ from kernelwright.ops import settings
 from kernelwright.ops.propagation import reference
 from kernelwright.ops.propagation.kernels import cuda
 from kernelwright.ops.propagation.layouts import laid_out
+from kernelwright.ops.templates import headers_beside
 from kernelwright.runtime.cuda_kernel import CudaKernel, _passed
 from tests.compiler import emulation
 
@@ -33,7 +34,7 @@ DEVICE void start_word_copy(unsigned to, const char* at) { store_word(to, *(unsi
 
 def _emulated(kernel, blocks, *given, num_warps):
     """Views reach further than their own bytes, so their storages are the bounds."""
-    source = kernel.source.replace(cuda._header("instructions.cuh"), INSTRUCTIONS)
+    source = kernel.source.replace(headers_beside(cuda.__file__, "instructions.cuh"), INSTRUCTIONS)
     source = source.replace("__cluster_dims__(2, 1, 1)", "")
     stand_in = CudaKernel(kernel.name, kernel.shared_bytes, source, kernel.capability)
     storages = [each.untyped_storage() for each in given if isinstance(each, torch.Tensor)]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from kernelwright.apps.least_squares.symbolic.passes import Pass
 from kernelwright.apps.least_squares.workspace import Report, arrays_for
 from kernelwright.base.rounding import ceil_div, rounded_up
 from kernelwright.ops import settings
-from kernelwright.ops.linear.kernels.cuda import headers
+from kernelwright.ops.templates import headers_beside, instructions
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -48,19 +47,15 @@ class Built(NamedTuple):
     most_warps: int
 
 
-def _header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text("utf-8")
-
-
 def _built(launch: str, stages: Frozen, dtype: torch.dtype, warps: int, capability: int) -> Built:
     fields = Fields.of([each for _, passes in stages for each in passes])
-    source = headers("instructions.cuh") + _header("instructions.cuh")
-    source += f"using Real = {TYPES[dtype]};\n{_header('rows.cuh')}"
+    source = instructions() + headers_beside(__file__, "instructions.cuh")
+    source += f"using Real = {TYPES[dtype]};\n{headers_beside(__file__, 'rows.cuh')}"
     given = ", ".join([*(name for names in fields for name in names), "(int)warps"])
     if launch in LAUNCHES:
         eliminates = any(passes for stage, passes in stages if stage.endswith("_eliminated"))
         members = *STEP_MEMBERS, f"static constexpr bool ELIMINATES = {int(eliminates)}"
-        source += _header("step.cuh") + work_text(dict(stages), fields, members)
+        source += headers_beside(__file__, "step.cuh") + work_text(dict(stages), fields, members)
         parameters: Sequence[str] = STEP_PARAMETERS
         body = f"""Work work{{{given}, (Real)as_double(damping)}};
     {launch}(work, {{counter, shares, (int)warps}}, report, as_double(tolerance), most);"""

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernelwright.base.rounding import ceil_div
-from kernelwright.ops.linear.kernels.cuda import TYPES, headers
+from kernelwright.ops.linear.kernels.cuda import TYPES
 from kernelwright.ops.propagation.layouts import VECTOR_BYTES, Sizes
+from kernelwright.ops.templates import headers_beside, instructions
 from kernelwright.runtime.cuda_kernel import CudaKernel
 
 MOST_THREADS = 512  # which leaves each 128 registers
@@ -61,13 +61,8 @@ class Problem(NamedTuple):
     pitch: int
 
 
-def _header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text("utf-8")
-
-
 def _templates() -> str:
-    own = map(_header, ("instructions.cuh", "walk.cuh", "scan.cuh"))
-    return headers("instructions.cuh") + "".join(own)
+    return instructions() + headers_beside(__file__, "instructions.cuh", "walk.cuh", "scan.cuh")
 
 
 @functools.cache
