@@ -10,7 +10,7 @@ from kernelwright.base.errors import KernelwrightError
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.runtime import hazards
-from kernelwright.runtime.build import compiled_for_launch
+from kernelwright.runtime.build import compile_kernel, compiled_for_launch, machine_code
 from kernelwright.runtime.hazards import early_write, unset_read
 from kernelwright.search.trials import compile_program
 from tests.compiler.patterns_support import H100
@@ -69,10 +69,15 @@ def miscompiled_program():
     return replace(program, kernels=program.kernels[-1:])
 
 
-def test_a_kernel_is_pruned_if_its_assembler_has_dropped_a_move():
+def test_only_our_products_are_kept_from_the_assembler_that_drops_moves():
     from triton import knobs
 
-    found = flaw(miscompiled_program())
+    [kernel] = miscompiled_program().kernels
+    assert ".version 8.7" not in compile_kernel(kernel, 90).asm["ptx"]
+    assert unset_read(machine_code(compile_kernel(kernel, 90))) is None
+    # Spelled like this, it is no product to us.
+    unnoticed = replace(kernel, source=kernel.source.replace("dot(", "dot ("))
+    found = flaw(replace(miscompiled_program(), kernels=(unnoticed,)))
     assert "left unset" in found if knobs.nvidia.ptxas.version == "12.8" else found is None
 
 

@@ -100,6 +100,8 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
         p.guards.replayed and p.guards.backward for p in plans
     )
     files += ["interpreter.py"] * any(plan.evidence == "interpreted" for plan in plans)
+    products = dict.fromkeys(kernel.name for kernel in kernels if kernel.multiplies_in_triton)
+    files += ["assembler.py"] * bool(products)
     files += ["swapping.py"] * (swaps := any(plan.layers for plan in plans))
     imports = {
         statement for name in (*cuda_files, *early, *files) for statement in _included(name)[0]
@@ -123,6 +125,7 @@ def render(plans: Sequence[Plan], runtime_files: Sequence[str] = ()) -> str:
         parts += [*(kernel.source for kernel in program.kernels), program.launcher]
     parts += [heading("Guards and dispatch"), *(_included(name)[1] for name in files)]
     parts += [heading("The plan"), *map(_operator, operators)]
+    parts += ["".join(f"soundly_assembled({name})\n" for name in products)] * bool(products)
     parts += dict.fromkeys(function for plan in plans for function in plan.functions)
     entries = [f"        {line}" for plan in plans for line in _dispatcher(plan)]
     parts.append("\n".join(["def make_dispatchers():", "    return [", *entries, "    ]\n"]))

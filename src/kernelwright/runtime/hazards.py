@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from kernelwright.base.errors import KernelwrightError
+from kernelwright.runtime.assembler import soundly_assembled
 from kernelwright.runtime.build import machine_code
 
 FACTOR_REGISTERS = 4
@@ -42,8 +43,8 @@ def hazard_in(compiled: Any) -> str | None:
 
 
 def refused_if_miscompiled(kernel: Any) -> Any:
-    """For a Triton kernel with products that no search verifies. Launches cost nothing more."""
-    compile_anew = getattr(kernel, "_do_compile", None)  # an interpreted one has none
+    """For a Triton kernel with products that no search verifies, if no later ptxas can be had."""
+    compile_anew = getattr(soundly_assembled(kernel), "_do_compile", None)  # unless interpreted
 
     def compile_and_check(*args: Any, **keywords: Any) -> Any:
         assert compile_anew

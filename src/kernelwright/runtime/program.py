@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelwright.base.files import digest, import_source
 from kernelwright.base.tensors import TensorSpec
+from kernelwright.runtime.assembler import soundly_assembled
 from kernelwright.runtime.descriptors import rounding_to_tf32
 
 TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
@@ -49,6 +50,10 @@ class Kernel:
         return "add_product<" in code or ("tl.dot(" in code and '"ieee"' not in code)
 
     @property
+    def multiplies_in_triton(self) -> bool:
+        return not self.is_cuda and "dot(" in self.source
+
+    @property
     def options(self) -> dict[str, int]:
         """Of a launch. Each is part of the key under which Triton keeps the binary."""
         if self.is_cuda:
@@ -71,7 +76,8 @@ class Kernel:
             imports = "from kernelwright.runtime.cuda_kernel import CudaKernel\n\n"
             return getattr(import_source(imports + self.source), self.name)
         parts = [TRITON_IMPORTS, *device_functions([self.source]), self.source]
-        return getattr(import_source("\n\n".join(parts)), self.name)
+        function = getattr(import_source("\n\n".join(parts)), self.name)
+        return soundly_assembled(function) if self.multiplies_in_triton else function
 
 
 @dataclass(frozen=True)
