@@ -62,6 +62,17 @@ def test_a_value_waits_in_16_bits_only_if_eager_narrows_it(scale, kept, device):
     assert (buffer and buffer[1]) == kept
 
 
+@pytest.mark.parametrize("compare", [torch.eq, torch.ge])
+def test_a_value_that_waited_in_16_bits_still_equals_its_extreme(compare, device):
+    def function(x, weight):
+        h = F.conv2d(x, weight)
+        return torch.where(compare(h, h.amax((2, 3), keepdim=True)), h, 0)
+
+    region, inputs = region_of(function, [each.half() for each in convolution(device)])
+    [peaks] = run(generate(region, Schedule.parse("tile(16,16,16) split")), inputs)
+    assert peaks.flatten(2).any(2).all()
+
+
 def convolution(device, transposed=False):
     shape = (4, 6, 3, 3) if transposed else (6, 4, 3, 3)
     return torch.randn(2, 4, 10, 10, device=device), torch.randn(shape, device=device) / 6

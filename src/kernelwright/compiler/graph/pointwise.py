@@ -96,6 +96,8 @@ _LOGICAL = {"logical_and": "{x} & {other}", "logical_or": "{x} | {other}", "logi
 _COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt", "isfinite", "isinf", "isnan")
 # Models use these to catch an overflow of float16, which float32 would hide from them.
 _OVERFLOW_GUARDS = ("isfinite", "isinf", "nan_to_num")
+# One side may have waited in 16 bits between passes, while its extreme has not.
+_FINDS_TIES = ("eq", "ne", "ge", "le")
 _SYNONYMS = {
     "__and__": "logical_and",
     "__or__": "logical_or",
@@ -157,13 +159,20 @@ def _expression(name: str, given: Arguments, dtype: torch.dtype) -> str | None:
             low = literal(-largest if given.neginf is None else given.neginf)
             return f"nan_to_num({{x}}, {literal(given.nan or 0.0)}, {high}, {low})"
         case "_to_copy" if dtype != torch.bool:
-            rounding = f".to(tl.{dtype_name(dtype)}).to(tl.float32)"
-            return "{x}" + (rounding if dtype != torch.float32 else "")
+            return "{x}" if dtype == torch.float32 else f"{{x}}{_rounding(dtype)}"
         case "minimum" | "maximum" if not hasattr(given, "other"):  # a reduction
             return None
         case "round" if getattr(given, "decimals", 0):
             return None
     return _EXPRESSIONS.get(name) or _LOGICAL.get(name)
+
+
+def _rounding(dtype: torch.dtype) -> str:
+    return f".to(tl.{dtype_name(dtype)}).to(tl.float32)"
+
+
+def _rounded(field: str, dtype: torch.dtype) -> str:
+    return field + _rounding(dtype) if dtype in (torch.float16, torch.bfloat16) else field
 
 
 def _name(node: Node) -> str:
@@ -180,7 +189,10 @@ def template(node: Node) -> str | None:
     if (name in _LOGICAL or name in _COMPARISONS) != (tensor_of(node).dtype == torch.bool):
         raise Unsupported("arithmetic on booleans")
     if name in _OVERFLOW_GUARDS and tensor_of(given.input).dtype == torch.float16:
-        return expression.replace("{x}", "{x}.to(tl.float16).to(tl.float32)")
+        return expression.replace("{x}", _rounded("{x}", torch.float16))
+    if name in _FINDS_TIES and isinstance(given.other, Node) and "scalar" not in given.other.meta:
+        compared = torch.result_type(tensor_of(given.input), tensor_of(given.other))
+        return expression.format(x=_rounded("{x}", compared), other=_rounded("{other}", compared))
     return expression
 
 
