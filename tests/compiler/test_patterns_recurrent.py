@@ -197,6 +197,11 @@ def test_programs_that_run_at_once_wait_for_each_other():
     torch.testing.assert_close(results, library_candidates(region)[0].program.load()(*inputs))
 
 
+def test_no_product_of_a_narrow_lstm_is_too_shallow_for_tensor_cores():
+    region, _ = layers_of(nn.LSTM(8, 8).bfloat16(), 5, 64)
+    assert {choice["units"] for choice in region.choices(H100)} == {16}
+
+
 def test_a_deep_lstm_fits_an_h100_and_waits_only_among_resident_programs():
     TF32.apply()
     region, _ = layers_of(nn.LSTM(128, 256, 6), 512, 10, TF32)

@@ -220,6 +220,9 @@ class RandomGraph(RandomModel):
         function = self.rng.choice([F.softmax, F.log_softmax])
         return lambda x, *_: function(x, dim)
 
+    def norm(self):
+        return super().norm() if len(self.shape) <= 5 else None  # as far as cuDNN goes
+
     def sliced(self):
         dim = self.rng.randrange(len(self.shape))
         if self.shape[dim] < 3:

@@ -56,6 +56,8 @@ class Recurrence(Pattern):
     def choices(self, target: Target) -> list[Choice]:
         n, size = self.layers, 4 if self.dtype == "float32" else 2
         widths = {min(rows // n.slots, padded(n.hidden)) for rows in (32, 64, 128, 256, 512)}
+        # A program that holds all units multiplies by just those, and a product is 16 deep.
+        widths = {units for units in widths if units >= 16 or units < n.hidden}
         depths = [d for d in range(1, n.count + 1) if n.count % d == 0 and n.directions == 1] or [1]
         batches = {min(block, padded(n.batch)) for block in (16, 32, 64)}
         costs = []
