@@ -10,8 +10,10 @@ from kernelwright.base.files import import_source
 from kernelwright.compiler.codegen.generate import generate
 from kernelwright.compiler.schedule.schedule import Schedule
 from kernelwright.measure.timer import NOT_CAPTURED
+from kernelwright.optimizer.plan import Guards, Operator, Plan
+from kernelwright.optimizer.render import render
 from kernelwright.runtime.build import compile_kernel
-from kernelwright.runtime.program import TRITON_IMPORTS, Kernel, device_functions
+from kernelwright.runtime.program import Kernel
 from kernelwright.search import trials
 from kernelwright.search.candidates import Candidate, candidate_named, library_candidates
 from kernelwright.search.samples import random_inputs
@@ -55,12 +57,13 @@ def test_kernels_and_the_library_are_replayed_even_after_a_failed_capture():
     assert all(0 < trial.ms < with_host.ms for trial in replayed)
 
 
-def test_a_kernel_is_compiled_once_wherever_it_stands_in_a_file(monkeypatch):
+def test_a_kernel_is_compiled_once_for_the_search_and_the_plan(monkeypatch):
     region, _ = region_of(lambda x, w: F.linear(x, w).relu(), [torch.randn(32, 32) for _ in "xw"])
-    [kernel] = generate(region, Schedule()).kernels
+    [kernel] = (program := generate(region, Schedule())).kernels
     first = compile_kernel(kernel, 90)
-    parts = [TRITON_IMPORTS, "\n" * 7, *device_functions([kernel.source]), kernel.source]
-    moved = getattr(import_source("\n\n".join(parts)), kernel.name)
+    operator = Operator(program, tuple(region.inputs.values()), tuple(region.outputs), False)
+    plan = Plan("a plan", Guards("cuda", ""), operators=(operator,))
+    moved = getattr(import_source(render([plan])), kernel.name)
     monkeypatch.setattr(Kernel, "load", lambda _: moved)
     assert compile_kernel(kernel, 90).hash == first.hash
 
