@@ -69,7 +69,8 @@ def test_no_kernel_is_missing_from_the_matrix():
 
     listed = {name for row in ROWS.values() for name in row.kernels.split()}
     assert triton_and_inline_kernels(files("py")) | templates(files("cuh")) == listed
-    ours = (each for each in descendants(Pattern) if each.__module__.startswith("kernelwright"))
+    # The training data has a pattern too, which is only text for a model to learn.
+    ours = (each for each in descendants(Pattern) if ".compiler." in each.__module__)
     own = (each for each in ours if not issubclass(each, LibraryCall))
     assert {each.kind for each in own if "kind" in vars(each)} == generated.PATTERNS.keys()
     assert {*STEP_NAMES} - {"tile", "warps", "pipeline", "overlap"} == generated.STEPS.keys()
