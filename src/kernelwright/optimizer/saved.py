@@ -24,7 +24,7 @@ from kernelwright.optimizer.plan import Plan
 from kernelwright.optimizer.proof import Prover
 from kernelwright.optimizer.report import Report
 from kernelwright.runtime.build import compile_kernel
-from kernelwright.search.trials import hazard_in
+from kernelwright.runtime.hazards import hazard_in
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
